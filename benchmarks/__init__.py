@@ -1,0 +1,1 @@
+"""Benchmarks against the peers. Run ``python -m benchmarks --help``."""

@@ -1,0 +1,202 @@
+"""Exact assignment against SciPy, lapx and torch-linear-assignment."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment as scipy_solve
+from torch import Tensor
+
+from unmat.assignment import Assignment, linear_sum_assignment, solve, solve_implicit
+
+from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, optional, wall_time
+
+PACKAGES = ("triton", "numba", "scipy", "lapx", "torch-linear-assignment")
+CPU = torch.device("cpu")
+
+
+def uniform(batch: int, n: int, m: int) -> Tensor:
+    return torch.rand(batch, n, m)
+
+
+def points(dimensions: int, batch: int, n: int, m: int) -> Tensor:
+    return torch.cdist(torch.randn(batch, n, dimensions), torch.randn(batch, m, dimensions)) ** 2
+
+
+def detection(batch: int, queries: int, targets: int) -> Tensor:
+    """A class cost plus five times the L1 distance between boxes, correlated as in training."""
+    predicted, true = torch.rand(batch, queries, 4), torch.rand(batch, targets, 4) * 0.5 + 0.25
+    labels = torch.randint(91, (batch, 1, targets)).expand(batch, queries, targets)
+    return 5 * torch.cdist(predicted, true, p=1) - torch.randn(batch, queries, 91).softmax(-1).gather(
+        2, labels
+    )
+
+
+def copied_rows(batch: int, n: int, m: int) -> Tensor:
+    return points(8, batch, 10, m)[:, torch.randint(10, (n,))]
+
+
+COSTS: dict[str, Callable[[int, int, int], Tensor]] = {
+    "DETR-like": detection,
+    "uniform": uniform,
+    "64-d points": partial(points, 64),
+    "2-d points": partial(points, 2),
+    "c = i·j": lambda batch, n, m: (torch.arange(n)[:, None] * torch.arange(m)).float().repeat(batch, 1, 1),
+    "costs in {0, 1, 2}": lambda *shape: torch.randint(3, shape).float(),
+    "all equal": lambda *shape: torch.ones(shape),
+    "10 distinct rows": copied_rows,
+}
+
+
+class Workload(NamedTuple):
+    group: str
+    kind: str
+    shape: tuple[int, int, int]
+    target: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} {'×'.join(map(str, self.shape))}"
+
+    def costs(self, device: torch.device) -> Tensor:
+        torch.manual_seed(0)
+        with device:
+            return COSTS[self.kind](*self.shape)
+
+
+HARD = ("c = i·j", "costs in {0, 1, 2}", "all equal", "10 distinct rows")
+ON_GPU = [
+    Workload("Stored costs", "DETR-like", (96, 300, 20), 5),
+    Workload("Stored costs", "DETR-like", (96, 900, 100), 5),
+    Workload("Stored costs", "uniform", (256, 256, 256), 4),
+    Workload("Stored costs", "uniform", (64, 1024, 1024), 10),
+    Workload("Stored costs", "64-d points", (64, 1024, 1024), 10),
+    Workload("Stored costs", "64-d points", (1, 1024, 1024), 4),
+    Workload("Stored costs", "uniform", (1, 4096, 4096), 20),
+    Workload("Stored costs", "64-d points", (1, 4096, 4096), 20),
+    Workload("Stored costs", "2-d points", (1, 4096, 4096), 5),
+    Workload("Stored costs", "uniform", (1, 16384, 16384), 100),
+    Workload("Stored costs", "uniform", (1, 64, 64)),
+    *(Workload("Hard cases", kind, (1, 1024, 1024)) for kind in HARD),
+]
+ON_CPU = [
+    Workload("Stored costs", "uniform", (16, 512, 512), 2),
+    *(Workload("Stored costs", "uniform", (1, n, n), 1) for n in (64, 128, 256, 1024, 4096)),
+    *(
+        Workload("Stored costs", kind, (1, n, n), 1)
+        for kind in ("64-d points", "2-d points")
+        for n in (64, 1024)
+    ),
+    Workload("Stored costs", "DETR-like", (1, 900, 100), 1),
+    *(Workload("Hard cases", kind, (1, n, n)) for kind in HARD for n in (64, 1024)),
+]
+
+
+def certify(
+    result: Assignment, costs_of: Callable[[slice], Tensor], rel: float, tolerance: float = 0
+) -> None:
+    """Prove in float64 that square or wide problems are solved, from the duals and all the costs."""
+    columns, v = result.columns, result.col_duals
+    n = columns.shape[1]
+    assert (columns >= 0).all()
+    assert (columns.sort().values.diff() > 0).all()
+    assert (v <= 0).all()
+    total, lower_bound = 0, v.sum(1)
+    for first in range(0, n, 1024):
+        rows = slice(first, first + 1024)
+        costs = costs_of(rows)
+        total += costs.gather(2, columns[:, rows, None]).sum((1, 2))
+        lower_bound += costs.sub_(v[:, None]).amin(2).sum(1)
+    assert (total - lower_bound <= rel * total.abs() + tolerance * n).all(), "unmat missed the optimum"
+
+
+def _peers(cost: Tensor) -> Iterator[tuple[str, Callable[[], object] | str, torch.device]]:
+    """Each peer's call, which returns every problem's column for each row, or why there is none."""
+    batch, n, m = cost.shape
+
+    def scipy_loop() -> list[np.ndarray]:
+        return [scipy_solve(matrix) for matrix in cost.cpu().numpy()]
+
+    yield "SciPy", scipy_loop if batch * n * m <= 1 << 26 else "not run", CPU
+    if not cost.is_cuda:
+        return
+    if lap := optional("lap"):
+        host = cost.cpu().double().numpy()  # lapx is spared the copy
+        several = partial(lap.lapjvh_batch, host, extend_cost=True, n_threads=os.cpu_count())
+        yield "lapx", several if batch > 1 else partial(lap.lapjvh, host[0], extend_cost=n != m), CPU
+    else:
+        yield "lapx", "missing", CPU
+    # Its public function always checks, which would add a wait that ours is spared.
+    peer = optional("torch_linear_assignment._triton")
+    call = partial(peer.batch_linear_assignment, cost, validation="off") if peer else "missing"
+    yield "torch-linear-assignment", call if n <= 1024 else "not run", cost.device
+
+
+def _stored(workload: Workload, device: torch.device, bandwidth: float | None) -> Iterator[Row]:
+    cost = workload.costs(device)
+    batch, n, m = cost.shape
+    wide = cost if n <= m else cost.mT
+    certified = solve(wide)
+    certify(certified, lambda rows: wide[:, rows].double(), 1e-9)
+    torch.testing.assert_close(solve(cost).total, certified.total, rtol=1e-9, atol=0)
+
+    def ours(cost: Tensor = cost) -> Tensor:
+        return solve(cost, check=False).columns
+
+    call: Call = ours
+    if device == CPU and batch == 1:
+        call = partial(linear_sum_assignment, cost[0].numpy())
+    floor = bandwidth and cost.nbytes / bandwidth
+    row = Row(workload.name, workload.group, wall_time(call, device), target=workload.target, floor=floor)
+    calls = {}
+    for name, peer, place in _peers(cost):
+        if device == CPU and batch == 1:
+            peer = partial(scipy_solve, cost[0].numpy())
+        calls[name] = peer
+        row.peers[name] = peer if isinstance(peer, str) else wall_time(peer, place)
+    yield row
+
+    if device != CPU and workload.kind == "DETR-like":
+        peer = calls["torch-linear-assignment"]
+        copies = [cost.clone() for _ in range(2 + 100_000_000 // cost.nbytes)]  # more than the L2 cache holds
+        replayed = graph_time([partial(ours, copy) for copy in copies])
+        if not isinstance(peer, str):
+            peer = graph_time([partial(peer.func, copy, **peer.keywords) for copy in copies])
+        peers = {"torch-linear-assignment": peer}
+        yield Row(f"{workload.name}, CUDA graph", workload.group, replayed, peers, workload.target, floor)
+
+
+def _implicit(device: torch.device, n: int, m: int, d: int, tolerance: float, rate: float | None) -> Row:
+    torch.manual_seed(0)
+    q, k = torch.randn(1, n, d, device=device), torch.randn(1, m, d, device=device)
+    note = ""
+    if device != CPU:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    result = solve_implicit(q, k, tolerance=tolerance)
+    if device != CPU:
+        note = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f} MiB above the inputs"
+    certify(result, lambda rows: torch.cdist(q[:, rows].double(), k.double()).square_(), 1e-7, tolerance)
+    name = f"{n:,} × {m:,}, D = {d}" + (f", tolerance {tolerance}" if tolerance else "")
+    seconds = wall_time(lambda: solve_implicit(q, k, tolerance=tolerance), device)
+    return Row(
+        name, "Implicit costs, Gaussian points", seconds, floor=rate and 2 * n * m * d / rate, note=note
+    )
+
+
+def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
+    """Check and time the workloads whose names are ``wanted``."""
+    bandwidth, rate = (None, None) if device == CPU else (copy_bandwidth(), matmul_rate())
+    for workload in ON_CPU if device == CPU else ON_GPU:
+        if wanted(workload.name):
+            yield from _stored(workload, device, bandwidth)
+    sizes = [(10_000, 10_000, 64, 0.0)]
+    if device != CPU:
+        sizes += [(100_000, 100_000, 64, 0.0), (100_000, 100_000, 64, 1.0), (50_000, 100_000, 64, 0.0)]
+        sizes += [(100_000, 100_000, 768, 0.0), (20_000, 20_000, 2, 0.0)]
+    for n, m, d, tolerance in sizes:
+        if wanted(f"implicit {n}×{m} D = {d}"):
+            yield _implicit(device, n, m, d, tolerance, rate)

@@ -1,0 +1,107 @@
+"""How every family is timed: warm, by the median, with ours and the peers in one process."""
+
+import importlib
+import importlib.metadata
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+Call = Callable[[], object]
+
+
+@dataclass
+class Row:
+    """One workload. Times are in seconds; a peer that gave none has the reason instead."""
+
+    name: str
+    group: str
+    ours: float
+    peers: dict[str, float | str] = field(default_factory=dict)
+    target: float | None = None  # the speed-up wanted over the fastest peer
+    floor: float | None = None  # the time that the hardware's ceiling allows
+    note: str = ""
+
+
+def optional(module: str) -> ModuleType | None:
+    """Import a peer, or return None if it is not installed."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        return None
+
+
+def wall_time(call: Call, device: torch.device, budget: float = 0.5) -> float:
+    """Return the median time of one call and the wait for it, Python included.
+
+    The first call is a warm-up, unless it is on the CPU and uses up the budget by itself.
+    """
+
+    def once() -> float:
+        start = time.perf_counter()
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    first = once()
+    if device.type == "cpu" and first > 4 * budget:
+        return first
+    times = [once()]
+    while len(times) < 3 or (len(times) < 1000 and sum(times) < budget):
+        times.append(once())
+    return statistics.median(times)
+
+
+def graph_time(calls: list[Call], replays: int = 15) -> float:
+    """Return the median time per call when the calls are replayed from one CUDA graph."""
+    for call in calls:
+        call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    times = []
+    for _ in range(replays):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3 / len(calls))
+    return statistics.median(times)
+
+
+def copy_bandwidth() -> float:
+    """Measure the bytes per second, read and written, of a large copy on the GPU."""
+    source = torch.rand(1 << 28, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / graph_time([lambda: target.copy_(source)])
+
+
+def matmul_rate() -> float:
+    """Measure the floating-point operations per second of a large float16 product on the GPU."""
+    a = torch.randn(8192, 8192, device="cuda", dtype=torch.float16)
+    return 2 * 8192**3 / graph_time([lambda: a @ a])
+
+
+def describe_machine(device: torch.device, packages: tuple[str, ...]) -> dict[str, str]:
+    """Name the hardware and the versions that a run used."""
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    machine = {"CPU": f"{names[0].split(': ')[1] if names else platform.processor()}, {os.cpu_count()} cores"}
+    if device.type == "cuda":
+        machine = {"GPU": torch.cuda.get_device_name(), **machine}
+    for package in ("torch", *packages):
+        try:
+            machine[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            machine[package] = "missing"
+    return machine

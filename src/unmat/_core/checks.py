@@ -1,0 +1,73 @@
+"""Argument checks. Each error names the argument, what came and what is needed."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+_REAL_DTYPES = frozenset(
+    (
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    )
+)
+
+
+def _check_dense(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}. Use torch.as_tensor.")
+    # The compiler takes only dense tensors, and forbids asking in a backward pass.
+    if not torch.compiler.is_compiling() and (value.layout != torch.strided or value.is_nested):
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor; got a {kind} one.")
+
+
+def check_matrices(name: str, value: Tensor, shape: str, hint: str = "") -> None:
+    """Require a dense, real tensor of two or more dimensions; ``shape`` words them for the error."""
+    _check_dense(name, value)
+    if value.dtype not in _REAL_DTYPES:
+        raise TypeError(
+            f"{name} must hold booleans, integers or floats of 16 bits or more; got {value.dtype}."
+        )
+    if value.dim() < 2:
+        raise ValueError(f"{name} must be {shape}; got shape {tuple(value.shape)}.{hint}")
+
+
+def check_same_device(name: str, value: Tensor, other_name: str, device: torch.device) -> None:
+    """Require ``value`` to be on the device of another argument."""
+    if value.device != device:
+        raise ValueError(f"{name} must be on the same device as {other_name}, {device}; got {value.device}.")
+
+
+def checked_mask(
+    name: str, mask: Tensor, shape: Sequence[int], other_name: str, device: torch.device
+) -> Tensor:
+    """Return a boolean mask expanded to ``shape``, whose batch dimensions it may broadcast over."""
+    _check_dense(name, mask)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"{name} must be boolean, True where a point takes part; got {mask.dtype}.")
+    check_same_device(name, mask, other_name, device)
+    if mask.shape == shape:
+        return mask
+    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if (
+        not 0 < mask.dim() <= len(shape)
+        or mask.shape[-1] != shape[-1]
+        or any(a not in (1, b) for a, b in pairs)
+    ):
+        raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(mask.shape)}.")
+    return mask.expand(shape)
+
+
+def checked_number(
+    name: str, value: float, need: str, low: float = -math.inf, high: float = math.inf
+) -> float:
+    """Return ``value`` as a float strictly between ``low`` and ``high``; ``need`` words that range."""
+    if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be {need}; got {type(value).__name__}.")
+    if not low < value < high:
+        raise ValueError(f"{name} must be {need}; got {value}.")
+    return float(value)

@@ -1,0 +1,137 @@
+"""Costs between two sets of vectors, a tile at a time, in float64."""
+
+import math
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from .._runtime.launch import Kernel
+from .checks import check_matrices, check_same_device
+
+Metric = Literal["dot", "sqeuclidean", "cosine"]
+METRICS = get_args(Metric)
+
+TILE_ELEMENTS = 1 << 24  # 128 MiB: the most costs that are held at once
+
+# |x|² + |y|² - 2 x·y has then lost 20 of its 53 bits, so the distance is summed directly instead.
+_CANCELLATION = 2.0**-20
+
+
+class DistanceTask(NamedTuple):
+    """Mirrors the struct in ``kernels/distances.cu``."""
+
+    tile: int
+    x: int
+    y: int
+    x_norms: int
+    y_norms: int
+    rows: int
+    cols: int
+    dimensions: int
+    blocks_per_row: int
+    cancellation: float
+
+
+FINISH_DISTANCES = Kernel("_core/kernels/distances.cu", "finish_distances", (DistanceTask,))
+
+
+def checked_points(q: Tensor, k: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+    """Return ``q`` [..., N, D] and ``k`` [..., M, D], expanded to the same batch shape."""
+    check_matrices("q", q, "[..., N, D]", " Give single numbers a last dimension of 1.")
+    check_matrices("k", k, "[..., M, D]", " Give single numbers a last dimension of 1.")
+    check_same_device("k", k, "q", q.device)
+    if metric not in METRICS:
+        raise ValueError(f"metric must be 'dot', 'sqeuclidean' or 'cosine'; got {metric!r}.")
+    pairs = zip(reversed(q.shape[:-2]), reversed(k.shape[:-2]), strict=False)
+    if q.shape[-1] != k.shape[-1] or any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise ValueError(
+            "q [..., N, D] and k [..., M, D] must agree in D and in their batch dimensions; "
+            f"got shapes {tuple(q.shape)} and {tuple(k.shape)}."
+        )
+    if q.shape[:-2] == k.shape[:-2]:
+        return q, k
+    batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2])
+    return q.expand(*batch, *q.shape[-2:]), k.expand(*batch, *k.shape[-2:])
+
+
+def _unit_vectors(x: Tensor) -> Tensor:
+    if x.shape[-1] == 0:
+        return x
+    # Dividing by the largest entry first keeps the squares of huge or tiny vectors in range.
+    largest = x.detach().abs().amax(-1, keepdim=True)
+    x = x / torch.where(largest == 0, 1, largest)
+    return x / torch.where(largest == 0, 1, torch.linalg.vector_norm(x, dim=-1, keepdim=True))
+
+
+def paired_costs(q: Tensor, k: Tensor, metric: str) -> Tensor:
+    """Return the cost of each vector of ``q`` with the same one of ``k``: the metrics' definition."""
+    q, k = q.double(), k.double()
+    if metric == "dot":
+        return (q * k).sum(-1)
+    if metric == "sqeuclidean":
+        return (q - k).square().sum(-1)
+    return 1 - (_unit_vectors(q) * _unit_vectors(k)).sum(-1)
+
+
+def _on_sphere(x: Tensor, spare_axis: int) -> Tensor:
+    # On a sphere of radius 1/√2, the squared distance is 1 - cos. A zero vector goes along an axis
+    # of its own set, at a right angle to the whole of the other.
+    unit = _unit_vectors(x)
+    spare = x.new_zeros(*x.shape[:-1], 2)
+    spare[..., spare_axis] = (unit == 0).all(-1)
+    return torch.cat([unit, spare], -1).mul_(math.sqrt(0.5))
+
+
+def _mean(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return x.mean(1, keepdim=True)
+    return torch.where(mask[..., None], x, 0).sum(1, keepdim=True) / mask.sum(1).clamp_(min=1)[:, None, None]
+
+
+class PointCosts(NamedTuple):
+    """A batch of cost matrices, held as the float64 points that give them.
+
+    A point with a NaN or infinite coordinate gives NaN costs.
+    """
+
+    x: Tensor  # [B, N, D]
+    y: Tensor  # [B, M, D]
+    x_norms: Tensor  # [B, N], squared
+    y_norms: Tensor
+    is_distance: bool  # |x - y|², or else x · y
+
+    @classmethod
+    def from_vectors(
+        cls, q: Tensor, k: Tensor, metric: str, q_mask: Tensor | None = None, k_mask: Tensor | None = None
+    ) -> "PointCosts":
+        """Take ``q`` [B, N, D] and ``k`` [B, M, D]. Masked vectors affect only their own costs."""
+        x, y = q.double(), k.double()
+        if metric == "cosine":
+            x, y = _on_sphere(x, 0), _on_sphere(y, 1)
+        if metric != "dot":
+            centre = _mean(x, q_mask) if x.shape[1] <= y.shape[1] else _mean(y, k_mask)
+            x, y = x - centre, y - centre
+        x, y = (side.nan_to_num(math.nan, math.nan, math.nan).contiguous() for side in (x, y))
+        return cls(x, y, x.square().sum(-1), y.square().sum(-1), metric != "dot")
+
+    def tile(self, implementation: str, rows: Tensor | None = None) -> Tensor:
+        """Return the costs [B, R, M] of the given rows, or of all of them."""
+        x, x_norms = (self.x, self.x_norms) if rows is None else (self.x[:, rows], self.x_norms[:, rows])
+        tile = torch.bmm(x, self.y.mT)
+        if not self.is_distance or tile.numel() == 0:
+            return tile
+        parts = (tile, x.contiguous(), self.y, x_norms.contiguous(), self.y_norms)
+        if implementation == "cpu":
+            from .cpu import finish_distances
+
+            finish_distances(*(part.numpy() for part in parts), _CANCELLATION)
+            return tile
+        batch, height, width = tile.shape
+        blocks_per_row = -(-width // 1024)
+        sizes = (height, width, x.shape[-1], blocks_per_row)
+        task = DistanceTask._make((*(part.data_ptr() for part in parts), *sizes, _CANCELLATION))
+        FINISH_DISTANCES.launch(
+            tile.device, batch * height * blocks_per_row, 256 if width > 128 else 32, 0, task
+        )
+        return tile

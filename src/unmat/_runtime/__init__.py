@@ -1,0 +1,1 @@
+"""How code reaches a device: backend choice, compilation, launches and op registration."""

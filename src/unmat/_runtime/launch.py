@@ -1,0 +1,129 @@
+"""Loading and launching CUDA kernels on PyTorch's current stream."""
+
+import contextlib
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from .nvrtc import cached_cubin, checked, cuda_binding, expand_source
+
+
+class Limits(NamedTuple):
+    """What launch shapes depend on."""
+
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # the most that one block can have
+
+
+@functools.cache
+def device_limits(device: torch.device) -> Limits:
+    """Describe a GPU, or refuse one that the kernels do not run on."""
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip or card.major < 8:
+        raise ValueError(
+            f"unmat's kernels need an NVIDIA GPU of compute capability 8.0 or later; {device} is "
+            f"{card.name}. Move the tensors to the CPU, or pass backend='reference'."
+        )
+    return Limits(
+        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
+    )
+
+
+@functools.cache
+def _primary_context(index: int) -> Any:
+    driver = cuda_binding("driver")
+    checked(driver.cuInit(0))
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
+
+
+@contextlib.contextmanager
+def _entered(context: Any) -> Iterator[None]:
+    driver = cuda_binding("driver")
+    checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def _load_module(source: str, device: torch.device) -> Any:
+    cubin = cached_cubin(source, device_limits(device).capability)
+    return checked(cuda_binding("driver").cuModuleLoadData(cubin))
+
+
+class _LaunchBuffers(threading.local):
+    """What a launch fills in, made once per thread: building it anew would double the cost."""
+
+    def __init__(self) -> None:
+        self.driver = driver = cuda_binding("driver")
+        self.argument = ctypes.create_string_buffer(4096)  # the most that a kernel can take
+        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.argument))
+        self.address = ctypes.addressof(self.pointers)
+        together = driver.CUlaunchAttribute()
+        together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        together.value.cooperative = 1
+        self.config = config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.attrs = [together]
+
+
+_launch_buffers = functools.cache(_LaunchBuffers)
+
+
+class Kernel:
+    """A ``__global__`` function, compiled at its first launch on a device.
+
+    The function takes one struct of 8-byte fields. ``argument`` lists the named tuples that mirror
+    it, in order: a ``float`` is a double, and an ``int`` is a 64-bit integer or an address.
+    """
+
+    def __init__(self, path: str, name: str, argument: tuple[type, ...], **defines: str) -> None:
+        self.path, self.name, self.argument, self.defines = path, name, argument, defines
+        kinds = [kind for part in argument for kind in part.__annotations__.values()]
+        self.layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+        self._loaded: dict[torch.device, tuple[Any, Any]] = {}
+
+    def source(self) -> str:
+        """Return the complete text that is compiled."""
+        return expand_source(self.path, self.defines)
+
+    def _load(self, device: torch.device) -> tuple[Any, Any]:
+        shared_bytes = device_limits(device).shared_bytes
+        driver, context = cuda_binding("driver"), _primary_context(device.index)
+        with _entered(context):
+            module = _load_module(self.source(), device)
+            function = checked(driver.cuModuleGetFunction(module, self.name.encode()))
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        self._loaded[device] = function, context
+        return function, context
+
+    def launch(
+        self,
+        device: torch.device,
+        blocks: int,
+        threads: int,
+        shared_bytes: int,
+        fields: tuple[int | float, ...],
+        cooperative: bool = False,
+    ) -> None:
+        """Queue the kernel. ``cooperative`` makes all blocks resident at once, so they can wait for each other."""
+        function, context = self._loaded.get(device) or self._load(device)
+        buffers = _launch_buffers()
+        driver, config = buffers.driver, buffers.config
+        self.layout.pack_into(buffers.argument, 0, *fields)
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
+        config.numAttrs = cooperative
+        config.hStream = torch._C._cuda_getCurrentRawStream(device.index)
+        if driver.cuCtxGetCurrent()[1] == context:
+            checked(driver.cuLaunchKernelEx(config, function, buffers.address, 0))
+        else:  # Another device is current, or this thread has not touched CUDA yet.
+            with _entered(context):
+                checked(driver.cuLaunchKernelEx(config, function, buffers.address, 0))

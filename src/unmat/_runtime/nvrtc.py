@@ -1,0 +1,104 @@
+"""From a ``.cu`` file of the package to a cubin, by NVRTC, through a cache on disk."""
+
+import contextlib
+import hashlib
+import importlib
+import os
+import re
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).parent.parent
+_INCLUDE = re.compile(r'#include "(.+)"')
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cuda_binding(name: str) -> Any:
+    """Import a module of ``cuda.bindings``, or say how to get it."""
+    try:
+        return importlib.import_module(f"cuda.bindings.{name}")
+    except ImportError as error:
+        raise RuntimeError(
+            "unmat's CUDA kernels need cuda-bindings, which PyTorch's CUDA build for Linux installs. "
+            "Install the release of cuda-bindings that matches torch.version.cuda."
+        ) from error
+
+
+def checked(outcome: tuple[Any, ...]) -> Any:
+    """Return the value of a ``cuda.bindings`` call, or raise its error."""
+    if outcome[0]:
+        raise RuntimeError(f"A CUDA call failed with {outcome[0].name}.")
+    return outcome[1] if len(outcome) == 2 else outcome[1:]
+
+
+def expand_source(path: str, defines: Mapping[str, str]) -> str:
+    """Return the file at ``path`` (from the package root) with each of its includes pasted in once."""
+    lines = [f"#define {name} {value}" for name, value in defines.items()]
+    seen = set()
+
+    def paste(name: str) -> None:
+        seen.add(name)
+        lines.append(f'#line 1 "{name}"')
+        for number, line in enumerate((_PACKAGE / name).read_text("utf-8").splitlines(), 1):
+            include = _INCLUDE.match(line)
+            if include is None:
+                lines.append(line)
+                continue
+            if include[1] not in seen:
+                paste(include[1])
+            lines.append(f'#line {number + 1} "{name}"')
+
+    paste(path)
+    return "\n".join(lines) + "\n"
+
+
+def compile_source(source: str, capability: int, *options: str) -> tuple[bytes, str]:
+    """Compile for ``sm_<capability>``; return the cubin and the compiler's log. Needs no GPU."""
+    nvrtc = cuda_binding("nvrtc")
+    flags = [flag.encode() for flag in (f"--gpu-architecture=sm_{capability}", "--std=c++17", *options)]
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"unmat.cu", 0, [], []))
+    try:
+        (failure,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        raw_log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, raw_log))
+        log = raw_log.rstrip(b"\0").decode(errors="replace")
+        if failure:
+            raise RuntimeError(f"NVRTC could not compile a kernel for sm_{capability}:\n{log}")
+        cubin = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def compiler_version() -> str:
+    """Return NVRTC's version, such as ``13.0``."""
+    return ".".join(map(str, checked(cuda_binding("nvrtc").nvrtcVersion())))
+
+
+def cache_folder() -> Path:
+    """Return where cubins are kept: ``UNMAT_CACHE_DIR``, or ``unmat`` in the user's cache."""
+    if chosen := os.environ.get("UNMAT_CACHE_DIR"):
+        return Path(chosen)
+    # Unlike Path.expanduser, this does not raise for a user who has no home.
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "unmat"  # noqa: PTH111
+
+
+def cached_cubin(source: str, capability: int) -> bytes:
+    """Return the cubin of ``source``. A damaged or unwritable cache costs only a compilation."""
+    key = hashlib.sha256(f"{compiler_version()} {capability} {source}".encode()).hexdigest()
+    entry = cache_folder() / f"{key}.cubin"
+    with contextlib.suppress(OSError):
+        stored = entry.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    cubin, _ = compile_source(source, capability)
+    with contextlib.suppress(OSError):
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entry.parent) as folder:
+            draft = Path(folder) / entry.name
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(entry)
+    return cubin

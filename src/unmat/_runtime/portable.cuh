@@ -1,0 +1,59 @@
+// The only file with inline PTX. Each use has a host twin, so the tests can run kernels on a CPU.
+// Kernels take all their shared memory from shared_memory(), for the same reason.
+
+using u8 = unsigned char;
+using u32 = unsigned int;
+using i64 = long long;
+using u64 = unsigned long long;
+
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+
+#define DEVICE __device__ __forceinline__
+#define INF __longlong_as_double(0x7ff0000000000000LL)
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+#ifdef __CUDACC__
+
+DEVICE char* shared_memory() {
+  extern __shared__ __align__(16) char bytes[];
+  return bytes;
+}
+
+DEVICE float to_float(Half x) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(x.bits));
+  return value;
+}
+
+// Publishes the writes that are ordered before it to whoever sees the sum with load_acquire.
+DEVICE void add_release(u64* counter, u64 amount) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(amount) : "memory");
+}
+
+DEVICE u64 load_acquire(const u64* counter) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+#else
+
+DEVICE char* shared_memory() { return host::shared_memory(); }
+DEVICE float to_float(Half x) { return host::bit_cast<_Float16>(x.bits); }
+DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
+
+DEVICE u64 load_acquire(const u64* counter) {
+  host::yield();  // The caller spins, so the other blocks must get their turn.
+  return *counter;
+}
+
+#endif
+
+DEVICE float to_float(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+
+template <class Number>
+DEVICE double to_double(Number x) { return double(x); }
+DEVICE double to_double(Half x) { return to_float(x); }
+DEVICE double to_double(BFloat16 x) { return to_float(x); }

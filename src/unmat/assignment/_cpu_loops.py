@@ -1,0 +1,208 @@
+"""The inner loops of the CPU's candidate-list solver. ``_cpu_lists.py`` names the arrays."""
+
+import numpy as np
+
+from .._core.cpu import Array
+from .._runtime.cpu import jit
+from ._cpu_paths import least_of, scale_row
+
+MAX_STEPS = 255.0  # of ε in one bid: a sentinel cost must not become a price
+
+
+@jit
+def _tie_order(i: int, j: int) -> float:
+    """Return a number in [-1, 0) that differs from row to row, and is least on the diagonal."""
+    mixed = (i * 0x9E3779B1 + j * 0x85EBCA77) & 0xFFFFFFFF
+    mixed = ((mixed ^ mixed >> 15) * 0x2C1B3C6D) & 0xFFFFFFFF
+    mixed = ((mixed ^ mixed >> 12) * 0x297A2D39) & 0xFFFFFFFF
+    return -1.0 if i == j else -(1 + mixed) * 2.0**-33
+
+
+@jit
+def relist(
+    rows: Array,
+    tile: Array,
+    places: Array,
+    factor: float,
+    limit: float,
+    magnitude: float,
+    quotes: Array,
+    width: float,
+    listed: Array,
+    listed_cost: Array,
+    bounds: Array,
+) -> None:
+    """List the best columns of ``rows``, whose costs are at ``places`` in ``tile``, and bound the rest."""
+    size, m = listed.shape[1], len(quotes)
+    costs, offers = np.empty(m), np.empty(m)
+    keys, picks = np.empty(size + 1), np.zeros(size + 1, np.int64)
+    for index in range(len(rows)):
+        i = rows[index]
+        scale_row(tile[places[index]], factor, limit, magnitude, costs)
+        for j in range(m):
+            offers[j] = costs[j] + quotes[j]
+        least = least_of(offers)
+        keys[:] = worst = np.inf
+        for j in range(m if abs(least) < np.inf else 0):
+            key = offers[j] - least
+            if key > max(worst, width):
+                continue
+            if key <= width:
+                key = _tie_order(i, j)
+            if key < worst:
+                slot = size
+                while slot > 0 and keys[slot - 1] > key:
+                    keys[slot], picks[slot] = keys[slot - 1], picks[slot - 1]
+                    slot -= 1
+                keys[slot], picks[slot] = key, j
+                worst = keys[size]
+        for slot in range(size):
+            listed[i, slot] = picks[slot]
+            listed_cost[i, slot] = costs[picks[slot]] if keys[slot] < np.inf else np.inf
+        bounds[i] = least + max(worst, 0.0) if abs(least) < np.inf else least
+
+
+@jit
+def best_listed(listed: Array, listed_cost: Array, prices: Array) -> Array:
+    """Return each row's least listed cost plus price."""
+    best = np.full(len(listed), np.inf)
+    for i in range(len(listed)):
+        for slot in range(listed.shape[1]):
+            best[i] = min(best[i], listed_cost[i, slot] + prices[listed[i, slot]])
+    return best
+
+
+@jit
+def bid(
+    listed: Array,
+    listed_cost: Array,
+    bounds: Array,
+    prices: Array,
+    columns: Array,
+    owners: Array,
+    paid: Array,
+    epsilon: float,
+    leftover: int,
+    max_rounds: int,
+) -> tuple[int, int]:
+    """Run auction rounds until few rows are unmatched or most need new lists. Count rounds and rows."""
+    waiting = np.flatnonzero(columns < 0)
+    count, rounds, stale = len(waiting), 0, 0
+    while count > leftover and rounds < max_rounds and 2 * stale <= count:
+        rounds += 1
+        stale = kept = 0
+        for place in range(count):
+            i = waiting[place]
+            best, second, choice = np.inf, bounds[i], 0
+            for slot in range(listed.shape[1]):
+                offer = listed_cost[i, slot] + prices[listed[i, slot]]
+                second = min(second, max(best, offer))
+                if offer < best or (
+                    offer == best and owners[listed[i, slot]] < 0 <= owners[listed[i, choice]]
+                ):
+                    best, choice = offer, slot
+            if best - bounds[i] <= epsilon:
+                j = listed[i, choice]
+                steps = np.floor(min((second - best) / epsilon, MAX_STEPS))
+                prices[j] += epsilon * max(steps, 1.0 if owners[j] >= 0 else 0.0)
+                columns[i], paid[i] = j, listed_cost[i, choice]
+                i, owners[j] = owners[j], i
+                if i < 0:
+                    continue
+                columns[i] = -1
+            else:
+                stale += 1
+            waiting[kept] = i
+            kept += 1
+        count = kept
+    return rounds, count
+
+
+@jit
+def settle_labels(
+    listed: Array,
+    listed_cost: Array,
+    prices: Array,
+    columns: Array,
+    levels: Array,
+    rise: float,
+    labels: Array,
+    reach: Array,
+    following: Array,
+    following_cost: Array,
+) -> bool:
+    """Lower the labels to shortest distances over the lists, up to ``rise``. Say whether any fell."""
+    n, size = listed.shape
+    m = len(prices)
+    # The list entries, grouped by column, so that only the rows which list a changed column are visited.
+    starts = np.zeros(m + 2, np.int64)
+    for i in range(n):
+        for slot in range(size):
+            starts[listed[i, slot] + 2] += 1
+    starts = np.cumsum(starts)
+    entries, slacks = np.empty(n * size, np.int64), np.empty(n * size)
+    changed = False
+    for i in range(n):
+        for slot in range(size):
+            j = listed[i, slot]
+            at = starts[j + 1]
+            starts[j + 1] += 1
+            entries[at], slacks[at] = i * size + slot, max(listed_cost[i, slot] + prices[j] - levels[i], 0.0)
+            # This first sweep goes in list order, which sends tied rows to different columns.
+            if labels[j] + slacks[at] < min(reach[i], rise):
+                changed = True
+                reach[i], following[i], following_cost[i] = labels[j] + slacks[at], j, listed_cost[i, slot]
+        if columns[i] >= 0:
+            labels[columns[i]] = reach[i]
+
+    frontier, upcoming, pending = np.empty(m, np.int64), np.empty(m, np.int64), labels < rise
+    count = 0
+    for j in np.flatnonzero(pending):
+        frontier[count] = j
+        count += 1
+    while count:
+        added = 0
+        for j in frontier[:count]:
+            pending[j] = False
+            for at in range(starts[j], starts[j + 1]):
+                through = labels[j] + slacks[at]
+                if through >= rise:
+                    continue
+                i, slot = divmod(entries[at], size)
+                if through < reach[i]:
+                    changed = True
+                    reach[i], following[i], following_cost[i] = through, j, listed_cost[i, slot]
+                    own = columns[i]
+                    if own >= 0:
+                        labels[own] = through
+                        if not pending[own]:
+                            pending[own], upcoming[added] = True, own
+                            added += 1
+        frontier, upcoming, count = upcoming, frontier, added
+    return changed
+
+
+@jit
+def augment(
+    movers: Array, columns: Array, owners: Array, paid: Array, following: Array, following_cost: Array
+) -> int:
+    """Move each row to the root of its tree, unless an earlier one has been through its path."""
+    used = np.zeros(len(owners), np.bool_)
+    moved = 0
+    for i in movers:
+        row, clear = i, columns[i] < 0 or not used[columns[i]]
+        if columns[i] >= 0:
+            used[columns[i]] = True
+        while row >= 0 and clear:
+            j = following[row]
+            clear, used[j], row = not used[j], True, owners[j]
+        if not clear:
+            continue
+        moved += 1
+        if columns[i] >= 0:
+            owners[columns[i]] = -1
+        while i >= 0:
+            j = columns[i] = following[i]
+            paid[i] = following_cost[i]
+            i, owners[j] = owners[j], i
+    return moved

@@ -1,0 +1,79 @@
+"""Which kernel solves a batch of a given size, and its launch shape."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .._runtime import launch
+from ._cuda_tasks import COLUMNS_PER_THREAD, GROUP_BYTES, MAX_TEAM, list_state_bytes
+
+TABLE_FILE = Path(__file__).with_name("launch_shapes.json")
+
+
+class Shape(NamedTuple):
+    """A tuned choice. ``team`` is the number of blocks on a problem, or 0 for the path kernel."""
+
+    team: int
+    threads: int
+
+
+class Plan(NamedTuple):
+    """A ``Shape`` fitted to a batch and a device."""
+
+    team: int
+    threads: int
+    shared_bytes: int
+    workspace_stride: int  # bytes per problem
+
+
+@functools.cache
+def _table() -> list[dict[str, int]]:
+    return json.loads(TABLE_FILE.read_text("utf-8"))["shapes"]
+
+
+def tuned_shape(batch: int, short: int, long: int) -> Shape:
+    """Return the shape of the tuned size that is nearest by ratios."""
+
+    def ratio(a: int, b: int) -> float:
+        return max(a / b, b / a)
+
+    def remoteness(row: dict[str, int]) -> float:
+        return ratio(short, row["short"]) ** 4 * ratio(long, row["long"]) ** 3 * ratio(batch, row["batch"])
+
+    nearest = min(_table(), key=remoteness)
+    return Shape(nearest["team"], nearest["threads"])
+
+
+def fit(shape: Shape, batch: int, short: int, long: int, element_bytes: int, limits: launch.Limits) -> Plan:
+    """Adjust a shape to what the problem needs and the device allows, and size its memory."""
+    # Blocks that will share a multiprocessor also share its memory, of which each loses 1 KiB.
+    neighbours = min(-(-batch // limits.multiprocessors), max(1, 512 // shape.threads))
+    room = (limits.shared_bytes + 1024) // neighbours - 1024
+    if shape.team == 0 and long <= 1024 * COLUMNS_PER_THREAD:
+        threads = max(shape.threads, -(-long // (32 * COLUMNS_PER_THREAD)) * 32)
+        state = (GROUP_BYTES + 16 * short + 12 * long + 15) // 16 * 16
+        # Masks can make either side the rows, and a row is padded to an odd length.
+        whole = state + (short + 1) * (long + 1) * element_bytes
+        if whole <= room:
+            return Plan(0, threads, whole, 0)
+        # The rest of the on-chip memory serves as the cache of the spilled copy.
+        tile = max(short * 33 * element_bytes, min(room - state, 1 << 16))
+        if state + tile <= limits.shared_bytes:
+            return Plan(0, threads, state + tile, short * long * element_bytes)
+    team = max(1, min(shape.team, limits.multiprocessors // batch, MAX_TEAM))
+    threads = min(512, 1 << (shape.threads - 1).bit_length())
+    state = list_state_bytes(short, long)
+    shared = GROUP_BYTES if team > 1 else min(GROUP_BYTES + state, room)
+    return Plan(team, threads, shared, state + (4 * (short + long) + 15) // 16 * 16)
+
+
+@functools.lru_cache(1024)
+def plan_for(batch: int, n: int, m: int, element_bytes: int, device: torch.device) -> Plan:
+    """Return how to solve ``batch`` problems of n × m."""
+    short, long = min(n, m), max(n, m)
+    return fit(
+        tuned_shape(batch, short, long), batch, short, long, element_bytes, launch.device_limits(device)
+    )

@@ -1,0 +1,94 @@
+"""Screens implicit costs on Tensor Cores, with a bound on the error of doing so."""
+
+import contextlib
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.costs import PointCosts
+
+ROWS, SLOTS, WARPS, STAGES = 128, 64, 8, 3
+PARTS = 8  # 512 slots a row: its best two columns rarely share one, and its best 16 mostly do not
+MAX_ROWS = 1 << 15  # at a time, which keeps the slots to 128 MiB
+
+
+class Screened(NamedTuple):
+    """Each row's best column in each slot, and the least value that its slots dropped."""
+
+    values: Tensor
+    columns: Tensor
+    runner_up: Tensor
+
+
+def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
+    high = x.half()
+    return high, (x - high).half()
+
+
+def _unit_scale(x: Tensor) -> Tensor:
+    # Entries of up to 1,024 keep even the low halves of small ones clear of float16's underflow.
+    largest = x.abs().amax()
+    return torch.where(largest > 0, largest / 1024, 1)
+
+
+class Screen:
+    """Writes a scaled cost as ``offset[i] + column_offset[j] + unit * (x[i] · y[j])`` in float16 pairs.
+
+    Both sets are centred, so the product holds only what varies from pair to pair. Each number is
+    split in a high and a low half, and the three products that matter are one product of triple depth.
+    """
+
+    def __init__(self, points: PointCosts, factor: float) -> None:
+        x_centre, y_centre = points.x[0].mean(0), points.y[0].mean(0)
+        x, y = points.x[0] - x_centre, points.y[0] - y_centre
+        weight = -2 * factor if points.is_distance else factor
+        self.offset, self.column_offset = weight * (points.x[0] @ y_centre), weight * (y @ x_centre)
+        if points.is_distance:
+            self.offset += factor * points.x_norms[0]
+            self.column_offset += factor * points.y_norms[0]
+        x_scale, y_scale = _unit_scale(x), _unit_scale(y)
+        x, y = x.div_(math.copysign(1, weight) * x_scale), y.div_(y_scale)
+        self.unit = abs(weight) * x_scale * y_scale
+
+        depth = 3 * x.shape[1]
+        self.step = 16 if depth <= 16 else 32 if depth <= 96 else 64
+        (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
+        padding = (0, -depth % self.step)
+        self.x = torch.nn.functional.pad(torch.cat([x_low, x_high, x_high], 1), padding)
+        self.y = torch.nn.functional.pad(torch.cat([y_high, y_low, y_high], 1), padding)
+        # The halves and the float32 bias cost a few units in the last place. Tensor Cores truncate,
+        # which is allowed four more in each 16-deep step. The last terms are for float64 itself.
+        reach = (x.norm(dim=1) + 1) * (y.norm(dim=1).amax() + 1)
+        self.error = self.unit * reach * (16 + depth / 4) * 2.0**-23
+        self.error += (self.offset.abs() + self.column_offset.abs().amax()) * 2.0**-48
+
+    def set_prices(self, prices: Tensor) -> tuple[Tensor, Tensor]:
+        """Screen at these prices from now on. Returns each row's offset and error."""
+        bias = self.column_offset + prices
+        least = bias.amin()
+        # Rounding a huge bias down to float32's range keeps every bound a bound.
+        scaled = torch.where(bias < math.inf, ((bias - least) / self.unit).clamp_(max=1e38), math.inf)
+        self.bias = scaled.float()
+        return self.offset + least, self.error + least.abs() * 2.0**-48
+
+    def __call__(self, rows: Tensor) -> Screened:
+        """Screen the given rows against every column."""
+        from .kernels.screen import screen_columns
+
+        count, m, device = len(rows), len(self.y), rows.device
+        values = torch.empty(count, PARTS * SLOTS, dtype=torch.float32, device=device)
+        columns = torch.empty(count, PARTS * SLOTS, dtype=torch.int32, device=device)
+        runner_up = torch.empty(count, PARTS, dtype=torch.float32, device=device)
+        sizes = (count, m, -(-m // (PARTS * SLOTS)) * SLOTS, self.x.shape[1] // self.step)
+        with torch.cuda.device(device) if rows.is_cuda else contextlib.nullcontext():
+            screen_columns[-(-count // ROWS), PARTS](
+                *(self.x, self.y, self.bias, rows, values, columns, runner_up, *sizes),
+                ROWS=ROWS,
+                SLOTS=SLOTS,
+                STEP=self.step,
+                num_warps=WARPS,
+                num_stages=STAGES,
+            )
+        return Screened(values, columns, runner_up.amin(1))

@@ -1,0 +1,73 @@
+"""Runs the CPU's solvers, with threads over the batch. Private."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.costs import TILE_ELEMENTS, PointCosts
+from .._core.cpu import Array
+from .._runtime.cpu import run_in_threads
+from ._cpu_lists import ListSolver
+from ._cpu_paths import solve_batch
+from ._problem import Part, Scaling, solve_parts
+from ._result import Assignment, packed_size
+
+# Up to this many rows, plain augmenting paths finish before candidate lists repay their set-up.
+MAX_PATH_ROWS = 640
+
+_NO_MASK = np.empty((0, 0), np.bool_)
+
+
+def _as_array(cost: Tensor) -> Array:
+    """Return the same values in one of the two forms that the solvers are compiled for."""
+    if cost.dtype not in (torch.float32, torch.float64):
+        cost = cost.to(torch.float32 if cost.element_size() <= 2 else torch.float64)
+    return cost.contiguous().numpy()
+
+
+def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None, scaling: Scaling) -> Tensor:
+    """Return the packed result for ``cost`` [B, N, M]."""
+    batch, n, m = cost.shape
+    if min(n, m) > MAX_PATH_ROWS:
+        return solve_parts(
+            (batch, n, m), row_mask, col_mask, cost.device, lambda p: _solve_large(cost, p, scaling)
+        )
+    costs, packed = _as_array(cost), np.empty(packed_size(batch, n, m), np.int64)
+    rows = _NO_MASK if row_mask is None else row_mask.contiguous().numpy()
+    cols = _NO_MASK if col_mask is None else col_mask.contiguous().numpy()
+    run_in_threads(
+        lambda start, stop: solve_batch(costs, rows, cols, *scaling, packed, start, stop), batch, n * m
+    )
+    return torch.from_numpy(packed)
+
+
+def _solve_large(cost: Tensor, parts: list[Part], scaling: Scaling) -> list[Assignment]:
+    results = {}
+
+    def solve_some(start: int, stop: int) -> None:
+        for index in range(start, stop):
+            results[index] = solve_one(_as_array(parts[index].costs(cost)))
+
+    def solve_one(matrix: Array) -> Assignment:
+        n, m = matrix.shape
+        return ListSolver(
+            n, m, lambda rows: [(rows, matrix, rows)], scaling, threaded=len(parts) == 1
+        ).solve()
+
+    run_in_threads(solve_some, len(parts), cost.shape[1] * cost.shape[2])
+    return [results[index] for index in range(len(parts))]
+
+
+def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
+    """Solve one problem that has no more rows than columns, a tile of its costs at a time."""
+    n, m = points.x.shape[1], points.y.shape[1]
+    step = max(1, TILE_ELEMENTS // 4 // m)  # Smaller tiles stay in the cache between their passes.
+
+    def tiles(rows: Array) -> Iterator[tuple[Array, Array, Array]]:
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            yield some, points.tile("cpu", torch.from_numpy(some))[0].numpy(), np.arange(len(some))
+
+    return ListSolver(n, m, tiles, scaling, threaded=True).solve()

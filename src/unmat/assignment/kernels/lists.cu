@@ -1,0 +1,42 @@
+// The candidate-list solver on stored costs, whole, in one launch. A team of blocks takes each
+// problem; a team of one keeps as much of its state as fits in shared memory.
+#include "assignment/kernels/stages.cuh"
+
+struct ListTask {
+  Task task;
+  i64 team_blocks;
+  u64* mailboxes;
+};
+
+DEVICE void relist_queue(Market& market, const Problem& problem) {
+  Team& team = market.team;
+  // A warp reads a long row slowly, so whole blocks take the rows when there are few.
+  const bool by_block = market.m >= 4 * team.block.size() && market.now.queued <= 4 * team.blocks;
+  if (by_block) {
+    for (int k = team.member; k < market.now.queued; k += team.blocks)
+      market.relist(team.block, problem, problem.row(market.queue[k]), market.queue[k], market.now.width);
+  } else {
+    Warp warp;
+    for (int k = team.warp(); k < market.now.queued; k += team.warps())
+      market.relist(warp, problem, problem.row(market.queue[k]), market.queue[k], market.now.width);
+  }
+  team.sync();
+}
+
+extern "C" __global__ void __launch_bounds__(512, 1) solve_by_lists(const __grid_constant__ ListTask launch) {
+  const Task& task = launch.task;
+  const i64 index = blockIdx.x / int(launch.team_blocks);
+  Team team(launch.team_blocks, launch.mailboxes);
+  char* workspace = task.workspace + index * task.workspace_stride;
+  const Problem problem(team, task, index, reinterpret_cast<int*>(workspace));
+  const int n = problem.rows.count, m = problem.cols.count;
+  if (n == 0) {
+    problem.clear_result(team);
+    if (team.rank() == 0) problem.report_summary(OPTIMAL, 0, 0);
+    return;
+  }
+  Arena arena{shared_memory() + GROUP_BYTES, task.shared_bytes - GROUP_BYTES,
+              workspace + (4 * (task.rows + task.cols) + 15) / 16 * 16};
+  Market market(Arrays(arena, n, m), team, n, m, Progress{});
+  while (advance(market, problem)) relist_queue(market, problem);
+}

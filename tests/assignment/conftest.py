@@ -1,0 +1,71 @@
+"""Fixtures that run one test through every solver, whatever size would normally choose it."""
+
+import importlib.util
+import zlib
+
+import pytest
+
+from tests import shim
+from unmat._runtime import launch
+from unmat.assignment import _cuda_implicit, _cuda_plans, _ops, cpu
+from unmat.assignment._cuda_plans import Shape
+
+SHAPES = {"paths": Shape(0, 64), "spill": Shape(0, 96), "lists": Shape(1, 64), "team": Shape(3, 32)}
+
+
+def _params(*names):
+    return [pytest.param(name, marks=pytest.mark.cuda if name.startswith("cuda") else ()) for name in names]
+
+
+def _force_shape(monkeypatch, method):
+    def plan_for(batch, n, m, element_bytes, device):
+        short, long = min(n, m), max(n, m)
+        limits = launch.device_limits(device)
+        if method == "spill":  # Room for the state and a tile of 32 columns, but not for the matrix.
+            limits = limits._replace(shared_bytes=1040 + 16 * short + 12 * long + 33 * short * element_bytes)
+        return _cuda_plans.fit(SHAPES[method], batch, short, long, element_bytes, limits)
+
+    monkeypatch.setattr(_cuda_plans, "plan_for", plan_for)
+
+
+def _select(request, monkeypatch):
+    place, _, method = request.param.partition("-")
+    if place == "reference":
+        monkeypatch.setenv("UNMAT_BACKEND", "reference")
+    elif place == "shim":
+        shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+        monkeypatch.setattr(_ops, "choose_implementation", lambda backend, device: "cuda")
+    if place == "cpu" and method == "lists":
+        monkeypatch.setattr(cpu, "MAX_PATH_ROWS", 0)
+    elif place != "cpu" and method in SHAPES:
+        _force_shape(monkeypatch, method)
+    if method in ("tiles", "screen"):
+        monkeypatch.setattr(_ops, "TILE_ELEMENTS", 0)
+        monkeypatch.setattr(cpu, "TILE_ELEMENTS", 1 << 14)
+        monkeypatch.setattr(_cuda_implicit, "TILE_ELEMENTS", 1 << 12)
+    if method == "screen":
+        shim.require(importlib.util.find_spec("triton"), "Triton")
+        monkeypatch.setattr(_cuda_implicit, "MIN_SCREENED_COSTS", 1)
+    return "cuda" if place == "cuda" else "cpu"
+
+
+TUNED = ("cpu-paths", "cpu-lists", *(f"{place}-{method}" for place in ("shim", "cuda") for method in SHAPES))
+IMPLICIT = ("cpu", "cpu-tiles", "shim", "shim-tiles", "shim-screen", "cuda", "cuda-tiles", "cuda-screen")
+
+
+@pytest.fixture(params=_params("reference", *TUNED))
+def solver(request, monkeypatch):
+    """The device for a test's tensors, with one solver of stored costs forced."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("cpu-lists", "shim-lists", "shim-team", "cuda-lists", "cuda-team"))
+def list_solver(request, monkeypatch):
+    """The same for the candidate-list solvers alone."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("reference", *IMPLICIT))
+def implicit_solver(request, monkeypatch):
+    """The same for the solvers of implicit costs."""
+    return _select(request, monkeypatch)

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+import torch
+
+# Triton reads this when a kernel is defined, so it has to be set before any is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    monkeypatch.delenv("UNMAT_BACKEND", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return torch.device(request.param)

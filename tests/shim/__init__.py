@@ -1,0 +1,88 @@
+"""Runs the package's CUDA kernels on CPU tensors, through the launch code that a GPU would use."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from unmat._runtime import launch
+
+HEADER = Path(__file__).with_name("cuda_on_host.h")
+BUILD = Path(__file__).parents[2] / "build" / "shim"
+FLAGS = (
+    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none"),
+    *("-fsanitize=alignment,integer-divide-by-zero,shift-exponent", "-fsanitize-undefined-trap-on-error"),
+)
+KERNEL = re.compile(r"(\w+)\(const __grid_constant__ (\w+) \w+\)")
+FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory"}
+LIMITS = launch.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
+
+
+def require(available, what):
+    """Skip for a missing tool, except in CI, which must run everything."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+@functools.cache
+def build(source):
+    require(
+        shutil.which("g++") and (platform.system(), platform.machine()) == ("Linux", "x86_64"),
+        "g++ on x86-64 Linux",
+    )
+    entries = [
+        f'extern "C" void enter_{name}(const void* bytes) {{ {name}(*static_cast<const {struct}*>(bytes)); }}'
+        for name, struct in KERNEL.findall(source)
+    ]
+    source = "\n".join([HEADER.read_text(), source, *entries])
+    library = BUILD / f"{hashlib.sha256((source + str(FLAGS)).encode()).hexdigest()[:20]}.so"
+    if not library.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+            draft = Path(folder) / library.name
+            subprocess.run(["g++", *FLAGS, "-o", draft, "-xc++", "-"], input=source.encode(), check=True)
+            draft.replace(library)
+    return ctypes.CDLL(str(library))
+
+
+def run(source, name, argument, blocks, threads, shared_bytes, together=False, backwards=False):
+    """Launch kernel ``name`` of ``source`` with the bytes of its struct."""
+    assert 0 < threads <= 1024
+    assert threads % 32 == 0
+    assert shared_bytes <= LIMITS.shared_bytes
+    assert not together or blocks <= LIMITS.multiprocessors
+    library = build(source)
+    buffer = (ctypes.c_int64 * (len(argument) // 8)).from_buffer_copy(argument)
+    failure = library.launch(
+        getattr(library, f"enter_{name}"), buffer, blocks, threads, shared_bytes, together, backwards
+    )
+    if failure:
+        raise RuntimeError(f"{name} {FAILURES[failure]}")
+
+
+def install(monkeypatch, backwards):
+    """Send launches to the host, and fill fresh memory with junk, as a GPU's may hold."""
+    source_of = functools.cache(launch.Kernel.source)
+
+    def launch_on_host(kernel, device, blocks, threads, shared_bytes, fields, cooperative=False):
+        argument = kernel.layout.pack(*fields)
+        run(source_of(kernel), kernel.name, argument, blocks, threads, shared_bytes, cooperative, backwards)
+
+    def junk(*size, **options):
+        tensor = empty(*size, **options)
+        tensor.untyped_storage().fill_(0x7F if backwards else 0xFF)
+        return tensor
+
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", junk)
+    monkeypatch.setattr(launch.Kernel, "launch", launch_on_host)
+    monkeypatch.setattr(launch, "device_limits", lambda device: LIMITS)
