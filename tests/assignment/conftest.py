@@ -22,7 +22,7 @@ def _force_shape(monkeypatch, method):
         short, long = min(n, m), max(n, m)
         limits = launch.device_limits(device)
         if method == "spill":  # Room for the state and a tile of 32 columns, but not for the matrix.
-            limits = limits._replace(shared_bytes=1040 + 16 * short + 12 * long + 33 * short * element_bytes)
+            limits = limits._replace(shared_bytes=1040 + 16 * short + 28 * long + 33 * short * element_bytes)
         return _cuda_plans.fit(SHAPES[method], batch, short, long, element_bytes, limits)
 
     monkeypatch.setattr(_cuda_plans, "plan_for", plan_for)

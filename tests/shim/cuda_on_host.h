@@ -58,6 +58,7 @@ struct Block {
   Barrier barrier;
   std::vector<Warp> warps;
   std::vector<char> shared;
+  int votes = 0;
 };
 
 struct Fiber {
@@ -168,6 +169,18 @@ extern "C" int launch(void (*kernel)(const void*), const void* argument, int blo
 }
 
 static void __syncthreads() { host::wait(host::current->block->barrier); }
+
+static int __syncthreads_or(int vote) {
+  int& votes = host::current->block->votes;
+  const int before = votes;
+  __syncthreads();
+  votes += vote != 0;
+  __syncthreads();
+  const bool any = votes != before;
+  __syncthreads();
+  return any;
+}
+
 static void __syncwarp() { host::wait(host::current->warp().barrier); }
 
 template <class T> T __shfl_sync(unsigned, T x, int lane) { return T(host::exchange(x)[lane]); }

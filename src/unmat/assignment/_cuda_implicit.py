@@ -17,7 +17,7 @@ _DONE = 7  # the last Stage of kernels/market.cuh
 _PROGRESS_WORDS = 64  # room for its Progress
 
 # For fewer costs than this, a float64 tile is quicker than a screening and its extra launches.
-MIN_SCREENED_COSTS = 1 << 22
+MIN_SCREENED_COSTS = 1 << 25
 
 
 def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
@@ -58,7 +58,7 @@ class _ImplicitSolver:
             self.mailbox.zero_()
             fields = self._fields(self.queue)
             tasks.ADVANCE_LISTS.launch(
-                self.device, self.team, 512, tasks.GROUP_BYTES, fields, cooperative=True
+                self.device, self.team, 512, tasks.LIST_KERNEL_BYTES, fields, cooperative=True
             )
             stage, queued, unmatched = self.progress[:3].tolist()
             if stage == _DONE:

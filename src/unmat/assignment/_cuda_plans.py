@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime import launch
-from ._cuda_tasks import COLUMNS_PER_THREAD, GROUP_BYTES, MAX_TEAM, list_state_bytes
+from ._cuda_tasks import COLUMNS_PER_THREAD, GROUP_BYTES, LIST_KERNEL_BYTES, MAX_PATH_THREADS, MAX_TEAM, list_state_bytes
 
 TABLE_FILE = Path(__file__).with_name("launch_shapes.json")
 
@@ -52,9 +52,9 @@ def fit(shape: Shape, batch: int, short: int, long: int, element_bytes: int, lim
     # Blocks that will share a multiprocessor also share its memory, of which each loses 1 KiB.
     neighbours = min(-(-batch // limits.multiprocessors), max(1, 512 // shape.threads))
     room = (limits.shared_bytes + 1024) // neighbours - 1024
-    if shape.team == 0 and long <= 1024 * COLUMNS_PER_THREAD:
-        threads = max(shape.threads, -(-long // (32 * COLUMNS_PER_THREAD)) * 32)
-        state = (GROUP_BYTES + 16 * short + 12 * long + 15) // 16 * 16
+    if shape.team == 0 and long <= MAX_PATH_THREADS * COLUMNS_PER_THREAD:
+        threads = max(min(shape.threads, MAX_PATH_THREADS), -(-long // (32 * COLUMNS_PER_THREAD)) * 32)
+        state = (GROUP_BYTES + 16 * short + 28 * long + 15) // 16 * 16
         # Masks can make either side the rows, and a row is padded to an odd length.
         whole = state + (short + 1) * (long + 1) * element_bytes
         if whole <= room:
@@ -64,9 +64,9 @@ def fit(shape: Shape, batch: int, short: int, long: int, element_bytes: int, lim
         if state + tile <= limits.shared_bytes:
             return Plan(0, threads, state + tile, short * long * element_bytes)
     team = max(1, min(shape.team, limits.multiprocessors // batch, MAX_TEAM))
-    threads = min(512, 1 << (shape.threads - 1).bit_length())
+    threads = min(512, shape.threads)
     state = list_state_bytes(short, long)
-    shared = GROUP_BYTES if team > 1 else min(GROUP_BYTES + state, room)
+    shared = LIST_KERNEL_BYTES if team > 1 else min(LIST_KERNEL_BYTES + state, room)
     return Plan(team, threads, shared, state + (4 * (short + long) + 15) // 16 * 16)
 
 

@@ -63,8 +63,10 @@ class Screen(NamedTuple):
 
 
 GROUP_BYTES = 1024
+LIST_KERNEL_BYTES = GROUP_BYTES + 256  # and the addresses of its arrays
 MAX_TEAM = 255
 MAILBOX_WORDS = 2 + 2 * MAX_TEAM
+MAX_PATH_THREADS = 640
 COLUMNS_PER_THREAD = 4
 
 _ELEMENTS = {

@@ -3,6 +3,10 @@
 // the call is also a barrier. Sums run in a fixed order, so they repeat from run to run.
 #include "_runtime/portable.cuh"
 
+// fmin and fmax take twice the instructions, to treat NaN in a way that no caller needs.
+DEVICE double lesser(double a, double b) { return b < a ? b : a; }
+DEVICE double greater(double a, double b) { return b > a ? b : a; }
+
 // Maps doubles to integers of the same order, since the hardware reduces only integers.
 DEVICE u64 to_ordered(double x) {
   const i64 bits = __double_as_longlong(x);
@@ -18,6 +22,12 @@ struct Least {
     const u32 high = __reduce_min_sync(ALL_LANES, u32(x >> 32));
     return u64(high) << 32 | __reduce_min_sync(ALL_LANES, u32(x >> 32) == high ? u32(x) : ~0u);
   }
+};
+
+// The same for keys under 2^32, in half the steps.
+struct LeastWord {
+  static constexpr u64 IDENTITY = ~0u;
+  static DEVICE u64 warp(u64 x) { return __reduce_min_sync(ALL_LANES, u32(x)); }
 };
 
 // Two 32-bit counts side by side.
@@ -54,8 +64,8 @@ template <class Self>
 struct Group {
   DEVICE Self& self() { return static_cast<Self&>(*this); }
   DEVICE Share share(int count) { return {self().rank(), self().size(), count}; }
-  DEVICE u64 least_key(u64 key) { return self().template reduce<Least>(key); }
-  DEVICE double least(double x) { return from_ordered(least_key(to_ordered(x))); }
+  DEVICE u32 least_word(u32 key) { return self().template reduce<LeastWord>(key); }
+  DEVICE double least(double x) { return from_ordered(self().template reduce<Least>(to_ordered(x))); }
   DEVICE double greatest(double x) { return -least(-x); }
   DEVICE double sum(double x) {
     return __longlong_as_double(self().template reduce<Sum>(__double_as_longlong(x)));
@@ -82,13 +92,14 @@ struct Block : Group<Block> {
     u64 from_team;
   };
   static_assert(sizeof(Scratch) <= GROUP_BYTES);
+  int threads = blockDim.x;  // lower it, to a multiple of 32, once the last warps have exited
   int turn = 0;
 
   static DEVICE Scratch& scratch() { return *reinterpret_cast<Scratch*>(shared_memory()); }
   DEVICE int rank() const { return threadIdx.x; }
-  DEVICE int size() const { return blockDim.x; }
+  DEVICE int size() const { return threads; }
   DEVICE int warp() const { return threadIdx.x / 32; }
-  DEVICE int warps() const { return blockDim.x / 32; }
+  DEVICE int warps() const { return u32(threads) / 32; }
   DEVICE void sync() { __syncthreads(); }
   DEVICE int count(int x) { return int(reduce<Tally>(u32(x))); }
 
@@ -174,6 +185,11 @@ struct Team : Group<Team> {
   }
 
   DEVICE int count(int x) { return count_both(x, 0).first; }
+
+  DEVICE bool any(bool flag) {
+    const bool in_block = __syncthreads_or(flag);
+    return blocks == 1 ? in_block : meet(in_block) > 0;
+  }
 
   template <class Op>
   DEVICE u64 reduce(u64 x) {

@@ -11,22 +11,26 @@ constexpr double SCALING = 8;
 
 DEVICE int exponent_of(double x) { return __double2hiint(x) >> 20; }
 
+// How many unmatched rows end a level. With spare columns, each can cost a whole phase later on.
+DEVICE int leftover_rows(const Market& market) {
+  return market.m == market.n ? max(market.n / 100, 4 + min(market.n / 64, 12)) : max(market.n / 400, 4);
+}
+
 // The median over rows of the step from the best offer to the next worse one, as a power of two.
 // It is +inf if most lists hold nothing but ties.
 DEVICE double typical_gap(Market& market) {
   for (int i : market.team.share(market.n)) {
-    const double best = market.best_listed(i);
+    const Offers offers = market.offers(i);
+    const double best = first_least<LIST>(offers.value).value;
     double gap = INF;
-#pragma unroll 4
-    for (int slot = 0; slot < LIST; ++slot) {
-      const double excess = market.offer(i, slot) - best;
-      if (excess > 0) gap = fmin(gap, excess);
-    }
-    market.target[i] = exponent_of(gap);
+#pragma unroll
+    for (int slot = 0; slot < LIST; ++slot)
+      if (offers.value[slot] > best) gap = lesser(gap, offers.value[slot] - best);
+    state().target[i] = exponent_of(gap);
   }
   int median = 0;
   for (int bit = 1024; bit > 0; bit /= 2)
-    if (2 * market.count(market.n, [&](int i) { return market.target[i] < median + bit; }) <= market.n) median += bit;
+    if (2 * market.count(market.n, [&](int i) { return state().target[i] < median + bit; }) <= market.n) median += bit;
   return __hiloint2double(median << 20, 0);
 }
 
@@ -35,11 +39,11 @@ DEVICE double typical_gap(Market& market) {
 DEVICE bool try_auction(Market& market, bool integer_costs) {
   Progress& now = market.now;
   const bool square = market.m - market.n < market.n / 64 + 1, stalled = now.gain < now.unmatched / 16;
-  if (now.auctioned || now.gain == 0 || now.unmatched <= max(8, market.n / 64) || !(square || stalled)) return false;
+  if (now.auctioned || now.gain == 0 || now.unmatched <= 2 * leftover_rows(market) || !(square || stalled)) return false;
   double epsilon = 4 * typical_gap(market);
   if (epsilon == INF && stalled) epsilon = __hiloint2double(exponent_of(now.last_rise) << 20, 0);
   if (!(epsilon > 0x1p-900 && epsilon < 0x1p900)) return false;
-  now.epsilon = now.first_epsilon = integer_costs ? fmax(epsilon, 1.0) : epsilon;
+  now.epsilon = now.first_epsilon = integer_costs ? greater(epsilon, 1.0) : epsilon;
   now.auctioned = now.warm = true;
   now.climbs_left = MAX_CLIMBS;
   now.stage = OPEN_LEVEL;
@@ -48,7 +52,7 @@ DEVICE bool try_auction(Market& market, bool integer_costs) {
 
 DEVICE void open_level(Market& market) {
   Progress& now = market.now;
-  for (int j : market.team.share(market.m)) market.price[j] = ceil(market.price[j] / now.epsilon) * now.epsilon;
+  for (int j : market.team.share(market.m)) state().price[j] = ceil(state().price[j] * inverse_of_power(now.epsilon)) * now.epsilon;
   market.team.sync();
   market.release_overpaying(now.epsilon);
   now.rounds = now.refreshes = 0;
@@ -57,36 +61,32 @@ DEVICE void open_level(Market& market) {
 
 // Each unmatched row claims its best column. Counts the bidders, and the rows that need a new list.
 DEVICE Team::Counts place_bids(Market& market) {
-  const double epsilon = market.now.epsilon;
+  const double epsilon = market.now.epsilon, steps_per_unit = inverse_of_power(epsilon);
   int bidding = 0, stale = 0;
   for (int i : market.team.share(market.n)) {
-    market.target[i] = -1;
-    if (market.column[i] >= 0) continue;
-    double offers[LIST];
-#pragma unroll
-    for (int slot = 0; slot < LIST; ++slot) offers[slot] = market.offer(i, slot);
-    const double bound = market.bound[i];
-    double best = INF, second = bound;
-    int choice = 0;
-#pragma unroll
-    for (int slot = 0; slot < LIST; ++slot) {
-      second = fmin(second, fmax(best, offers[slot]));
-      if (offers[slot] < best) best = offers[slot], choice = slot;
-    }
-    if (!(best - bound <= epsilon)) {
+    state().target[i] = -1;
+    if (state().column[i] >= 0) continue;
+    const Offers offers = market.offers(i);
+    const double bound = state().bound[i];
+    Choice best = first_least<LIST>(offers.value);
+    if (!(best.value - bound <= epsilon)) {
       ++stale;
       continue;
     }
-    if (second <= best) {  // Among ties, a vacant column evicts nobody.
+    double others[LIST];
+#pragma unroll
+    for (int slot = 0; slot < LIST; ++slot) others[slot] = slot == best.slot ? bound : offers.value[slot];
+    const double margin = first_least<LIST>(others).value - best.value;
+    if (margin <= 0) {  // Among ties, a vacant column evicts nobody.
 #pragma unroll
       for (int slot = LIST - 1; slot >= 0; --slot)
-        if (offers[slot] == best && market.owner[market.listed[slot * market.n + i]] < 0) choice = slot;
+        if ((offers.value[slot] == best.value) & (state().owner[offers.column[slot]] < 0)) best.slot = slot;
     }
-    const int j = market.listed[choice * market.n + i];
-    const int steps = int(fmin(fmax((second - best) / epsilon, 0.0), double(MAX_STEPS)));
-    market.stake(j, i, max(steps, int(market.owner[j] >= 0)));
-    market.target[i] = j;
-    market.next_cost[i] = market.listed_cost[choice * market.n + i];
+    const int j = market.listed(i, best.slot);
+    const int steps = int(lesser(MAX_STEPS, greater(0, margin * steps_per_unit)));
+    market.stake(j, i, max(steps, int(state().owner[j] >= 0)));
+    state().target[i] = j;
+    state().next_cost[i] = market.listed_cost(i, best.slot);
     ++bidding;
   }
   return market.team.count_both(bidding, stale);
@@ -94,11 +94,11 @@ DEVICE Team::Counts place_bids(Market& market) {
 
 DEVICE void settle_bids(Market& market) {
   for (int i : market.team.share(market.n)) {
-    const int j = market.target[i];
+    const int j = state().target[i];
     if (j < 0 || !market.won(j, i)) continue;
-    if (market.owner[j] >= 0) market.column[market.owner[j]] = -1;
-    market.match(i, j, market.next_cost[i]);
-    market.price[j] += market.steps_claimed(j) * market.now.epsilon;
+    if (state().owner[j] >= 0) state().column[state().owner[j]] = -1;
+    market.match(i, j, state().next_cost[i]);
+    state().price[j] += market.steps_claimed(j) * market.now.epsilon;
   }
   market.team.sync();
 }
@@ -109,12 +109,12 @@ DEVICE bool raise_floor(Market& market, int tolerated) {
   Progress& now = market.now;
   if (market.m == market.n || market.count_overpriced() <= tolerated) return false;
   double step = now.epsilon;
-  while (market.count(market.m, [&](int j) { return market.price[j] < now.floor + 2 * step; }) <= market.m - market.n)
+  while (market.count(market.m, [&](int j) { return state().price[j] < now.floor + 2 * step; }) <= market.m - market.n)
     step *= 2;
   for (int j : market.team.share(market.m)) {
-    if (market.price[j] >= now.floor + step) continue;
-    market.price[j] = now.floor + step;
-    if (market.owner[j] >= 0) market.release(market.owner[j]);
+    if (state().price[j] >= now.floor + step) continue;
+    state().price[j] = now.floor + step;
+    if (state().owner[j] >= 0) market.release(state().owner[j]);
   }
   market.team.sync();
   return true;
@@ -132,22 +132,22 @@ DEVICE void close_level(Market& market, bool integer_costs) {
   Progress& now = market.now;
   now.climbs_left = 0;
   const int loose = market.count(market.n, [&](int i) {
-    return market.column[i] >= 0 && market.outlay(i) - market.best_listed(i) > now.allowance;
+    return state().column[i] >= 0 && market.outlay(i) - market.best_listed(i) > now.allowance;
   });
   if (loose > market.n / 6 && now.epsilon > (integer_costs ? 1 : now.first_epsilon * 0x1p-40)) {
     double magnitude = 0;
-    for (int i : market.team.share(market.n)) magnitude += market.column[i] >= 0 ? fabs(market.paid[i]) : 0;
-    const double negligible = fmin(market.team.sum(magnitude) / market.n * 0x1p-36, now.first_epsilon * 0x1p-20);
+    for (int i : market.team.share(market.n)) magnitude += state().column[i] >= 0 ? fabs(state().paid[i]) : 0;
+    const double negligible = lesser(market.team.sum(magnitude) / market.n * 0x1p-36, now.first_epsilon * 0x1p-20);
     if (integer_costs || now.epsilon > negligible) {
-      now.epsilon = integer_costs ? fmax(now.epsilon / SCALING, 1.0) : now.epsilon / SCALING;
+      now.epsilon = integer_costs ? greater(now.epsilon / SCALING, 1.0) : now.epsilon / SCALING;
       now.stage = OPEN_LEVEL;
       return;
     }
     // Copies of one row never all get exactly their best offer, and would need a phase each.
-    now.allowance = fmax(now.allowance, now.epsilon);
+    now.allowance = greater(now.allowance, now.epsilon);
   }
   market.request_lists(0, [&](int i) {
-    return market.column[i] < 0 || market.outlay(i) - market.bound[i] > now.allowance;
+    return state().column[i] < 0 || market.outlay(i) - state().bound[i] > now.allowance;
   });
   now.stage = TIGHTEN;
 }
@@ -155,7 +155,7 @@ DEVICE void close_level(Market& market, bool integer_costs) {
 // Runs rounds until the level ends or new lists are due. Returns whether rows were queued.
 DEVICE bool bid(Market& market, bool integer_costs) {
   Progress& now = market.now;
-  const int leftover = max(2, market.n / (market.m == market.n ? 100 : 400));
+  const int leftover = leftover_rows(market);
   while (now.rounds < MAX_ROUNDS && now.refreshes < MAX_REFRESHES) {
     ++now.tick;
     ++now.rounds;
@@ -170,11 +170,11 @@ DEVICE bool bid(Market& market, bool integer_costs) {
         return false;
       }
       ++now.refreshes;
-      market.request_lists(now.epsilon, [&](int i) { return market.best_listed(i) > market.bound[i]; });
+      market.request_lists(now.epsilon, [&](int i) { return market.best_listed(i) > state().bound[i]; });
       return true;
     }
   }
-  if (now.climbs_left > 0 && now.unmatched > max(8, market.n / 64)) climb(market);
+  if (now.climbs_left > 0 && now.unmatched > max(2 * leftover, market.n / 64)) climb(market);
   else close_level(market, integer_costs);
   return now.stage == TIGHTEN;
 }

@@ -6,12 +6,12 @@
 DEVICE void open_phase(Market& market) {
   Progress& now = market.now;
   for (int j : market.team.share(market.m)) {
-    const bool root = market.owner[j] < 0 && (!now.draining || market.price[j] > now.floor);
-    market.label[0][j] = market.label[1][j] = root ? 0 : INF;
+    const bool root = state().owner[j] < 0 && (!now.draining || state().price[j] > now.floor);
+    state().label[0][j] = state().label[1][j] = root ? 0 : INF;
   }
   for (int i : market.team.share(market.n)) {
-    market.level[i] = market.column[i] >= 0 ? market.outlay(i) : market.best_possible(i);
-    market.reach[i] = INF;
+    state().level[i] = state().column[i] >= 0 ? market.outlay(i) : market.best_possible(i);
+    state().reach[i] = INF;
   }
   market.team.sync();
   market.clear_queue();
@@ -20,64 +20,95 @@ DEVICE void open_phase(Market& market) {
   now.stage = RELAX;
 }
 
-// Labels are read from one array and written to the other, so no thread's timing matters.
-// Slacks are clamped at 0 and a label must strictly fall, so `next` never forms a cycle.
-DEVICE bool sweep(Market& market, const double* labels, double* new_labels) {
-  int improved = 0;
-  for (int i : market.team.share(market.n)) {
-    double reach = market.reach[i], best = fmin(reach, market.now.rise);
-    const int own = market.column[i];
-    if (best > 0) {
-      double slack[LIST];
-      int listed[LIST], choice = -1;
+// A row as the sweeps see it. Slacks are clamped at 0 and a label must strictly fall, so the
+// chosen entries never form a cycle.
+struct Tracker {
+  int column[LIST];
+  double slack[LIST];
+  int own;
+  Choice reach;  // its slot is -1 until the label falls
+
+  DEVICE Tracker(const Market& market, int i) : own(state().column[i]), reach{state().reach[i], -1} {
+    const Offers offers = market.offers(i);
+    const double level = state().level[i];
 #pragma unroll
-      for (int slot = 0; slot < LIST; ++slot) {
-        slack[slot] = market.listed_slack[slot * market.n + i];
-        listed[slot] = market.listed[slot * market.n + i];
-      }
-#pragma unroll
-      for (int slot = 0; slot < LIST; ++slot)
-        if (slack[slot] < best) slack[slot] += labels[listed[slot]];
-#pragma unroll
-      for (int slot = 0; slot < LIST; ++slot)
-        if (slack[slot] < best) best = slack[slot], choice = slot;
-      if (choice >= 0) {
-        market.reach[i] = reach = best;
-        market.next[i] = market.listed[choice * market.n + i];
-        market.next_cost[i] = market.listed_cost[choice * market.n + i];
-        improved = 1;
-      }
+    for (int slot = 0; slot < LIST; ++slot) {
+      column[slot] = offers.column[slot];
+      slack[slot] = greater(0, offers.value[slot] - level);
     }
-    if (own >= 0) new_labels[own] = reach;
   }
-  return market.team.count(improved) > 0;
+};
+
+// Lowers `reach` through COUNT entries from `first_slot` on, if that brings it under `rise`.
+template <int COUNT>
+DEVICE bool lower(Choice& reach, double rise, const int* column, const double* slack, int first_slot,
+                  const double* labels) {
+  const double to_beat = lesser(reach.value, rise);
+  double through[COUNT];
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k) through[k] = slack[k] < to_beat ? labels[column[k]] : 0;
+#pragma unroll
+  for (int k = 0; k < COUNT; ++k) through[k] += slack[k];
+  const Choice best = first_least<COUNT>(through);
+  if (best.value < to_beat) reach = {best.value, first_slot + best.slot};
+  return best.value < to_beat;
 }
 
-// Sweeps until no label falls, which leaves both arrays equal. Returns whether any did.
+// One sweep of a row whose state is in memory.
+DEVICE bool sweep_stored(const Market& market, int i, const double* labels, double* new_labels) {
+  Choice reach{state().reach[i], -1};
+#pragma unroll 2
+  for (int quarter = 0; quarter < QUARTERS; ++quarter) {
+    const Quarter<int> columns = state().listed[quarter * market.n + i];
+    const Quarter<double> slacks = state().listed_slack[quarter * market.n + i];
+    lower<4>(reach, market.now.rise, columns.at, slacks.at, 4 * quarter, labels);
+  }
+  if (state().column[i] >= 0) new_labels[state().column[i]] = reach.value;
+  if (reach.slot >= 0) state().reach[i] = reach.value, state().target[i] = reach.slot;
+  return reach.slot >= 0;
+}
+
+// Sweeps until no label falls, and returns whether any did. Labels are read from one array and
+// written to the other, so no thread's timing matters; the last sweep leaves the two equal.
+// A thread keeps its first row in registers, and on most problems has no other.
 DEVICE bool settle_labels(Market& market) {
-  for (int i : market.team.share(market.n)) {
-    const double level = market.level[i];
-    double offers[LIST];
+  Team& team = market.team;
+  const int n = market.n;
+  const bool has_row = team.rank() < n;
+  const Share later_rows{team.rank() + team.size(), team.size(), n};
+  for (int i : later_rows) {
+    const Tracker row(market, i);
 #pragma unroll
-    for (int slot = 0; slot < LIST; ++slot) offers[slot] = market.offer(i, slot);
-#pragma unroll
-    for (int slot = 0; slot < LIST; ++slot) market.listed_slack[slot * market.n + i] = fmax(offers[slot] - level, 0.0);
+    for (int slot = 0; slot < LIST; ++slot) state().listed_slack[slot / 4 * n + i].at[slot % 4] = row.slack[slot];
+    state().target[i] = -1;
   }
-  bool changed = false;
-  double *labels = market.label[0], *new_labels = market.label[1];
-  while (sweep(market, labels, new_labels)) {
-    changed = true;
-    double* const filled = new_labels;
-    new_labels = labels;
-    labels = filled;
+  Tracker first(market, has_row ? team.rank() : 0);
+  int sweeps = 0;
+  for (int improved = 1; improved > 0; ++sweeps) {
+    const double* labels = state().label[sweeps & 1];
+    double* new_labels = state().label[~sweeps & 1];
+    improved = 0;
+    if (has_row) {
+      improved = lower<LIST>(first.reach, market.now.rise, first.column, first.slack, 0, labels);
+      if (first.own >= 0) new_labels[first.own] = first.reach.value;
+    }
+    for (int i : later_rows) improved |= sweep_stored(market, i, labels, new_labels);
+    improved = team.any(improved);
   }
-  return changed;
+  if (has_row) state().reach[team.rank()] = first.reach.value, state().target[team.rank()] = first.reach.slot;
+  for (int i : team.share(n)) {
+    if (state().target[i] < 0) continue;
+    state().next[i] = market.listed(i, state().target[i]);
+    state().next_cost[i] = market.listed_cost(i, state().target[i]);
+  }
+  team.sync();
+  return sweeps > 1;
 }
 
 // While draining, the floor rises to the least price that a tree can give up.
 DEVICE double drained_floor(Market& market) {
   double least = INF;
-  for (int j : market.team.share(market.m)) least = fmin(least, market.price[j] + market.label[0][j]);
+  for (int j : market.team.share(market.m)) least = lesser(least, state().price[j] + state().label[0][j]);
   return market.team.least(least);
 }
 
@@ -92,16 +123,16 @@ DEVICE void quote_prices(Market& market) {
   } else {
     double farthest = -1;
     for (int i : market.team.share(market.n)) {
-      const double reach = market.reach[i];
-      if (market.column[i] < 0 && reach <= now.rise && reach < INF) farthest = fmax(farthest, reach);
+      const double reach = state().reach[i];
+      if (state().column[i] < 0 && reach <= now.rise && reach < INF) farthest = greater(farthest, reach);
     }
     farthest = market.team.greatest(farthest);
     if (farthest >= 0) now.rise = farthest;
   }
   for (int j : market.team.share(market.m)) {
-    const double label = market.label[0][j], price = market.price[j];
+    const double label = state().label[0][j], price = state().price[j];
     const bool spare = now.draining && price == now.floor && label == INF;
-    market.quote[j] = spare ? floor : fmax(price + fmin(label, now.rise), floor);
+    state().quote[j] = spare ? floor : greater(price + lesser(label, now.rise), floor);
   }
 }
 
@@ -111,24 +142,24 @@ DEVICE void augment(Market& market) {
   const double floor = now.draining ? drained_floor(market) : 0;
   ++now.tick;
   for (int i : market.team.share(market.n)) {
-    const int own = market.column[i];
-    const bool moves = now.draining ? market.price[own] + market.reach[i] <= floor
-                                    : own < 0 && market.reach[i] <= now.rise;
+    const int own = state().column[i];
+    const bool moves = now.draining ? state().price[own] + state().reach[i] <= floor
+                                    : own < 0 && state().reach[i] <= now.rise;
     int root = -1;
     if (moves) {
-      for (int row = i; row >= 0; row = market.owner[root]) root = market.next[row];
+      for (int row = i; row >= 0; row = state().owner[root]) root = state().next[row];
       market.stake(root, i, 0);
     }
-    market.target[i] = root;
+    state().target[i] = root;
   }
   market.team.sync();
-  for (int j : market.team.share(market.m)) market.price[j] = market.quote[j];
+  for (int j : market.team.share(market.m)) state().price[j] = state().quote[j];
   now.gain = market.count(market.n, [&](int i) {
-    if (market.target[i] < 0 || !market.won(market.target[i], i)) return false;
+    if (state().target[i] < 0 || !market.won(state().target[i], i)) return false;
     if (now.draining) market.release(i);
     for (int row = i; row >= 0;) {
-      const int j = market.next[row], displaced = market.owner[j];
-      market.match(row, j, market.next_cost[row]);
+      const int j = state().next[row], displaced = state().owner[j];
+      market.match(row, j, state().next_cost[row]);
       row = displaced;
     }
     return true;
@@ -147,9 +178,9 @@ DEVICE bool relax(Market& market) {
   if (settle_labels(market) || !now.checked) {
     quote_prices(market);
     market.enqueue([&](int i) {
-      if (market.column[i] < 0 && market.reach[i] > now.rise) return false;
-      const double rise = fmin(market.reach[i], now.rise);
-      return rise > 0 && market.level[i] + rise - now.allowance > market.bound[i];
+      if (state().column[i] < 0 && state().reach[i] > now.rise) return false;
+      const double rise = lesser(state().reach[i], now.rise);
+      return rise > 0 && state().level[i] + rise - now.allowance > state().bound[i];
     });
     now.width = 0;
     now.checked = true;

@@ -40,14 +40,15 @@ DEVICE Arrays arrays_of(const ImplicitTask& launch) {
 extern "C" __global__ void __launch_bounds__(512, 1) advance_lists(const __grid_constant__ ImplicitTask launch) {
   Team team(launch.team_blocks, launch.mailboxes);
   const Problem problem(team, launch.task, 0, nullptr);
-  Market market(arrays_of(launch), team, problem.rows.count, problem.cols.count, *launch.progress);
+  share_arrays(arrays_of(launch));
+  Market market{team, problem.rows.count, problem.cols.count, *launch.progress};
   advance(market, problem);
   team.sync();
   if (team.rank() == 0) *launch.progress = market.now;
 }
 
 // One block per row of the tile.
-extern "C" __global__ void __launch_bounds__(512) relist_from_tile(const __grid_constant__ ImplicitTask launch) {
+extern "C" __global__ void __launch_bounds__(512, 2) relist_from_tile(const __grid_constant__ ImplicitTask launch) {
   Block block;
   const Problem problem(block, launch.task, 0, nullptr);
   arrays_of(launch).relist(block, problem, problem.row(blockIdx.x), launch.queue[blockIdx.x], launch.progress->width);
@@ -65,7 +66,7 @@ DEVICE double exact_cost(const ScreenTask& screen, int i, int j) {
 
 // One warp per row. Screened values only choose the columns and, less their error, give the bound;
 // the listed costs are computed in float64.
-extern "C" __global__ void __launch_bounds__(128) relist_from_screen(const __grid_constant__ ScreenTask screen) {
+extern "C" __global__ void __launch_bounds__(128, 4) relist_from_screen(const __grid_constant__ ScreenTask screen) {
   const i64 k = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   if (k >= screen.queued) return;
   const Arrays arrays = arrays_of(screen.implicit);
@@ -73,8 +74,9 @@ extern "C" __global__ void __launch_bounds__(128) relist_from_screen(const __gri
   const double unit = *screen.unit, width = screen.implicit.progress->width;
   Warp warp;
   const Shortlist best =
-      shortlist(warp, i, screen.slots, width, [&](int slot) { return screen.values[k * screen.slots + slot] * unit; });
-  const int own = lane() < LIST && best.position >= 0 ? screen.columns[k * screen.slots + best.position] : -1;
+      shortlist<8>(warp, i, screen.slots, width, [&](int slot) { return screen.values[k * screen.slots + slot] * unit; });
+  const i64 picked = k * screen.slots + best.position;
+  const int own = best.position >= 0 && screen.values[picked] < INF ? screen.columns[picked] : -1;
   double cost = INF;
   for (int slot = 0; slot < LIST; ++slot) {
     const int j = __shfl_sync(ALL_LANES, own, slot);

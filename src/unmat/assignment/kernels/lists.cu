@@ -14,11 +14,11 @@ DEVICE void relist_queue(Market& market, const Problem& problem) {
   const bool by_block = market.m >= 4 * team.block.size() && market.now.queued <= 4 * team.blocks;
   if (by_block) {
     for (int k = team.member; k < market.now.queued; k += team.blocks)
-      market.relist(team.block, problem, problem.row(market.queue[k]), market.queue[k], market.now.width);
+      state().relist(team.block, problem, problem.row(state().queue[k]), state().queue[k], market.now.width);
   } else {
     Warp warp;
     for (int k = team.warp(); k < market.now.queued; k += team.warps())
-      market.relist(warp, problem, problem.row(market.queue[k]), market.queue[k], market.now.width);
+      state().relist(warp, problem, problem.row(state().queue[k]), state().queue[k], market.now.width);
   }
   team.sync();
 }
@@ -35,8 +35,9 @@ extern "C" __global__ void __launch_bounds__(512, 1) solve_by_lists(const __grid
     if (team.rank() == 0) problem.report_summary(OPTIMAL, 0, 0);
     return;
   }
-  Arena arena{shared_memory() + GROUP_BYTES, task.shared_bytes - GROUP_BYTES,
+  Arena arena{shared_memory() + GROUP_BYTES + ARRAYS_BYTES, task.shared_bytes - GROUP_BYTES - ARRAYS_BYTES,
               workspace + (4 * (task.rows + task.cols) + 15) / 16 * 16};
-  Market market(Arrays(arena, n, m), team, n, m, Progress{});
+  share_arrays(Arrays(arena, n, m));
+  Market market{team, n, m, Progress{}};
   while (advance(market, problem)) relist_queue(market, problem);
 }

@@ -36,6 +36,12 @@ struct Progress {
   double epsilon, first_epsilon;
 };
 
+// Four entries of a list. A row's quarters lie `rows` apart, so a warp reads each with wide loads.
+template <class T>
+struct alignas(16) Quarter { T at[4]; };
+
+constexpr int QUARTERS = LIST / 4;
+
 struct Arrays {
   // Per column.
   double* price;
@@ -55,10 +61,9 @@ struct Arrays {
   int* queued_in;    // the last epoch in which it was queued
   int* queue;
   u32* queue_end;
-  // Per list entry, at [slot * rows + row] so that a warp's rows are adjacent.
-  int* listed;
-  double* listed_cost;  // +inf in an empty slot
-  double* listed_slack;
+  Quarter<int>* listed;
+  Quarter<double>* listed_cost;  // +inf in an empty slot
+  Quarter<double>* listed_slack;
 
   DEVICE Arrays(Arena& arena, i64 n, i64 m) {
     queue_end = arena.take<u32>(1);
@@ -73,28 +78,30 @@ struct Arrays {
     next = arena.take<int>(n);
     reach = arena.take<double>(n);
     bound = arena.take<double>(n);
-    listed = arena.take<int>(LIST * n);
-    listed_cost = arena.take<double>(LIST * n);
-    listed_slack = arena.take<double>(LIST * n);
     paid = arena.take<double>(n);
     next_cost = arena.take<double>(n);
+    listed = arena.take<Quarter<int>>(QUARTERS * n);
+    listed_cost = arena.take<Quarter<double>>(QUARTERS * n);
     level = arena.take<double>(n);
     queued_in = arena.take<int>(n);
     queue = arena.take<int>(n);
+    listed_slack = arena.take<Quarter<double>>(QUARTERS * n);
   }
 
   DEVICE void store_entry(int n, int i, int slot, int j, double cost) const {
-    listed[slot * n + i] = max(j, 0);
-    listed_cost[slot * n + i] = j < 0 ? INF : cost;
+    listed[slot / 4 * n + i].at[slot % 4] = max(j, 0);
+    listed_cost[slot / 4 * n + i].at[slot % 4] = j < 0 ? INF : cost;
   }
 
   // Makes row i's list from its stored costs.
   template <class Threads>
   DEVICE void relist(Threads& threads, const Problem& problem, const Element* costs, int i, double width) const {
     const double* prices = quote;
-    const Shortlist best = shortlist(threads, i, problem.cols.count, width, [&](int j) {
-      return problem.checked_cost(problem.stored(costs, j)) + prices[j];
-    });
+    const auto plain = [&](int j) { return to_double(costs[j]) * problem.task.factor + prices[j]; };
+    const auto general = [&](int j) { return problem.checked_cost(problem.stored(costs, j)) + prices[j]; };
+    const bool is_plain = !IS_INTEGER && !problem.cols.ids && problem.cols.stride == 1 && problem.task.limit == INF;
+    const Shortlist best = is_plain ? shortlist<8>(threads, i, problem.cols.count, width, plain)
+                                    : shortlist<4>(threads, i, problem.cols.count, width, general);
     if (threads.rank() >= LIST) return;
     const double cost = problem.cost(problem.stored(costs, max(best.position, 0)));
     store_entry(problem.rows.count, i, threads.rank(), best.position, cost);
@@ -102,42 +109,83 @@ struct Arrays {
   }
 };
 
+// Twenty addresses would crowd the registers, so they are kept in shared memory.
+constexpr int ARRAYS_BYTES = 256;
+static_assert(sizeof(Arrays) <= ARRAYS_BYTES);
+
+DEVICE const Arrays& state() { return *reinterpret_cast<Arrays*>(shared_memory() + GROUP_BYTES); }
+
+DEVICE void share_arrays(const Arrays& arrays) {
+  if (threadIdx.x == 0) const_cast<Arrays&>(state()) = arrays;
+  __syncthreads();
+}
+
+struct Choice {
+  double value;
+  int slot;
+};
+
+// The first of the least, by a tree: a chain of LIST comparisons would take four times as long.
+template <int COUNT>
+DEVICE Choice first_least(const double* values, int slot = 0) {
+  if constexpr (COUNT == 1) {
+    return {values[slot], slot};
+  } else {
+    const Choice a = first_least<COUNT / 2>(values, slot), b = first_least<COUNT / 2>(values, slot + COUNT / 2);
+    return b.value < a.value ? b : a;
+  }
+}
+
+// A row's list at the standing prices.
+struct Offers {
+  int column[LIST];
+  double value[LIST];  // cost + price
+};
+
 // A thread always handles the same rows, so what only a row's thread touches needs no barrier.
-struct Market : Arrays {
+struct Market {
   Team& team;
   const int n, m;
   Progress now;
 
-  DEVICE Market(const Arrays& arrays, Team& team, int n, int m, const Progress& progress)
-      : Arrays(arrays), team(team), n(n), m(m), now(progress) {}
+  DEVICE int listed(int i, int slot) const { return state().listed[slot / 4 * n + i].at[slot % 4]; }
+  DEVICE double listed_cost(int i, int slot) const { return state().listed_cost[slot / 4 * n + i].at[slot % 4]; }
+  DEVICE double outlay(int i) const { return state().paid[i] + state().price[state().column[i]]; }
 
-  DEVICE double offer(int i, int slot) const { return listed_cost[slot * n + i] + price[listed[slot * n + i]]; }
-  DEVICE double outlay(int i) const { return paid[i] + price[column[i]]; }
-
-  DEVICE double best_listed(int i) const {
-    double best = INF;
+  DEVICE Offers offers(int i) const {
+    Offers offers;
 #pragma unroll
-    for (int slot = 0; slot < LIST; ++slot) best = fmin(best, offer(i, slot));
-    return best;
+    for (int quarter = 0; quarter < QUARTERS; ++quarter) {
+      const Quarter<int> columns = state().listed[quarter * n + i];
+      const Quarter<double> costs = state().listed_cost[quarter * n + i];
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        offers.column[4 * quarter + k] = columns.at[k];
+        offers.value[4 * quarter + k] = costs.at[k] + state().price[columns.at[k]];
+      }
+    }
+    return offers;
   }
 
+  DEVICE double best_listed(int i) const { return first_least<LIST>(offers(i).value).value; }
+
   // No column offers row i less than this.
-  DEVICE double best_possible(int i) const { return fmin(best_listed(i), bound[i]); }
+  DEVICE double best_possible(int i) const { return lesser(best_listed(i), state().bound[i]); }
 
   DEVICE void match(int i, int j, double cost) const {
-    owner[j] = i;
-    column[i] = j;
-    paid[i] = cost;
+    state().owner[j] = i;
+    state().column[i] = j;
+    state().paid[i] = cost;
   }
 
   DEVICE void release(int i) const {
-    owner[column[i]] = -1;
-    column[i] = -1;
+    state().owner[state().column[i]] = -1;
+    state().column[i] = -1;
   }
 
   DEVICE void release_overpaying(double excess) {
     for (int i : team.share(n))
-      if (column[i] >= 0 && outlay(i) - best_possible(i) > excess) release(i);
+      if (state().column[i] >= 0 && outlay(i) - best_possible(i) > excess) release(i);
     team.sync();
   }
 
@@ -148,22 +196,22 @@ struct Market : Arrays {
     return team.count(passed);
   }
 
-  DEVICE int count_unmatched() { return now.unmatched = count(n, [&](int i) { return column[i] < 0; }); }
+  DEVICE int count_unmatched() { return now.unmatched = count(n, [&](int i) { return state().column[i] < 0; }); }
 
   // Finds the floor, and counts the unmatched columns above it. An optimum has none.
   DEVICE int count_overpriced() {
     double least = INF;
-    for (int j : team.share(m)) least = fmin(least, price[j]);
+    for (int j : team.share(m)) least = lesser(least, state().price[j]);
     now.floor = team.least(least);
-    return count(m, [&](int j) { return owner[j] < 0 && price[j] > now.floor; });
+    return count(m, [&](int j) { return state().owner[j] < 0 && state().price[j] > now.floor; });
   }
 
   // The largest claim wins: the latest, then the highest, then that of the first row.
   DEVICE void stake(int j, int i, int steps) const {
-    atomicMax(&claim[j], u64(now.tick) << 34 | u64(steps) << 26 | (ROW_BITS - i));
+    atomicMax(&state().claim[j], u64(now.tick) << 34 | u64(steps) << 26 | (ROW_BITS - i));
   }
-  DEVICE bool won(int j, int i) const { return (claim[j] & ROW_BITS) == ROW_BITS - i; }
-  DEVICE int steps_claimed(int j) const { return u8(claim[j] >> 26); }
+  DEVICE bool won(int j, int i) const { return (state().claim[j] & ROW_BITS) == ROW_BITS - i; }
+  DEVICE int steps_claimed(int j) const { return u8(state().claim[j] >> 26); }
   static constexpr u64 ROW_BITS = (1 << 26) - 1;
 
   DEVICE void clear_queue() {
@@ -176,9 +224,9 @@ struct Market : Arrays {
   template <class Test>
   DEVICE void enqueue(Test test) {
     now.queued += count(n, [&](int i) {
-      if (queued_in[i] == now.queue_epoch || !test(i)) return false;
-      queued_in[i] = now.queue_epoch;
-      queue[atomicAdd(queue_end, 1u) - now.queue_start] = i;
+      if (state().queued_in[i] == now.queue_epoch || !test(i)) return false;
+      state().queued_in[i] = now.queue_epoch;
+      state().queue[atomicAdd(state().queue_end, 1u) - now.queue_start] = i;
       return true;
     });
   }
@@ -186,7 +234,7 @@ struct Market : Arrays {
   // Queues just the rows that pass `test`, at the standing prices.
   template <class Test>
   DEVICE void request_lists(double width, Test test) {
-    for (int j : team.share(m)) quote[j] = price[j];
+    for (int j : team.share(m)) state().quote[j] = state().price[j];
     now.width = width;
     clear_queue();
     enqueue(test);

@@ -1,9 +1,10 @@
 // Shortest augmenting paths, for problems with few rows. One block per problem; thread t owns
-// columns t, t + threads, ... and keeps their prices in registers.
+// columns t, t + threads, ... and keeps their state in registers during a search.
 // Invariant: cost + price - level >= 0 everywhere, and 0 on matched pairs; a column that is
 // unmatched has price 0.
 #include "assignment/kernels/problem.cuh"
 
+constexpr int MAX_THREADS = 640;  // leaves 96 registers a thread, so that nothing spills
 constexpr int COLUMNS_PER_THREAD = 4;
 constexpr int NOBODY = 0x7fffffff;  // larger than any row, so that atomicMin can claim a column
 
@@ -11,34 +12,38 @@ struct PathSolver {
   Block& block;
   const Problem& problem;
   const int n, m;
-  double* level;  // per row: its dual
-  int* column;    // per row: its column, or -1
-  int* owner;     // per column: its row, or NOBODY
-  int* via;       // per column: the row from which the search reached it
+  double* level;     // per row: its dual
+  int* column;       // per row: its column, or -1
+  double* price;     // per column
+  double* distance;  // per column that the search has scanned
+  int* owner;        // per column: its row, or NOBODY
+  int* via;          // per scanned column: the row from which the search reached it
   const Element* costs = nullptr;  // a copy with contiguous rows, `pitch` apart
   int pitch = 0;
-  double price[COLUMNS_PER_THREAD] = {};
 
   DEVICE int own_column(int slot) const { return block.rank() + slot * block.size(); }
 
   // Copies columns first..first+width-1 into `tile`, reading along whichever side is contiguous.
   DEVICE void load_tile(Element* tile, int tile_pitch, int first, int width) {
-    constexpr int IN_FLIGHT = 8;
+    constexpr int IN_FLIGHT = 6;
     const bool down = problem.rows.stride < problem.cols.stride;
-    const int length = down ? n : width, lines = down ? width : n;
-    const int line_step = block.size() / length, along_step = block.size() % length;
-    int line = block.rank() / length, along = block.rank() % length;
+    const Side fast = down ? problem.rows : problem.cols, slow = down ? problem.cols : problem.rows;
+    const u32 length = down ? n : width, lines = down ? width : n;
+    const int first_along = down ? 0 : first, first_line = down ? first : 0;
+    const int along_pitch = down ? tile_pitch : 1, line_pitch = down ? 1 : tile_pitch;
+    const u32 line_step = block.size() / length, along_step = block.size() - line_step * length;
+    u32 line = block.rank() / length, along = block.rank() - line * length;
     while (line < lines) {
       Element loaded[IN_FLIGHT];
       int place[IN_FLIGHT];
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k) {
-        const int i = down ? along : line, j = down ? line : along;
-        place[k] = line < lines ? i * tile_pitch + j : -1;
-        if (line < lines) loaded[k] = problem.stored(problem.row(i), first + j);
-        line += line_step;
+        place[k] = line < lines ? int(line * line_pitch + along * along_pitch) : -1;
+        const u32 at_line = slow.id(first_line + min(line, lines - 1)), at_along = fast.id(first_along + along);
+        loaded[k] = problem.matrix()[at_line * slow.stride + at_along * fast.stride];
         along += along_step;
-        if (along >= length) along -= length, ++line;
+        line += line_step + (along >= length);
+        along = min(along, along - length);
       }
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k)
@@ -99,61 +104,63 @@ struct PathSolver {
 
   // Dijkstra's search from an unmatched row to the nearest unmatched column, then the dual update
   // and the swap along the path. Returns false if there is no such column.
+  //
+  // A step is one long chain of dependent instructions, so it has no branches: a column that is
+  // scanned, or past the end, has an infinite price and key.
   DEVICE bool augment(int start) {
-    double distance[COLUMNS_PER_THREAD];
-    int from[COLUMNS_PER_THREAD];
-    u32 open = 0, owned = 0;
+    // Distances are never negative, which frees the sign bit: shifted out, it makes room for a
+    // low bit that sends ties to an unmatched column and so ends the search.
+    constexpr u64 UNREACHED = 0x7ffULL << 53;
+    u64 key[COLUMNS_PER_THREAD];
+    u32 tag[COLUMNS_PER_THREAD];  // the column, then its owner plus one
+    double open_price[COLUMNS_PER_THREAD];
+    int from[COLUMNS_PER_THREAD] = {};
 #pragma unroll
     for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-      distance[slot] = INF;
-      from[slot] = start;
-      if (own_column(slot) < m) open |= 1 << slot, owned |= (owner[own_column(slot)] != NOBODY) << slot;
+      const int j = own_column(slot), row = owner[min(j, m - 1)];
+      key[slot] = UNREACHED;
+      tag[slot] = j << 16 | (row == NOBODY ? 0 : row + 1);
+      open_price[slot] = j < m ? price[j] : INF;
     }
-    const u32 existing = open;
-    int i = start, j;
+    Block::Tagged nearest;
     double reached = 0;
-    while (true) {
-      Element loaded[COLUMNS_PER_THREAD];
-#pragma unroll
-      for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot)
-        if (open >> slot & 1) loaded[slot] = costs[i * pitch + own_column(slot)];
+    for (int i = start; i >= 0; i = int(nearest.tag & 0xffff) - 1) {
       const double row_level = level[i];
-      // Distances are never negative, which frees the sign bit: shifted out, it makes room for a
-      // low bit that sends ties to an unmatched column and so ends the search.
-      Block::Tagged nearest{~0ULL, 0};
+      Block::Tagged own[COLUMNS_PER_THREAD];
 #pragma unroll
       for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-        if (!(open >> slot & 1)) continue;
-        const double slack = problem.cost(loaded[slot]) + price[slot] - row_level;
-        const double through = slack > 0 ? reached + slack : reached;
-        if (through < distance[slot]) distance[slot] = through, from[slot] = i;
-        const u64 key = u64(__double_as_longlong(distance[slot])) << 1 | (owned >> slot & 1);
-        if (key < nearest.key) nearest = {key, u32(own_column(slot))};
+        const double cost = problem.cost(costs[i * pitch + min(own_column(slot), m - 1)]);
+        const double through = greater(reached, reached + (cost + open_price[slot] - row_level));
+        const u64 offered = u64(__double_as_longlong(through)) << 1 | ((tag[slot] & 0xffff) != 0);
+        from[slot] = offered < key[slot] ? i : from[slot];
+        key[slot] = Least::pair(offered, key[slot]);
+        own[slot] = {key[slot], tag[slot]};
       }
-      nearest = block.least_tagged(nearest);
+      const auto nearer = [](Block::Tagged a, Block::Tagged b) { return b.key < a.key ? b : a; };
+      nearest = block.least_tagged(nearer(nearer(own[0], own[1]), nearer(own[2], own[3])));
+      if (nearest.key >= UNREACHED) return false;
       reached = __longlong_as_double(nearest.key >> 1);
-      if (!(reached < INF)) return false;
-      j = nearest.tag;
 #pragma unroll
-      for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot)
-        if (own_column(slot) == j) open &= ~(1 << slot);
-      if (!(nearest.key & 1)) break;
-      i = owner[j];
+      for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
+        if (tag[slot] != nearest.tag) continue;
+        key[slot] = UNREACHED;
+        open_price[slot] = INF;
+        distance[own_column(slot)] = reached;
+        via[own_column(slot)] = from[slot];
+      }
     }
 #pragma unroll
     for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-      if (!((existing & ~open) >> slot & 1)) continue;
-      via[own_column(slot)] = from[slot];
-      price[slot] += reached - distance[slot];
-      if (owned >> slot & 1) level[owner[own_column(slot)]] += reached - distance[slot];
+      const int j = own_column(slot), row = int(tag[slot] & 0xffff) - 1;
+      if (j >= m || open_price[slot] < INF || row < 0) continue;
+      price[j] += reached - distance[j];
+      level[row] += reached - distance[j];
     }
     block.sync();
     if (block.rank() == 0) {
       level[start] += reached;
-      while (j >= 0) {
-        i = via[j];
-        owner[j] = i;
-        const int left = column[i];
+      for (int j = nearest.tag >> 16; j >= 0;) {
+        const int i = owner[j] = via[j], left = column[i];
         column[i] = j;
         j = left;
       }
@@ -174,14 +181,12 @@ struct PathSolver {
 
   DEVICE void report() {
     double total = 0, gap = 0;
-#pragma unroll
-    for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-      const int j = own_column(slot), i = j < m ? owner[j] : NOBODY;
-      if (i == NOBODY) continue;
+    for (int i : block.share(n)) {
+      const int j = column[i];
       const double cost = problem.cost(costs[i * pitch + j]);
       total += problem.report_row(i, j, cost, level[i]);
-      gap += fabs(cost + price[slot] - level[i]);
-      problem.report_price(j, price[slot]);
+      gap += fabs(cost + price[j] - level[i]);
+      problem.report_price(j, price[j]);
     }
     total = block.sum(total);
     gap = block.sum(gap);
@@ -189,27 +194,34 @@ struct PathSolver {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(1024) solve_by_paths(const __grid_constant__ Task task) {
-  const int short_side = min(task.rows, task.cols), long_side = max(task.rows, task.cols);
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) solve_by_paths(const __grid_constant__ Task task) {
+  const int short_side = min(int(task.rows), int(task.cols)), long_side = max(int(task.rows), int(task.cols));
   double* level = reinterpret_cast<double*>(shared_memory() + GROUP_BYTES);
-  int* column = reinterpret_cast<int*>(level + short_side);
+  double* price = level + short_side;
+  double* distance = price + long_side;
+  int* column = reinterpret_cast<int*>(distance + long_side);
   int* owner = column + short_side;
   int* via = owner + long_side;
   int* ids = via + long_side;
-  const int tile_offset = (GROUP_BYTES + 16 * short_side + 12 * long_side + 15) / 16 * 16;
+  const int tile_offset = (GROUP_BYTES + 16 * short_side + 28 * long_side + 15) / 16 * 16;
 
   Block block;
   const Problem problem(block, task, blockIdx.x, ids);
   problem.clear_result(block);
-  PathSolver solver{block, problem, problem.rows.count, problem.cols.count, level, column, owner, via};
-  if (solver.n == 0) {
+  const int n = problem.rows.count, m = problem.cols.count;
+  if (n == 0) {
     if (block.rank() == 0) problem.report_summary(OPTIMAL, 0, 0);
     return;
   }
-  for (int j : block.share(solver.m)) owner[j] = NOBODY;
+  for (int j : block.share(m)) owner[j] = NOBODY, price[j] = 0;
+  PathSolver solver{block, problem, n, m, level, column, price, distance, owner, via};
   solver.load(reinterpret_cast<Element*>(shared_memory() + tile_offset),
-              (task.shared_bytes - tile_offset) / sizeof(Element),
+              u32(task.shared_bytes - tile_offset) / sizeof(Element),
               reinterpret_cast<Element*>(task.workspace + blockIdx.x * task.workspace_stride));
+
+  // Loading wants many threads, but each extra warp slows a step of the search.
+  block.threads = (m + 32 * COLUMNS_PER_THREAD - 1) / (32 * COLUMNS_PER_THREAD) * 32;
+  if (block.rank() >= block.threads) return;
   Status status = solver.match_greedily();
   if (status == OPTIMAL) status = solver.match_the_rest();
   if (status == OPTIMAL) solver.report();

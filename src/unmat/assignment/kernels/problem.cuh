@@ -6,6 +6,9 @@ using Element = ELEMENT;
 
 enum Status { OPTIMAL, WITHIN_TOLERANCE, INFEASIBLE, INVALID };
 
+// 1 / x for plus or minus a power of two, without a division.
+DEVICE double inverse_of_power(double x) { return __hiloint2double(0x7fe00000u - __double2hiint(x), 0); }
+
 struct Task {
   const Element* cost;
   i64 batch_stride;
@@ -84,14 +87,15 @@ struct Problem {
     cols = turned ? down : across;
   }
 
-  DEVICE const Element* row(int i) const { return task.cost + index * task.batch_stride + rows.id(i) * rows.stride; }
+  DEVICE const Element* matrix() const { return task.cost + index * task.batch_stride; }
+  DEVICE const Element* row(int i) const { return matrix() + rows.id(i) * rows.stride; }
   DEVICE Element stored(const Element* row, int j) const { return row[cols.id(j) * cols.stride]; }
 
   // A pair that costs the limit is as good as no pair, so clipping there and dropping such pairs
   // from a full matching solves the problem with a limit.
   DEVICE double cost(Element x) const {
     const double scaled = to_double(x) * task.factor;
-    return scaled < task.limit ? scaled : task.limit;
+    return lesser(task.limit, scaled);
   }
 
   // As cost(), but -inf for an entry that makes the problem invalid.
@@ -100,6 +104,8 @@ struct Problem {
     const bool valid = scaled > -INF && (!IS_INTEGER || fabs(scaled) <= task.magnitude);
     return valid ? cost(x) : -INF;
   }
+
+  DEVICE double unscaled(double x) const { return x * inverse_of_power(task.factor); }
 
   // Marks everything unmatched. A barrier must follow before any report_ call.
   template <class Threads>
@@ -115,19 +121,19 @@ struct Problem {
 
   // `least` is the row's least cost plus price. Returns what the pair adds to the total.
   DEVICE double report_row(int i, int j, double cost, double least) const {
-    rows.dual[rows.id(i)] = (task.limit < INF ? least - task.limit : least) / task.factor + 0.0;
+    rows.dual[rows.id(i)] = unscaled(task.limit < INF ? least - task.limit : least) + 0.0;
     if (cost >= task.limit) return 0;
     rows.partner[rows.id(i)] = cols.id(j);
     cols.partner[cols.id(j)] = rows.id(i);
     return cost;
   }
 
-  DEVICE void report_price(int j, double price) const { cols.dual[cols.id(j)] = 0.0 - price / task.factor; }
+  DEVICE void report_price(int j, double price) const { cols.dual[cols.id(j)] = 0.0 - unscaled(price); }
 
   DEVICE void report_summary(Status status, double total = 0, double gap = INF) const {
     i64* summary = task.result + 2 * task.batch * (task.rows + task.cols) + index;
-    summary[0] = __double_as_longlong(total / task.factor + 0.0);
-    summary[task.batch] = __double_as_longlong(gap / fabs(task.factor));
+    summary[0] = __double_as_longlong(unscaled(total) + 0.0);
+    summary[task.batch] = __double_as_longlong(fabs(unscaled(gap)));
     summary[2 * task.batch] = status;
   }
 };

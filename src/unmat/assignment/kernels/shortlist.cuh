@@ -4,8 +4,8 @@
 constexpr int LIST = 16;
 
 struct Shortlist {
-  int position;  // for ranks below LIST: one pick, best first; -1 when the finite values run out
-  double least;
+  int position;  // for ranks below LIST: one pick, best first; -1 when the values run out
+  double least;  // -inf if a value is NaN
   double bound;
 };
 
@@ -15,52 +15,74 @@ DEVICE u32 mix(u32 x) {
   return x ^ x >> 16;
 }
 
-// `threads` is a warp, or a block whose size is a power of two. Values within `width` of the least
-// count as ties. Ties are ordered by a hash of the row, so that equal rows get different lists; the
-// diagonal comes first, so that a constant matrix gives the identity.
+// Modulo 2^32, by Newton's iteration: each step doubles the 3 bits that are right at the start.
+DEVICE u32 inverse_of_odd(u32 odd) {
+  u32 inverse = odd;
+  for (int step = 0; step < 4; ++step) inverse *= 2 - odd * inverse;
+  return inverse;
+}
+
+// Calls visit(j, value(j)) on this thread's share of 0..count-1, with BATCH loads in flight.
+template <int BATCH, class Threads, class Values, class Visit>
+DEVICE void visit_values(Threads& threads, int count, Values value, Visit visit) {
+  const int size = threads.size();
+  int start = 0;
+  for (; start + BATCH * size <= count; start += BATCH * size) {
+    const int j = start + threads.rank();
+    double values[BATCH];
+#pragma unroll
+    for (int k = 0; k < BATCH; ++k) values[k] = value(j + k * size);
+#pragma unroll
+    for (int k = 0; k < BATCH; ++k) visit(j + k * size, values[k]);
+  }
+  for (int j = start + threads.rank(); j < count; j += 4 * size) {
+    double values[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) values[k] = value(min(j + k * size, count - 1));
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      if (j + k * size < count) visit(j + k * size, values[k]);
+  }
+}
+
+// `threads` is a warp or a block. Values within `width` of the least count as ties. Ties are ordered
+// by a hash of the row, so that equal rows get different lists; the diagonal comes first, so that a
+// constant matrix gives the identity.
 //
 // A second pass turns each value into a 32-bit key: the leading bits of its excess over the least,
 // then its scrambled position. Each thread keeps its three smallest keys, at five instructions a value.
-template <class Threads, class Values>
+template <int BATCH, class Threads, class Values>
 DEVICE Shortlist shortlist(Threads& threads, int row, int count, double width, Values value) {
-  constexpr u32 NONE = 0xffe00000u;  // the key of +inf
-  const int rank = threads.rank(), size = threads.size();
   double least = INF;
-#pragma unroll 8
-  for (int j = rank; j < count; j += size) {
-    const double x = value(j);
-    least = x < least ? x : least;
-  }
-  least = threads.least(least);
+  bool valid = true;
+  visit_values<BATCH>(threads, count, value, [&](int, double x) {
+    least = lesser(least, x);
+    valid &= x == x;
+  });
+  least = threads.least(valid ? least : -INF);
   if (!(fabs(least) < INF)) return {-1, least, least};
 
-  const int steps = (count + size - 1) / size;
-  const u32 step_bits = (1u << (32 - __clz(steps - 1))) - 1, row_hash = mix(row + 1);
-  const auto scramble = [&](int of_rank) {
-    return of_rank == (row & (size - 1)) ? u32(row / size) : mix(row_hash + of_rank);
-  };
-  const u32 own_scramble = scramble(rank);
-  u32 first = NONE, second = NONE, third = NONE, step = 0;
-#pragma unroll 8
-  for (int j = rank; j < count; j += size, ++step) {
-    const u32 excess = u32(max(__double2hiint(value(j) - least - width), 0)) << 1;
-    const u32 key = (excess & ~step_bits) | ((step ^ own_scramble) & step_bits);
+  constexpr u32 NONE = ~0u;
+  const u32 position_bits = (1u << (32 - __clz(count - 1))) - 1, scramble = mix(row + 1) | 1;
+  u32 first = NONE, second = NONE, third = NONE;
+  visit_values<BATCH>(threads, count, value, [&](int j, double x) {
+    const u32 excess = u32(max(__double2hiint(x - least - width), 0)) << 1;
+    const u32 key = (excess & ~position_bits) | ((j - row) * scramble & position_bits);
     third = min(third, max(second, key));
     second = min(second, max(first, key));
     first = min(first, key);
-  }
+  });
 
-  const u32 tie_order = ((rank - row) * (row_hash | 1) & (size - 1)) << 10 | rank;
-  const u32 forgotten = steps > 3 ? third : NONE;  // no key that this thread dropped is smaller
-  u64 pick = ~0ULL;
+  const u32 forgotten = threads.rank() + 3 * threads.size() < count ? third : NONE;  // no dropped key is smaller
+  u32 pick = NONE;
+#pragma unroll 4
   for (int slot = 0; slot < LIST; ++slot) {
-    const u64 best = threads.least_key(u64(first) << 32 | tie_order);
-    if (slot == rank) pick = best;
-    if (u32(best) == tie_order) first = second, second = third, third = NONE;
+    const u32 best = threads.least_word(first);
+    if (slot == threads.rank()) pick = best;
+    if (first == best) first = second, second = third, third = NONE;
   }
-  const u32 rest = u32(threads.least_key(min(first, forgotten))) & ~step_bits;
-  const double bound = rest == 0 ? least : least + (width + __hiloint2double(rest >> 1, 0));
-  const u32 key = pick >> 32;
-  const int picked_rank = pick & 1023;
-  return {key < NONE ? int((key ^ scramble(picked_rank)) & step_bits) * size + picked_rank : -1, least, bound};
+  const u32 rest = threads.least_word(min(first, forgotten));
+  const double excess = rest == NONE ? INF : __hiloint2double((rest & ~position_bits) >> 1, 0);
+  const int position = (pick * inverse_of_odd(scramble) + row) & position_bits;
+  return {pick == NONE ? -1 : position, least, excess == 0 ? least : least + (width + excess)};
 }

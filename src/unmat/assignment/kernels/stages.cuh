@@ -8,9 +8,9 @@ DEVICE void reset(Market& market, double tolerance) {
   market.now.auctioned = auctioned;
   market.now.allowance = tolerance;
   market.now.unmatched = market.n;
-  for (int j : market.team.share(market.m)) market.price[j] = 0, market.claim[j] = 0, market.owner[j] = -1;
-  for (int i : market.team.share(market.n)) market.column[i] = -1, market.queued_in[i] = 0;
-  if (market.team.rank() == 0) *market.queue_end = 0;
+  for (int j : market.team.share(market.m)) state().price[j] = 0, state().claim[j] = 0, state().owner[j] = -1;
+  for (int i : market.team.share(market.n)) state().column[i] = -1, state().queued_in[i] = 0;
+  if (market.team.rank() == 0) *state().queue_end = 0;
   market.team.sync();
   market.request_lists(0, [](int) { return true; });
   market.now.stage = INSPECT;
@@ -20,8 +20,8 @@ DEVICE void reset(Market& market, double tolerance) {
 DEVICE void inspect(Market& market) {
   int invalid = 0, forbidden = 0;
   for (int i : market.team.share(market.n)) {
-    invalid += market.bound[i] == -INF;
-    forbidden += market.listed_cost[i] == INF;
+    invalid += state().bound[i] == -INF;
+    forbidden += market.listed_cost(i, 0) == INF;
   }
   const Team::Counts rows = market.team.count_both(invalid, forbidden);
   market.now.status = rows.first ? INVALID : rows.second ? INFEASIBLE : OPTIMAL;
@@ -34,11 +34,11 @@ DEVICE void conclude(Market& market, const Problem& problem, bool integer_costs)
   Team& team = market.team;
   double gap = 0, magnitude = 0, prices = 0, dearest = 0;
   for (int i : team.share(market.n)) {
-    market.level[i] = fmin(market.best_possible(i), market.outlay(i));
-    gap += market.outlay(i) - market.level[i];
-    magnitude += fabs(market.paid[i]);
-    prices += market.price[market.column[i]];
-    dearest = fmax(dearest, market.price[market.column[i]]);
+    state().level[i] = lesser(market.best_possible(i), market.outlay(i));
+    gap += market.outlay(i) - state().level[i];
+    magnitude += fabs(state().paid[i]);
+    prices += state().price[state().column[i]];
+    dearest = greater(dearest, state().price[state().column[i]]);
   }
   gap = team.sum(gap);
   const double negligible = integer_costs ? 0 : team.sum(magnitude) * 0x1p-32;
@@ -49,8 +49,8 @@ DEVICE void conclude(Market& market, const Problem& problem, bool integer_costs)
   }
   double total = 0;
   for (int i : team.share(market.n))
-    total += problem.report_row(i, market.column[i], market.paid[i], market.level[i] - market.now.floor);
-  for (int j : team.share(market.m)) problem.report_price(j, market.price[j] - market.now.floor);
+    total += problem.report_row(i, state().column[i], state().paid[i], state().level[i] - market.now.floor);
+  for (int j : team.share(market.m)) problem.report_price(j, state().price[j] - market.now.floor);
   total = team.sum(total);
   const bool exact = problem.task.tolerance == 0 || gap <= negligible;
   if (team.rank() == 0) problem.report_summary(exact ? OPTIMAL : WITHIN_TOLERANCE, total, gap);
