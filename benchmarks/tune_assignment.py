@@ -28,9 +28,9 @@ def candidates(batch: int, short: int, long: int, device: torch.device) -> Itera
     shapes = [
         Shape(0, threads)
         for threads in (32, 64, 128, 256, 512, 1024)
-        if short <= 300 and threads <= 16 * long
+        if short <= 128 and threads <= 16 * long
     ]
-    if long >= 64:
+    if long >= 32:
         shapes += [Shape(1, threads) for threads in (64, 128, 256, 512) if short / 32 <= threads <= 4 * long]
     if long >= 512:
         shapes += [Shape(team, threads) for team in (2, 4, 8, 16, 32, 64, 132) for threads in (256, 512)]

@@ -10,7 +10,7 @@ from unmat._runtime import launch
 from unmat.assignment import _cuda_implicit, _cuda_plans, _ops, cpu
 from unmat.assignment._cuda_plans import Shape
 
-SHAPES = {"paths": Shape(0, 64), "spill": Shape(0, 96), "lists": Shape(1, 64), "team": Shape(3, 32)}
+SHAPES = {"paths": Shape(0, 64), "lists": Shape(1, 64), "team": Shape(3, 32)}
 
 
 def _params(*names):
@@ -19,11 +19,7 @@ def _params(*names):
 
 def _force_shape(monkeypatch, method):
     def plan_for(batch, n, m, element_bytes, device):
-        short, long = min(n, m), max(n, m)
-        limits = launch.device_limits(device)
-        if method == "spill":  # Room for the state and a tile of 32 columns, but not for the matrix.
-            limits = limits._replace(shared_bytes=1040 + 16 * short + 28 * long + 33 * short * element_bytes)
-        return _cuda_plans.fit(SHAPES[method], batch, short, long, element_bytes, limits)
+        return _cuda_plans.fit(SHAPES[method], batch, min(n, m), max(n, m), element_bytes, launch.device_limits(device))
 
     monkeypatch.setattr(_cuda_plans, "plan_for", plan_for)
 

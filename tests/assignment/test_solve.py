@@ -13,7 +13,7 @@ from .oracle import assert_optimal
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_cost_gets_the_optimum(solver, kind):
-    for n, m in ((1, 1), (7, 7), (45, 45), (30, 70), (52, 41)):
+    for n, m in ((1, 1), (7, 7), (45, 45), (30, 70), (80, 67)):
         cost = KINDS[kind](n, m).to(solver)
         assert_optimal(solve(cost, check=False), cost)
 
@@ -171,6 +171,14 @@ def test_views_are_solved_and_left_unchanged(solver, view):
 def test_a_constant_matrix_gives_the_identity(solver, shape):
     rows, columns = solve(torch.full(shape, 3.0, device=solver)).pairs()
     assert rows.tolist() == columns.tolist() == list(range(min(shape)))
+
+
+@pytest.mark.parametrize("kind", ["mostly-forbidden", "forbidden", "points-2d", "zero-one-two"])
+def test_cost_limit_gets_the_optimum(solver, kind):
+    for n, m in ((12, 12), (60, 60), (75, 50)):
+        cost = KINDS[kind](n, m).to(solver)
+        for cost_limit in (0.05, 2):
+            assert_optimal(solve(cost, cost_limit=cost_limit), cost, cost_limit=cost_limit)
 
 
 def test_cost_limit_leaves_dear_pairs_unmatched(solver):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _LIBRARY = torch.library.Library("unmat", "FRAGMENT")
+_CONSTANTS = frozenset((type(None), bool, int, float, str))
 
 
 def _is_plain_eager_call(arguments: tuple[Any, ...]) -> bool:
@@ -18,9 +19,8 @@ def _is_plain_eager_call(arguments: tuple[Any, ...]) -> bool:
     ):
         return False
     for argument in arguments:
-        if isinstance(argument, Tensor) and (
-            type(argument) is not Tensor or argument.is_meta or argument.is_neg()
-        ):
+        kind = type(argument)
+        if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
             return False
     return True
 

@@ -51,9 +51,9 @@ DEVICE u64 load_acquire(const u64* counter) {
 
 #endif
 
-DEVICE float to_float(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
-
+// The narrower of float and double that holds the number, as far as either does.
+DEVICE float widened(Half x) { return to_float(x); }
+DEVICE float widened(BFloat16 x) { return __uint_as_float(u32(x.bits) << 16); }
+DEVICE float widened(float x) { return x; }
 template <class Number>
-DEVICE double to_double(Number x) { return double(x); }
-DEVICE double to_double(Half x) { return to_float(x); }
-DEVICE double to_double(BFloat16 x) { return to_float(x); }
+DEVICE double widened(Number x) { return double(x); }

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime import launch
-from ._cuda_tasks import COLUMNS_PER_THREAD, GROUP_BYTES, LIST_KERNEL_BYTES, MAX_PATH_THREADS, MAX_TEAM, list_state_bytes
+from . import _cuda_tasks as tasks
 
 TABLE_FILE = Path(__file__).with_name("launch_shapes.json")
 
@@ -49,24 +49,16 @@ def tuned_shape(batch: int, short: int, long: int) -> Shape:
 
 def fit(shape: Shape, batch: int, short: int, long: int, element_bytes: int, limits: launch.Limits) -> Plan:
     """Adjust a shape to what the problem needs and the device allows, and size its memory."""
+    whole = tasks.path_state_bytes(short, long, element_bytes)
+    if shape.team == 0 and short <= tasks.MAX_PATH_ROWS and whole <= limits.shared_bytes:
+        return Plan(0, min(shape.threads, tasks.MAX_PATH_THREADS), whole, 0)
+    team = max(1, min(shape.team, limits.multiprocessors // batch, tasks.MAX_TEAM))
+    threads = min(shape.threads, tasks.MAX_LIST_THREADS) if shape.team else 256
     # Blocks that will share a multiprocessor also share its memory, of which each loses 1 KiB.
-    neighbours = min(-(-batch // limits.multiprocessors), max(1, 512 // shape.threads))
+    neighbours = min(-(-batch // limits.multiprocessors), tasks.MAX_LIST_THREADS // threads)
     room = (limits.shared_bytes + 1024) // neighbours - 1024
-    if shape.team == 0 and long <= MAX_PATH_THREADS * COLUMNS_PER_THREAD:
-        threads = max(min(shape.threads, MAX_PATH_THREADS), -(-long // (32 * COLUMNS_PER_THREAD)) * 32)
-        state = (GROUP_BYTES + 16 * short + 28 * long + 15) // 16 * 16
-        # Masks can make either side the rows, and a row is padded to an odd length.
-        whole = state + (short + 1) * (long + 1) * element_bytes
-        if whole <= room:
-            return Plan(0, threads, whole, 0)
-        # The rest of the on-chip memory serves as the cache of the spilled copy.
-        tile = max(short * 33 * element_bytes, min(room - state, 1 << 16))
-        if state + tile <= limits.shared_bytes:
-            return Plan(0, threads, state + tile, short * long * element_bytes)
-    team = max(1, min(shape.team, limits.multiprocessors // batch, MAX_TEAM))
-    threads = min(512, shape.threads)
-    state = list_state_bytes(short, long)
-    shared = LIST_KERNEL_BYTES if team > 1 else min(LIST_KERNEL_BYTES + state, room)
+    state = tasks.list_state_bytes(short, long)
+    shared = tasks.LIST_KERNEL_BYTES if team > 1 else min(tasks.LIST_KERNEL_BYTES + state, room)
     return Plan(team, threads, shared, state + (4 * (short + long) + 15) // 16 * 16)
 
 

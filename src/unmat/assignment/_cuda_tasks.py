@@ -66,8 +66,9 @@ GROUP_BYTES = 1024
 LIST_KERNEL_BYTES = GROUP_BYTES + 256  # and the addresses of its arrays
 MAX_TEAM = 255
 MAILBOX_WORDS = 2 + 2 * MAX_TEAM
+MAX_LIST_THREADS = 512
 MAX_PATH_THREADS = 640
-COLUMNS_PER_THREAD = 4
+MAX_PATH_ROWS = 128
 
 _ELEMENTS = {
     torch.float16: "Half",
@@ -91,6 +92,11 @@ SOLVE_BY_LISTS = {dtype: _kernel("lists.cu", "solve_by_lists", (Task, Team), dty
 ADVANCE_LISTS = _kernel("implicit.cu", "advance_lists", (Task, Team, Pause))
 RELIST_FROM_TILE = _kernel("implicit.cu", "relist_from_tile", (Task, Team, Pause))
 RELIST_FROM_SCREEN = _kernel("implicit.cu", "relist_from_screen", (Task, Team, Pause, Screen))
+
+
+def path_state_bytes(n: int, m: int, element_bytes: int) -> int:
+    """Return the shared memory of ``solve_by_paths``, for n ≤ m."""
+    return GROUP_BYTES + 52 * n + 8 * m + 4 + n * (m + 1) * element_bytes
 
 
 def list_state_bytes(n: int, m: int) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.checks import check_matrices, checked_mask, checked_number
 from .._core.costs import Metric, checked_points, paired_costs
-from .._runtime.backend import Backend, requested_backend
+from .._runtime.backend import Backend, check_backend
 from ._ops import solve_implicit_op, solve_op
 from ._problem import MAX_SIDE, integer_magnitude
 from ._result import Assignment, Status
@@ -144,7 +144,7 @@ def _checked_options(
             f"{name} is on {data.device}, which has no float64 for the duals. Move it to the CPU."
         )
     if backend is not None:
-        requested_backend(backend)
+        check_backend("backend", backend)
     if type(tolerance) is not float or tolerance != 0:
         tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more", low=-math.ulp(0))
     if isinstance(cost_limit, float) and cost_limit == (-math.inf if maximize else math.inf):

@@ -88,20 +88,17 @@ struct Block : Group<Block> {
   // Two sets used in turn: a fast warp can write one while a slow warp still reads the other.
   struct Scratch {
     u64 partial[2][32];
-    u32 tag[2][32];
     u64 from_team;
   };
   static_assert(sizeof(Scratch) <= GROUP_BYTES);
-  int threads = blockDim.x;  // lower it, to a multiple of 32, once the last warps have exited
   int turn = 0;
 
   static DEVICE Scratch& scratch() { return *reinterpret_cast<Scratch*>(shared_memory()); }
   DEVICE int rank() const { return threadIdx.x; }
-  DEVICE int size() const { return threads; }
+  DEVICE int size() const { return blockDim.x; }
   DEVICE int warp() const { return threadIdx.x / 32; }
-  DEVICE int warps() const { return u32(threads) / 32; }
+  DEVICE int warps() const { return blockDim.x / 32; }
   DEVICE void sync() { __syncthreads(); }
-  DEVICE int count(int x) { return int(reduce<Tally>(u32(x))); }
 
   template <class Op>
   DEVICE u64 reduce(u64 x) {
@@ -112,33 +109,9 @@ struct Block : Group<Block> {
     return Op::warp(lane() < warps() ? partial[lane()] : Op::IDENTITY);
   }
 
-  struct Tagged { u64 key; u32 tag; };
-
-  static DEVICE Tagged warp_least(Tagged x) {
-    const u64 key = Least::warp(x.key);
-    return {key, __reduce_min_sync(ALL_LANES, x.key == key ? x.tag : ~0u)};
-  }
-
-  // The least key, and the least tag that comes with it.
-  DEVICE Tagged least_tagged(Tagged x) {
-    x = warp_least(x);
-    if (warps() == 1) {
-      __syncwarp();
-      return x;
-    }
-    turn ^= 1;
-    if (lane() == 0) {
-      scratch().partial[turn][warp()] = x.key;
-      scratch().tag[turn][warp()] = x.tag;
-    }
-    __syncthreads();
-    const int from = lane() < warps() ? lane() : 0;
-    return warp_least({scratch().partial[turn][from], scratch().tag[turn][from]});
-  }
-
   // How many threads of lower rank pass `flag`; `total` gets how many pass it in all.
   DEVICE int count_before(bool flag, int& total) {
-    u32* partial = scratch().tag[turn ^= 1];
+    u64* partial = scratch().partial[turn ^= 1];
     const u32 votes = __ballot_sync(ALL_LANES, flag);
     if (lane() == 0) partial[warp()] = __popc(votes);
     __syncthreads();

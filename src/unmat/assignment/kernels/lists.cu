@@ -14,11 +14,11 @@ DEVICE void relist_queue(Market& market, const Problem& problem) {
   const bool by_block = market.m >= 4 * team.block.size() && market.now.queued <= 4 * team.blocks;
   if (by_block) {
     for (int k = team.member; k < market.now.queued; k += team.blocks)
-      state().relist(team.block, problem, problem.row(state().queue[k]), state().queue[k], market.now.width);
+      state().relist<8>(team.block, problem, problem.row(state().queue[k]), state().queue[k], market.now.width);
   } else {
     Warp warp;
     for (int k = team.warp(); k < market.now.queued; k += team.warps())
-      state().relist(warp, problem, problem.row(state().queue[k]), state().queue[k], market.now.width);
+      state().relist<16>(warp, problem, problem.row(state().queue[k]), state().queue[k], market.now.width);
   }
   team.sync();
 }

@@ -94,13 +94,13 @@ struct Arrays {
   }
 
   // Makes row i's list from its stored costs.
-  template <class Threads>
+  template <int BATCH, class Threads>
   DEVICE void relist(Threads& threads, const Problem& problem, const Element* costs, int i, double width) const {
     const double* prices = quote;
-    const auto plain = [&](int j) { return to_double(costs[j]) * problem.task.factor + prices[j]; };
+    const auto plain = [&](int j) { return widened(costs[j]) * problem.task.factor + prices[j]; };
     const auto general = [&](int j) { return problem.checked_cost(problem.stored(costs, j)) + prices[j]; };
     const bool is_plain = !IS_INTEGER && !problem.cols.ids && problem.cols.stride == 1 && problem.task.limit == INF;
-    const Shortlist best = is_plain ? shortlist<8>(threads, i, problem.cols.count, width, plain)
+    const Shortlist best = is_plain ? shortlist<BATCH>(threads, i, problem.cols.count, width, plain)
                                     : shortlist<4>(threads, i, problem.cols.count, width, general);
     if (threads.rank() >= LIST) return;
     const double cost = problem.cost(problem.stored(costs, max(best.position, 0)));

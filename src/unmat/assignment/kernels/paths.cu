@@ -1,229 +1,246 @@
-// Shortest augmenting paths, for problems with few rows. One block per problem; thread t owns
-// columns t, t + threads, ... and keeps their state in registers during a search.
-// Invariant: cost + price - level >= 0 everywhere, and 0 on matched pairs; a column that is
-// unmatched has price 0.
+// Shortest augmenting paths, for problems that have few rows and fit in shared memory.
+// One block per problem loads it and matches greedily; its first warp then does the searches.
+//
+// Only matched columns have a price, so a search follows just those, each in a "seat" that a lane
+// holds in registers, and each row's cheapest vacant column. A step costs the same at any width.
+// Invariant: cost + price - level >= 0 everywhere, and 0 on matched pairs.
 #include "assignment/kernels/problem.cuh"
 
-constexpr int MAX_THREADS = 640;  // leaves 96 registers a thread, so that nothing spills
-constexpr int COLUMNS_PER_THREAD = 4;
+constexpr int MAX_SEATS = 4;        // per lane
 constexpr int NOBODY = 0x7fffffff;  // larger than any row, so that atomicMin can claim a column
 
+// The narrowest type that orders the stored costs exactly.
+using Comparable = decltype(widened(Element()));
+
+struct Row {
+  double level;        // its dual
+  double vacant_cost;  // of its cheapest vacant column; stale once that is taken
+  int vacant;
+  int seat;            // or -1
+};
+
+// Seat s is opened by the search from row s, and keeps its column for good.
+struct Seat {
+  double price;
+  int column;  // or -1
+  int row;
+  int via;     // the row from which the last search reached it
+};
+
 struct PathSolver {
-  Block& block;
   const Problem& problem;
   const int n, m;
-  double* level;     // per row: its dual
-  int* column;       // per row: its column, or -1
-  double* price;     // per column
-  double* distance;  // per column that the search has scanned
-  int* owner;        // per column: its row, or NOBODY
-  int* via;          // per scanned column: the row from which the search reached it
-  const Element* costs = nullptr;  // a copy with contiguous rows, `pitch` apart
-  int pitch = 0;
+  const int pitch;  // odd, which keeps writes down a column in different banks
+  Row* rows;
+  Seat* seats;
+  int* taker;  // per column: the first row that took it, or NOBODY
+  Element* costs;
 
-  DEVICE int own_column(int slot) const { return block.rank() + slot * block.size(); }
-
-  // Copies columns first..first+width-1 into `tile`, reading along whichever side is contiguous.
-  DEVICE void load_tile(Element* tile, int tile_pitch, int first, int width) {
-    constexpr int IN_FLIGHT = 6;
-    const bool down = problem.rows.stride < problem.cols.stride;
-    const Side fast = down ? problem.rows : problem.cols, slow = down ? problem.cols : problem.rows;
-    const u32 length = down ? n : width, lines = down ? width : n;
-    const int first_along = down ? 0 : first, first_line = down ? first : 0;
-    const int along_pitch = down ? tile_pitch : 1, line_pitch = down ? 1 : tile_pitch;
-    const u32 line_step = block.size() / length, along_step = block.size() - line_step * length;
+  // Reads along whichever side is contiguous. FLAT is for a matrix with no gaps and no masks.
+  template <bool FLAT>
+  DEVICE void copy(Block& block, const Side fast, const Side slow, int fast_pitch, int slow_pitch) {
+    constexpr int IN_FLIGHT = FLAT ? 12 : 4;
+    const u32 length = fast.count, size = n * m, threads = block.size();
+    const u32 line_step = threads / length, along_step = threads - line_step * length;
     u32 line = block.rank() / length, along = block.rank() - line * length;
-    while (line < lines) {
+    for (u32 first = block.rank(); first < size; first += IN_FLIGHT * threads) {
       Element loaded[IN_FLIGHT];
       int place[IN_FLIGHT];
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k) {
-        place[k] = line < lines ? int(line * line_pitch + along * along_pitch) : -1;
-        const u32 at_line = slow.id(first_line + min(line, lines - 1)), at_along = fast.id(first_along + along);
-        loaded[k] = problem.matrix()[at_line * slow.stride + at_along * fast.stride];
+        const u32 flat = first + k * threads;
+        if (flat < size) loaded[k] = problem.matrix()[FLAT ? flat : slow.id(line) * slow.stride + fast.id(along) * fast.stride];
+        place[k] = line * slow_pitch + along * fast_pitch;
         along += along_step;
         line += line_step + (along >= length);
         along = min(along, along - length);
       }
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k)
-        if (place[k] >= 0) tile[place[k]] = loaded[k];
+        if (first + k * threads < size) costs[place[k]] = loaded[k];
     }
   }
 
-  // Folds a tile into each row's least cost and its column, and passes it on to `spill` if given.
-  // Ties go to the first column from the diagonal on, so a constant matrix gives the identity.
-  DEVICE void scan_tile(const Element* tile, int tile_pitch, int first, int width, Element* spill) {
-    for (int i = block.warp(); i < n; i += block.warps()) {
-      double least = INF;
-      u32 offset = ~0u;
-      if (first > 0 && lane() == 0) least = level[i], offset = column[i] - i;
-#pragma unroll 4
-      for (int k = lane(); k < width; k += 32) {
-        const Element x = tile[i * tile_pitch + k];
-        if (spill) spill[i * m + first + k] = x;
-        const double cost = problem.checked_cost(x);
-        const u32 from_diagonal = first + k - i;
-        if (cost < least || (cost == least && from_diagonal < offset)) least = cost, offset = from_diagonal;
-      }
-      const Block::Tagged best = Block::warp_least({to_ordered(least + 0.0), offset});
-      if (lane() == 0) level[i] = from_ordered(best.key), column[i] = best.tag + i;
-    }
+  DEVICE void load(Block& block) {
+    const bool down = problem.rows.stride < problem.cols.stride;
+    const Side fast = down ? problem.rows : problem.cols, slow = down ? problem.cols : problem.rows;
+    if (!fast.ids && !slow.ids && fast.stride == 1 && slow.stride == fast.count)
+      copy<true>(block, fast, slow, down ? pitch : 1, down ? 1 : pitch);
+    else
+      copy<false>(block, fast, slow, down ? pitch : 1, down ? 1 : pitch);
   }
 
-  // Keeps the whole problem in `tile` if it fits, and else turns it through `tile` into `spill`.
-  DEVICE void load(Element* tile, int capacity, Element* spill) {
-    // An odd pitch keeps writes down a column of the tile in different banks.
-    const bool fits = n * (m | 1) <= capacity;
-    const int width = fits ? m : (capacity / n - 1) / 32 * 32;
-    for (int first = 0; first < m; first += width) {
-      load_tile(tile, width | 1, first, min(width, m - first));
-      block.sync();
-      scan_tile(tile, width | 1, first, min(width, m - first), fits ? nullptr : spill);
-      block.sync();
+  struct Vacancy {
+    double cost;  // -inf if the row has an invalid entry
+    int column;
+  };
+
+  // A warp finds row i's cheapest column, of all or of the vacant ones. A forbidden column counts,
+  // since a limit makes it usable. Ties go to the diagonal, so a constant matrix gives the identity.
+  template <bool ALL>
+  DEVICE Vacancy cheapest(int i) const {
+    const Comparable sign = problem.task.factor < 0 ? -1 : 1;
+    Comparable least = INF;
+    u32 choice = NOBODY;
+    bool valid = true;
+#pragma unroll 5
+    for (int j = lane(); j < m; j += 32) {
+      const Comparable x = sign * widened(costs[i * pitch + j]);
+      if (ALL) valid &= IS_INTEGER ? fabs(double(x)) <= problem.task.magnitude : x == x;
+      if (ALL ? (x < least) | ((x == least) & (j == i)) : (x <= least) & (taker[j] == NOBODY)) least = x, choice = j;
     }
-    costs = fits ? tile : spill;
-    pitch = fits ? m | 1 : m;
+    const double own = valid ? double(least) + 0.0 : -INF, best = Warp().least(own);
+    const u32 first = Warp().least_word(own != best ? ~0u : choice == i ? 0 : choice + 1);
+    const int column = first == 0 || first > m ? i : first - 1;
+    return {lesser(problem.task.limit, best * fabs(problem.task.factor)), column};
   }
 
-  // Gives each column to the first row that likes it best.
-  DEVICE Status match_greedily() {
+  // Gives each column to the first row that likes it best, and finds every row's cheapest vacancy.
+  DEVICE Status match_greedily(Block& block) {
     u32 invalid = 0, forbidden = 0;
-    for (int i : block.share(n)) {
-      invalid += level[i] == -INF;
-      forbidden += level[i] == INF;
-      atomicMin(&owner[column[i]], i);
+    for (int i = block.warp(); i < n; i += block.warps()) {
+      const Vacancy best = cheapest<true>(i);
+      invalid |= best.cost == -INF;
+      forbidden |= best.cost == INF;
+      if (lane() > 0) continue;
+      rows[i].level = best.cost;
+      seats[i] = {0, best.column, i};
+      atomicMin(&taker[best.column], i);
     }
-    const u64 faults = block.reduce<Tally>(u64(invalid) << 32 | forbidden);
-    if (faults) return faults >> 32 ? INVALID : INFEASIBLE;
-    for (int i : block.share(n))
-      if (owner[column[i]] != i) column[i] = -1;
+    if (__syncthreads_or(invalid | forbidden)) return __syncthreads_or(invalid) ? INVALID : INFEASIBLE;
+    for (int i = block.warp(); i < n; i += block.warps()) {
+      const Vacancy best = cheapest<false>(i);
+      if (lane() > 0) continue;
+      const bool won = taker[seats[i].column] == i;
+      rows[i] = {rows[i].level, best.cost, best.column, won ? i : -1};
+      if (!won) seats[i].column = -1;
+    }
     block.sync();
     return OPTIMAL;
   }
 
-  // Dijkstra's search from an unmatched row to the nearest unmatched column, then the dual update
-  // and the swap along the path. Returns false if there is no such column.
-  //
-  // A step is one long chain of dependent instructions, so it has no branches: a column that is
-  // scanned, or past the end, has an infinite price and key.
+  // Dijkstra's search from an unmatched row to the nearest vacant column, then the dual update and
+  // the swap along the path. Returns false if there is no such column.
+  template <int SEATS>
   DEVICE bool augment(int start) {
-    // Distances are never negative, which frees the sign bit: shifted out, it makes room for a
-    // low bit that sends ties to an unmatched column and so ends the search.
-    constexpr u64 UNREACHED = 0x7ffULL << 53;
-    u64 key[COLUMNS_PER_THREAD];
-    u32 tag[COLUMNS_PER_THREAD];  // the column, then its owner plus one
-    double open_price[COLUMNS_PER_THREAD];
-    int from[COLUMNS_PER_THREAD] = {};
+    double distance[SEATS], open_price[SEATS], scanned_at[SEATS];  // the first two are +inf once scanned
+    int column[SEATS], row[SEATS], via[SEATS] = {};
 #pragma unroll
-    for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-      const int j = own_column(slot), row = owner[min(j, m - 1)];
-      key[slot] = UNREACHED;
-      tag[slot] = j << 16 | (row == NOBODY ? 0 : row + 1);
-      open_price[slot] = j < m ? price[j] : INF;
+    for (int k = 0; k < SEATS; ++k) {
+      const Seat seat = seats[min(32 * k + lane(), n - 1)];
+      const bool open = 32 * k + lane() < n && seat.column >= 0;
+      distance[k] = scanned_at[k] = INF;
+      open_price[k] = open ? seat.price : INF;
+      column[k] = open ? seat.column : 0;
+      row[k] = open ? seat.row : NOBODY;
     }
-    Block::Tagged nearest;
-    double reached = 0;
-    for (int i = start; i >= 0; i = int(nearest.tag & 0xffff) - 1) {
-      const double row_level = level[i];
-      Block::Tagged own[COLUMNS_PER_THREAD];
+    double reached = 0, exit = INF;
+    int exit_row = start;
+    for (int i = start;;) {
+      Row here = rows[i];
+      double nearest = INF;
+      int nearest_row = NOBODY;
 #pragma unroll
-      for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-        const double cost = problem.cost(costs[i * pitch + min(own_column(slot), m - 1)]);
-        const double through = greater(reached, reached + (cost + open_price[slot] - row_level));
-        const u64 offered = u64(__double_as_longlong(through)) << 1 | ((tag[slot] & 0xffff) != 0);
-        from[slot] = offered < key[slot] ? i : from[slot];
-        key[slot] = Least::pair(offered, key[slot]);
-        own[slot] = {key[slot], tag[slot]};
+      for (int k = 0; k < SEATS; ++k) {
+        const double slack = problem.cost(costs[i * pitch + column[k]]) + open_price[k] - here.level;
+        const double through = slack > 0 ? reached + slack : reached;
+        if (through < distance[k]) distance[k] = through, via[k] = i;
+        if (k == 0 || distance[k] < nearest) nearest = distance[k], nearest_row = row[k];
       }
-      const auto nearer = [](Block::Tagged a, Block::Tagged b) { return b.key < a.key ? b : a; };
-      nearest = block.least_tagged(nearer(nearer(own[0], own[1]), nearer(own[2], own[3])));
-      if (nearest.key >= UNREACHED) return false;
-      reached = __longlong_as_double(nearest.key >> 1);
+      // Distances are never negative, so their bits order as they do.
+      const u64 own_key = __double_as_longlong(nearest), key = Least::warp(own_key);
+      const int next = Warp().least_word(own_key == key ? nearest_row : NOBODY);
+      nearest = __longlong_as_double(key);
+
+      // A stale vacancy is still a lower bound, so it is looked at again only if it could matter.
+      double leaving = reached + greater(0, here.vacant_cost - here.level);
+      if (leaving < exit && taker[here.vacant] != NOBODY) {
+        const Vacancy best = cheapest<false>(i);
+        __syncwarp();
+        if (lane() == 0) rows[i].vacant_cost = best.cost, rows[i].vacant = best.column;
+        leaving = reached + greater(0, best.cost - here.level);
+      }
+      if (leaving < exit) exit = leaving, exit_row = i;
+      if (exit <= nearest) break;
+      reached = nearest;
+      i = next;
 #pragma unroll
-      for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-        if (tag[slot] != nearest.tag) continue;
-        key[slot] = UNREACHED;
-        open_price[slot] = INF;
-        distance[own_column(slot)] = reached;
-        via[own_column(slot)] = from[slot];
+      for (int k = 0; k < SEATS; ++k)
+        if (row[k] == next) scanned_at[k] = reached, distance[k] = open_price[k] = INF;
+    }
+    if (exit == INF) return false;
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < SEATS; ++k) {
+      if (scanned_at[k] == INF) continue;
+      seats[32 * k + lane()].price += exit - scanned_at[k];
+      seats[32 * k + lane()].via = via[k];
+      rows[row[k]].level += exit - scanned_at[k];
+    }
+    __syncwarp();
+    if (lane() == 0) {
+      rows[start].level += exit;
+      seats[start].column = rows[exit_row].vacant;
+      taker[rows[exit_row].vacant] = start;
+      for (int i = exit_row, seat = start; seat >= 0;) {
+        const int left = rows[i].seat;
+        rows[i].seat = seat;
+        seats[seat].row = i;
+        seat = left;
+        i = seats[max(left, 0)].via;
       }
     }
-#pragma unroll
-    for (int slot = 0; slot < COLUMNS_PER_THREAD; ++slot) {
-      const int j = own_column(slot), row = int(tag[slot] & 0xffff) - 1;
-      if (j >= m || open_price[slot] < INF || row < 0) continue;
-      price[j] += reached - distance[j];
-      level[row] += reached - distance[j];
-    }
-    block.sync();
-    if (block.rank() == 0) {
-      level[start] += reached;
-      for (int j = nearest.tag >> 16; j >= 0;) {
-        const int i = owner[j] = via[j], left = column[i];
-        column[i] = j;
-        j = left;
-      }
-    }
-    block.sync();
+    __syncwarp();
     return true;
   }
 
+  template <int SEATS>
   DEVICE Status match_the_rest() {
     for (int first = 0; first < n; first += 32) {
-      // Later swaps change a matched row's column, but never whether it has one.
-      u32 unmatched = __ballot_sync(ALL_LANES, first + lane() < n && column[first + lane()] < 0);
+      // Later swaps change a matched row's seat, but never whether it has one.
+      u32 unmatched = __ballot_sync(ALL_LANES, first + lane() < n && rows[first + lane()].seat < 0);
       for (; unmatched; unmatched &= unmatched - 1)
-        if (!augment(first + __ffs(unmatched) - 1)) return INFEASIBLE;
+        if (!augment<SEATS>(first + __ffs(unmatched) - 1)) return INFEASIBLE;
     }
     return OPTIMAL;
   }
 
-  DEVICE void report() {
+  DEVICE void report() const {
+    Warp warp;
     double total = 0, gap = 0;
-    for (int i : block.share(n)) {
-      const int j = column[i];
-      const double cost = problem.cost(costs[i * pitch + j]);
-      total += problem.report_row(i, j, cost, level[i]);
-      gap += fabs(cost + price[j] - level[i]);
-      problem.report_price(j, price[j]);
+    for (int s : warp.share(n)) {
+      const Seat seat = seats[s];
+      const double cost = problem.cost(costs[seat.row * pitch + seat.column]), level = rows[seat.row].level;
+      total += problem.report_row(seat.row, seat.column, cost, level);
+      gap += fabs(cost + seat.price - level);
+      problem.report_price(seat.column, seat.price);
     }
-    total = block.sum(total);
-    gap = block.sum(gap);
-    if (block.rank() == 0) problem.report_summary(OPTIMAL, total, gap);
+    total = warp.sum(total);
+    gap = warp.sum(gap);
+    if (lane() == 0) problem.report_summary(OPTIMAL, total, gap);
   }
 };
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) solve_by_paths(const __grid_constant__ Task task) {
+extern "C" __global__ void __launch_bounds__(640, 1) solve_by_paths(const __grid_constant__ Task task) {
   const int short_side = min(int(task.rows), int(task.cols)), long_side = max(int(task.rows), int(task.cols));
-  double* level = reinterpret_cast<double*>(shared_memory() + GROUP_BYTES);
-  double* price = level + short_side;
-  double* distance = price + long_side;
-  int* column = reinterpret_cast<int*>(distance + long_side);
-  int* owner = column + short_side;
-  int* via = owner + long_side;
-  int* ids = via + long_side;
-  const int tile_offset = (GROUP_BYTES + 16 * short_side + 28 * long_side + 15) / 16 * 16;
+  Row* rows = reinterpret_cast<Row*>(shared_memory() + GROUP_BYTES);
+  Seat* seats = reinterpret_cast<Seat*>(rows + short_side);
+  int* taker = reinterpret_cast<int*>(seats + short_side);
+  int* ids = taker + long_side;
+  Element* costs = reinterpret_cast<Element*>(ids + long_side + (short_side + 1) / 2 * 2);
 
   Block block;
   const Problem problem(block, task, blockIdx.x, ids);
-  problem.clear_result(block);
   const int n = problem.rows.count, m = problem.cols.count;
-  if (n == 0) {
-    if (block.rank() == 0) problem.report_summary(OPTIMAL, 0, 0);
-    return;
-  }
-  for (int j : block.share(m)) owner[j] = NOBODY, price[j] = 0;
-  PathSolver solver{block, problem, n, m, level, column, price, distance, owner, via};
-  solver.load(reinterpret_cast<Element*>(shared_memory() + tile_offset),
-              u32(task.shared_bytes - tile_offset) / sizeof(Element),
-              reinterpret_cast<Element*>(task.workspace + blockIdx.x * task.workspace_stride));
-
-  // Loading wants many threads, but each extra warp slows a step of the search.
-  block.threads = (m + 32 * COLUMNS_PER_THREAD - 1) / (32 * COLUMNS_PER_THREAD) * 32;
-  if (block.rank() >= block.threads) return;
-  Status status = solver.match_greedily();
-  if (status == OPTIMAL) status = solver.match_the_rest();
+  PathSolver solver{problem, n, m, m | 1, rows, seats, taker, costs};
+  if (n > 0) solver.load(block);
+  for (int j : block.share(m)) taker[j] = NOBODY;
+  problem.clear_result(block);
+  block.sync();
+  Status status = solver.match_greedily(block);
+  if (block.warp() > 0) return;
+  if (status == OPTIMAL)
+    status = n <= 32 ? solver.match_the_rest<1>() : n <= 64 ? solver.match_the_rest<2>() : solver.match_the_rest<MAX_SEATS>();
   if (status == OPTIMAL) solver.report();
-  else if (block.rank() == 0) problem.report_summary(status);
+  else if (lane() == 0) problem.report_summary(status);
 }

@@ -94,13 +94,13 @@ struct Problem {
   // A pair that costs the limit is as good as no pair, so clipping there and dropping such pairs
   // from a full matching solves the problem with a limit.
   DEVICE double cost(Element x) const {
-    const double scaled = to_double(x) * task.factor;
+    const double scaled = widened(x) * task.factor;
     return lesser(task.limit, scaled);
   }
 
   // As cost(), but -inf for an entry that makes the problem invalid.
   DEVICE double checked_cost(Element x) const {
-    const double scaled = to_double(x) * task.factor;
+    const double scaled = widened(x) * task.factor;
     const bool valid = scaled > -INF && (!IS_INTEGER || fabs(scaled) <= task.magnitude);
     return valid ? cost(x) : -INF;
   }

@@ -35,12 +35,12 @@ DEVICE void visit_values(Threads& threads, int count, Values value, Visit visit)
 #pragma unroll
     for (int k = 0; k < BATCH; ++k) visit(j + k * size, values[k]);
   }
-  for (int j = start + threads.rank(); j < count; j += 4 * size) {
-    double values[4];
+  for (int j = start + threads.rank(); j < count; j += BATCH / 2 * size) {
+    double values[BATCH / 2];
 #pragma unroll
-    for (int k = 0; k < 4; ++k) values[k] = value(min(j + k * size, count - 1));
+    for (int k = 0; k < BATCH / 2; ++k) values[k] = value(min(j + k * size, count - 1));
 #pragma unroll
-    for (int k = 0; k < 4; ++k)
+    for (int k = 0; k < BATCH / 2; ++k)
       if (j + k * size < count) visit(j + k * size, values[k]);
   }
 }
