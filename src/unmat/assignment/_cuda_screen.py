@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.costs import PointCosts
 
 ROWS, SLOTS, WARPS, STAGES = 128, 64, 8, 3
+STEPS = (16, 32, 64)  # along the depth
 PARTS = 8  # 512 slots a row: its best two columns rarely share one, and its best 16 mostly do not
 MAX_ROWS = 1 << 15  # at a time, which keeps the slots to 128 MiB
 
@@ -53,7 +54,7 @@ class Screen:
         self.unit = abs(weight) * x_scale * y_scale
 
         depth = 3 * x.shape[1]
-        self.step = 16 if depth <= 16 else 32 if depth <= 96 else 64
+        self.step = next((step for step in STEPS if depth <= 3 * step), STEPS[-1])
         (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
         padding = (0, -depth % self.step)
         self.x = torch.nn.functional.pad(torch.cat([x_low, x_high, x_high], 1), padding)

@@ -1,0 +1,5 @@
+"""``python -m unmat``."""
+
+from .cli import main
+
+raise SystemExit(main())

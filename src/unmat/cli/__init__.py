@@ -1,0 +1,50 @@
+"""The ``unmat`` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+
+__all__ = ["main"]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="unmat", description="GPU operators that never build the big matrix.")
+    parser.add_argument("--version", action="version", version=f"unmat {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    match = commands.add_parser(
+        "match",
+        help="find the best one-to-one matching",
+        description="Match two sets of vectors, or the rows and columns of a cost matrix, at the least total "
+        "cost. With no files, run a demonstration.",
+        epilog="Files are .npy or .safetensors. Pick one tensor out of several with FILE:NAME.",
+    )
+    match.add_argument("a", nargs="?", metavar="A", help="vectors [N, D]")
+    match.add_argument("b", nargs="?", metavar="B", help="vectors [M, D]")
+    match.add_argument("--costs", metavar="FILE", help="a cost matrix [N, M], in place of A and B")
+    match.add_argument("--metric", choices=("sqeuclidean", "cosine", "dot"), help="default: sqeuclidean")
+    match.add_argument("--maximize", action="store_true", help="find the greatest total, as for dot products")
+    match.add_argument("--output", metavar="CSV", help="write the pairs here, as row,column,cost")
+    match.add_argument("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")
+    commands.add_parser("doctor", help="say what is installed, and which backend each family would use")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status: 2 for bad input, 1 if the doctor finds a fault."""
+    arguments = _parser().parse_args(argv)
+    # The commands import PyTorch, which --help should not wait for.
+    try:
+        if arguments.command == "doctor":
+            from ._doctor import run_doctor
+
+            return run_doctor()
+        from ._match import run_match
+
+        return run_match(arguments)
+    except (ValueError, TypeError) as error:
+        print("unmat:", *str(error).split(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

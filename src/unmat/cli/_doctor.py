@@ -1,0 +1,76 @@
+"""``unmat doctor``."""
+
+import importlib.metadata
+import os
+import platform
+import shutil
+from collections.abc import Callable
+
+import torch
+
+from .. import __version__
+from .._runtime import nvrtc
+from .._runtime.backend import choose_implementation
+from ..assignment import solve
+
+_DESCRIPTIONS = {"cuda": "CUDA kernels", "cpu": "Numba", "reference": "the PyTorch reference (slow)"}
+
+
+def _try_assignment(device: torch.device) -> bool:
+    return solve(torch.tensor([[2.0, 1.0], [1.0, 3.0]], device=device)).columns.tolist() == [1, 0]
+
+
+_FAMILIES: dict[str, Callable[[torch.device], bool]] = {"assignment": _try_assignment}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _nvrtc_version() -> str | None:
+    try:
+        return nvrtc.compiler_version()
+    except Exception:  # A missing library raises a different kind in each release of the bindings.
+        return None
+
+
+def run_doctor() -> int:
+    """Print the report. Returns 1 if something that this machine needs does not work."""
+    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
+    parts = [
+        ("unmat", __version__, True, ""),
+        ("Python", platform.python_version(), True, ""),
+        ("PyTorch", torch.__version__, True, ""),
+        ("Numba", _version("numba"), True, "CPU tensors need it"),
+        ("cuda-bindings", _version("cuda-bindings"), bool(gpus), "CUDA kernels need it"),
+        ("NVRTC", _nvrtc_version(), bool(gpus), "CUDA kernels need it"),
+        ("Triton", _version("triton"), bool(gpus), "large implicit problems on a GPU need it"),
+        ("C compiler", compiler, bool(gpus), "Triton needs gcc, clang or $CC at first use"),
+        ("Transformers", _version("transformers"), False, "unmat.integrations needs it"),
+    ]
+    healthy = True
+    for name, found, required, use in parts:
+        print(f"{name:15}{found or f'missing ({use})'}")
+        healthy &= bool(found) or not required
+    print(f"{'Kernel cache':15}{nvrtc.cache_folder()}")
+    for gpu in gpus:
+        major, minor = torch.cuda.get_device_capability(gpu)
+        print(f"{gpu!s:15}{torch.cuda.get_device_name(gpu)}, sm_{major}{minor}")
+    if not gpus:
+        print(f"{'GPU':15}none" + ("" if torch.version.cuda else " (this PyTorch is built without CUDA)"))
+
+    print()
+    for family, works in _FAMILIES.items():
+        for device in (torch.device("cpu"), *gpus):
+            try:
+                outcome = _DESCRIPTIONS[choose_implementation(None, device)]
+                if not works(device):
+                    raise RuntimeError("a small problem got a wrong answer")
+            except Exception as error:  # Reporting faults, of any kind, is this command's job.
+                outcome, healthy = f"FAILS: {error}", False
+            print(f"{family} on {device}: {outcome}")
+    return 0 if healthy else 1

@@ -1,0 +1,66 @@
+"""Reading a matrix from a file that a user names. Nothing is ever unpickled."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+
+def split_name(argument: str) -> tuple[Path, str | None]:
+    """Split ``FILE:NAME``; a path that exists is taken whole, colons and all."""
+    for at in reversed(range(len(argument))):
+        if argument[at] == ":" and not Path(argument).exists() and Path(argument[:at]).is_file():
+            return Path(argument[:at]), argument[at + 1 :]
+    return Path(argument), None
+
+
+def read_matrix(argument: str, shape: str) -> Tensor:
+    """Return the 2-D array in a .npy or .safetensors file, or raise a ``ValueError`` that names it."""
+    path, name = split_name(argument)
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start.startswith(b"\x93NUMPY"):
+            matrix = _read_npy(path, name)
+        elif start[8:] == b"{":
+            matrix = _read_safetensors(path, name)
+        elif start.startswith((b"\x80", b"PK")):
+            raise ValueError("pickles and zip archives (.pt, .pkl, .npz) are not read; save it with numpy.save")
+        else:
+            raise ValueError("not a .npy or .safetensors file" if start else "the file is empty")
+        if matrix.dim() != 2:
+            raise ValueError(f"expected {shape}; got shape {tuple(matrix.shape)}")
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror or error}") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    return matrix
+
+
+def _read_npy(path: Path, name: str | None) -> Tensor:
+    if name is not None:
+        raise ValueError(f"a .npy file holds one array, so drop ':{name}'")
+    try:
+        # Mapping checks the length first, so a damaged header cannot ask for terabytes.
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except Exception as error:  # NumPy's header parser raises many kinds.
+        if "Python objects" in str(error):
+            raise ValueError("holds pickled Python objects, which are not read; save an array of numbers") from error
+        raise ValueError("truncated or damaged .npy file") from error
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        raise ValueError(f"expected booleans, integers or floats; got {array.dtype}")
+    return torch.from_numpy(np.array(array, array.dtype.newbyteorder("=")))
+
+
+def _read_safetensors(path: Path, name: str | None) -> Tensor:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            names = list(file.keys())
+            if name not in names and (name is not None or len(names) != 1):
+                shown = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+                raise ValueError(f"holds {len(names)} tensors ({shown}); pick one with {path}:NAME")
+            return file.get_tensor(names[0] if name is None else name)
+    except safetensors.SafetensorError as error:
+        raise ValueError("truncated or damaged .safetensors file") from error

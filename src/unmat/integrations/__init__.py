@@ -1,0 +1,5 @@
+"""unmat inside other libraries."""
+
+from . import transformers
+
+__all__ = ["transformers"]

@@ -1,0 +1,85 @@
+"""Every variant of every kernel builds for Ampere and Hopper. None of this needs a GPU."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from unmat._core.costs import FINISH_DISTANCES
+from unmat._runtime import nvrtc
+from unmat.assignment import _cuda_tasks as tasks
+
+from .shim import KERNEL, require
+
+KERNELS = [
+    FINISH_DISTANCES,
+    *tasks.SOLVE_BY_PATHS.values(),
+    *tasks.SOLVE_BY_LISTS.values(),
+    *(tasks.ADVANCE_LISTS, tasks.RELIST_FROM_TILE, tasks.RELIST_FROM_SCREEN),
+]
+VARIANTS = {"-".join([Path(k.path).stem, *list(k.defines.values())[:1]]): k for k in KERNELS}
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_list_of_kernels_is_complete():
+    defined = {name for path in (ROOT / "src").rglob("*.cu") for name, _ in KERNEL.findall(path.read_text())}
+    assert defined == {kernel.name for kernel in KERNELS}
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability):
+    require(importlib.util.find_spec("cuda"), "cuda-bindings")
+    cubin, log = nvrtc.compile_source(VARIANTS[variant].source(), capability, "--ptxas-options=-v")
+    assert VARIANTS[variant].name.encode() in cubin
+    assert "warning" not in log
+    # The list solver parks a few words of its progress on the stack; a row's list would take 192.
+    assert all(int(size) < 192 for size in re.findall(r"(\d+) bytes stack frame", log))
+
+
+def _fields(source, struct):
+    body = re.search(rf"struct {struct} {{(.*?)\n}};", source, re.DOTALL)[1]
+    for kind, name in re.findall(r"^ +(?:const )?(\w+\*?) (\w+);", body, re.MULTILINE):
+        if kind.endswith("Task"):
+            yield from _fields(source, kind)
+        else:
+            assert kind in ("i64", "double") or kind.endswith("*")
+            yield name, float if kind == "double" else int
+
+
+@pytest.mark.parametrize("kernel", {kernel.name: kernel for kernel in KERNELS}.values(), ids=lambda k: k.name)
+def test_python_mirrors_the_kernels_struct(kernel):
+    struct = dict(KERNEL.findall(kernel.source()))[kernel.name]
+    mirrored = [field for part in kernel.argument for field in part.__annotations__.items()]
+    assert list(_fields(kernel.source(), struct)) == mirrored
+
+
+def _compile_triton_variants():
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from unmat.assignment import _cuda_screen as screen
+    from unmat.assignment.kernels.screen import screen_columns
+
+    kinds = ["*fp16", "*fp16", "*fp32", "*i32", "*fp32", "*i32", "*fp32", *["i32"] * 4, *["constexpr"] * 3]
+    signature = dict(zip(screen_columns.arg_names, kinds, strict=True))
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(7)}
+    for capability, instruction in ((80, "mma.sync"), (90, "wgmma")):
+        for step in screen.STEPS:
+            constants = {"ROWS": screen.ROWS, "SLOTS": screen.SLOTS, "STEP": step}
+            source = triton.compiler.ASTSource(screen_columns, signature, constants, aligned)
+            options = {"num_warps": screen.WARPS, "num_stages": screen.STAGES}
+            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+            assert instruction in compiled.asm["ptx"]
+            assert compiled.metadata.shared <= 99 * 1024  # what the smallest supported card has
+
+
+def test_triton_variants_compile_to_tensor_core_code():
+    require(importlib.util.find_spec("triton"), "Triton")
+    # In this process the kernel may already be bound to the interpreter.
+    program = f"import {__name__} as tests; tests._compile_triton_variants()"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)

@@ -1,0 +1,77 @@
+import importlib.util
+import struct
+
+import pytest
+import torch
+
+from unmat._runtime import nvrtc
+from unmat._runtime.backend import choose_implementation
+
+from . import shim
+
+SOURCE = 'extern "C" __global__ void mark(int* out) { *out = 7; }'
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    shim.require(importlib.util.find_spec("cuda"), "cuda-bindings")
+    monkeypatch.setenv("UNMAT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_a_cached_cubin_is_not_compiled_again(cache, monkeypatch):
+    first, other = nvrtc.cached_cubin(SOURCE, 90), nvrtc.cached_cubin(SOURCE, 80)
+    monkeypatch.setattr(nvrtc, "compile_source", None)
+    assert nvrtc.cached_cubin(SOURCE, 90) == first != other
+    assert len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:99] + b"?" + data[100:]])
+def test_a_damaged_entry_is_replaced(cache, damage):
+    cubin = nvrtc.cached_cubin(SOURCE, 90)
+    (entry,) = cache.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert nvrtc.cached_cubin(SOURCE, 90) == cubin
+    assert entry.read_bytes() == whole
+
+
+def test_an_unwritable_cache_is_no_error(cache):
+    cache.write_text("a file where the folder should be")
+    assert nvrtc.cached_cubin(SOURCE, 90).startswith(b"\x7fELF")
+
+
+def test_a_compile_error_carries_the_log(cache):
+    with pytest.raises(RuntimeError, match='"nonsense" is undefined'):
+        nvrtc.cached_cubin(SOURCE.replace("7", "nonsense"), 90)
+
+
+def test_only_a_request_sends_a_cuda_tensor_to_the_reference():
+    cuda, other = torch.device("cuda"), torch.device("xpu")
+    choices = [choose_implementation(backend, cuda) for backend in (None, "auto", "kernel", "reference")]
+    assert choices == ["cuda", "cuda", "cuda", "reference"]
+    assert choose_implementation("auto", other) == "reference"
+    with pytest.raises(ValueError, match="backend='kernel' needs"):
+        choose_implementation("kernel", other)
+
+
+def _run_on_host(body, backwards=False, shared_bytes=256):
+    out = torch.zeros(64, dtype=torch.int32)
+    source = f"""struct Out {{ int* at; }};
+        void probe(const __grid_constant__ Out out) {{ int* shared = (int*)host::shared_memory(); {body} }}"""
+    shim.run(source, "probe", struct.pack("q", out.data_ptr()), 1, 64, shared_bytes, backwards=backwards)
+    return out.tolist()
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_the_shim_exposes_a_missing_barrier(backwards):
+    body = "shared[threadIdx.x] = threadIdx.x; %s out.at[threadIdx.x] = shared[63 - threadIdx.x];"
+    assert _run_on_host(body % "__syncthreads();", backwards) == list(reversed(range(64)))
+    assert -1 in _run_on_host(body % "", backwards)
+
+
+def test_the_shim_reports_overruns_and_deadlocks():
+    with pytest.raises(RuntimeError, match="past its shared memory"):
+        _run_on_host("shared[threadIdx.x] = 0;", shared_bytes=252)
+    with pytest.raises(RuntimeError, match="waiting at a barrier"):
+        _run_on_host("if (threadIdx.x == 0) __syncwarp(); else __syncthreads();")
