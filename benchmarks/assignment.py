@@ -1,18 +1,18 @@
 """Exact assignment against SciPy, lapx and torch-linear-assignment."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment as scipy_solve
 from torch import Tensor
 
 from unmat.assignment import Assignment, linear_sum_assignment, solve, solve_implicit
 
-from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, optional, wall_time
+from .harness import Call, Row, copy_bandwidth, graph_time, launch_time, matmul_rate, optional, wall_time
 
 PACKAGES = ("triton", "numba", "scipy", "lapx", "torch-linear-assignment")
 CPU = torch.device("cpu")
@@ -62,7 +62,6 @@ class Workload(NamedTuple):
         return f"{self.kind} {'×'.join(map(str, self.shape))}"
 
     def costs(self, device: torch.device) -> Tensor:
-        torch.manual_seed(0)
         with device:
             return COSTS[self.kind](*self.shape)
 
@@ -88,7 +87,7 @@ ON_CPU = [
     *(
         Workload("Stored costs", kind, (1, n, n), 1)
         for kind in ("64-d points", "2-d points")
-        for n in (64, 1024)
+        for n in (64, 1024, 2048)
     ),
     Workload("Stored costs", "DETR-like", (1, 900, 100), 1),
     *(Workload("Hard cases", kind, (1, n, n)) for kind in HARD for n in (64, 1024)),
@@ -113,60 +112,65 @@ def certify(
     assert (total - lower_bound <= rel * total.abs() + tolerance * n).all(), "unmat missed the optimum"
 
 
-def _peers(cost: Tensor) -> Iterator[tuple[str, Callable[[], object] | str, torch.device]]:
-    """Each peer's call, which returns every problem's column for each row, or why there is none."""
-    batch, n, m = cost.shape
+def _ours(cost: Tensor) -> Call:
+    if cost.is_cpu and len(cost) == 1:
+        return partial(linear_sum_assignment, cost[0].numpy())
+    return lambda: solve(cost, check=False).columns
 
-    def scipy_loop() -> list[np.ndarray]:
-        return [scipy_solve(matrix) for matrix in cost.cpu().numpy()]
 
-    yield "SciPy", scipy_loop if batch * n * m <= 1 << 26 else "not run", CPU
-    if not cost.is_cuda:
-        return
-    if lap := optional("lap"):
-        host = cost.cpu().double().numpy()  # lapx is spared the copy
-        several = partial(lap.lapjvh_batch, host, extend_cost=True, n_threads=os.cpu_count())
-        yield "lapx", several if batch > 1 else partial(lap.lapjvh, host[0], extend_cost=n != m), CPU
-    else:
-        yield "lapx", "missing", CPU
-    # Its public function always checks, which would add a wait that ours is spared.
-    peer = optional("torch_linear_assignment._triton")
-    call = partial(peer.batch_linear_assignment, cost, validation="off") if peer else "missing"
-    yield "torch-linear-assignment", call if n <= 1024 else "not run", cost.device
+def _scipy(cost: Tensor) -> Call | str:
+    if cost.is_cpu and len(cost) == 1:
+        return partial(scipy_solve, cost[0].numpy())
+    if cost.numel() > 1 << 26:
+        return "not run"
+    return lambda: [scipy_solve(matrix) for matrix in cost.cpu().numpy()]
+
+
+def _lapx(cost: Tensor) -> Call | str:
+    if (lap := optional("lap")) is None:
+        return "missing"
+    host = cost.cpu().double().numpy()  # It is spared the copy.
+    if len(cost) == 1:
+        return partial(lap.lapjvh, host[0])
+    return partial(lap.lapjvh_batch, host, extend_cost=True, n_threads=os.cpu_count())
+
+
+def _torch_linear_assignment(cost: Tensor) -> Call | str:
+    # Its public function always checks the costs, which would add a wait that ours is spared.
+    if (peer := optional("torch_linear_assignment._triton")) is None:
+        return "missing"
+    return partial(peer.batch_linear_assignment, cost, validation="off") if cost.shape[1] <= 1024 else "not run"
 
 
 def _stored(workload: Workload, device: torch.device, bandwidth: float | None) -> Iterator[Row]:
-    cost = workload.costs(device)
-    batch, n, m = cost.shape
-    wide = cost if n <= m else cost.mT
-    certified = solve(wide)
-    certify(certified, lambda rows: wide[:, rows].double(), 1e-9)
-    torch.testing.assert_close(solve(cost).total, certified.total, rtol=1e-9, atol=0)
+    # Small problems rotate, or a CPU's branch predictor would learn the one answer.
+    torch.manual_seed(0)
+    costs = [workload.costs(device) for _ in range(32 if math.prod(workload.shape) < 1 << 20 else 1)]
+    for cost in costs:
+        wide = cost if cost.shape[1] <= cost.shape[2] else cost.mT
+        certified = solve(wide)
+        certify(certified, lambda rows, wide=wide: wide[:, rows].double(), 1e-9)
+        torch.testing.assert_close(solve(cost).total, certified.total, rtol=1e-9, atol=0)
 
-    def ours(cost: Tensor = cost) -> Tensor:
-        return solve(cost, check=False).columns
+    def timed(solver: Callable[[Tensor], Call | str], timer: Callable[[list[Call]], float]) -> float | str:
+        calls = [solver(cost) for cost in costs]
+        return calls[0] if isinstance(calls[0], str) else timer(calls)
 
-    call: Call = ours
-    if device == CPU and batch == 1:
-        call = partial(linear_sum_assignment, cost[0].numpy())
-    floor = bandwidth and cost.nbytes / bandwidth
-    row = Row(workload.name, workload.group, wall_time(call, device), target=workload.target, floor=floor)
-    calls = {}
-    for name, peer, place in _peers(cost):
-        if device == CPU and batch == 1:
-            peer = partial(scipy_solve, cost[0].numpy())
-        calls[name] = peer
-        row.peers[name] = peer if isinstance(peer, str) else wall_time(peer, place)
+    on_host, eager = partial(wall_time, device=CPU), partial(wall_time, device=device)
+    floor = bandwidth and costs[0].nbytes / bandwidth
+    row = Row(workload.name, workload.group, timed(_ours, eager), target=workload.target, floor=floor)
+    if device != CPU:
+        row.peers["torch-linear-assignment"] = timed(_torch_linear_assignment, eager)
+        row.peers["lapx"] = timed(_lapx, on_host)
+    row.peers["SciPy"] = timed(_scipy, on_host)
+    if device != CPU and row.ours < 100e-6:
+        row.note = f"one in-place PyTorch op and the wait take {launch_time() * 1e6:.0f} µs"
     yield row
 
     if device != CPU and workload.kind == "DETR-like":
-        peer = calls["torch-linear-assignment"]
-        copies = [cost.clone() for _ in range(2 + 100_000_000 // cost.nbytes)]  # more than the L2 cache holds
-        replayed = graph_time([partial(ours, copy) for copy in copies])
-        if not isinstance(peer, str):
-            peer = graph_time([partial(peer.func, copy, **peer.keywords) for copy in copies])
-        peers = {"torch-linear-assignment": peer}
-        yield Row(f"{workload.name}, CUDA graph", workload.group, replayed, peers, workload.target, floor)
+        costs += [workload.costs(device) for _ in range(2)]  # With these, more than the L2 cache holds.
+        peers = {"torch-linear-assignment": timed(_torch_linear_assignment, graph_time)}
+        yield Row(f"{row.name}, CUDA graph", row.group, timed(_ours, graph_time), peers, row.target, floor)
 
 
 def _implicit(device: torch.device, n: int, m: int, d: int, tolerance: float, rate: float | None) -> Row:
@@ -181,7 +185,7 @@ def _implicit(device: torch.device, n: int, m: int, d: int, tolerance: float, ra
         note = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f} MiB above the inputs"
     certify(result, lambda rows: torch.cdist(q[:, rows].double(), k.double()).square_(), 1e-7, tolerance)
     name = f"{n:,} × {m:,}, D = {d}" + (f", tolerance {tolerance}" if tolerance else "")
-    seconds = wall_time(lambda: solve_implicit(q, k, tolerance=tolerance), device)
+    seconds = wall_time([lambda: solve_implicit(q, k, tolerance=tolerance)], device)
     return Row(
         name, "Implicit costs, Gaussian points", seconds, floor=rate and 2 * n * m * d / rate, note=note
     )

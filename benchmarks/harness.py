@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import itertools
 import os
 import platform
 import statistics
@@ -37,13 +38,16 @@ def optional(module: str) -> ModuleType | None:
         return None
 
 
-def wall_time(call: Call, device: torch.device, budget: float = 0.5) -> float:
-    """Return the median time of one call and the wait for it, Python included.
+def wall_time(calls: list[Call], device: torch.device, budget: float = 0.5) -> float:
+    """Return the median time of one call and the wait for it, Python included. The calls take turns.
 
     The first call is a warm-up, unless it is on the CPU and uses up the budget by itself.
     """
 
+    turns = itertools.cycle(calls)
+
     def once() -> float:
+        call = next(turns)
         start = time.perf_counter()
         call()
         if device.type == "cuda":
@@ -77,6 +81,27 @@ def graph_time(calls: list[Call], replays: int = 15) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3 / len(calls))
     return statistics.median(times)
+
+
+def device_time(call: Call, repeats: int = 3) -> float:
+    """Return the GPU's median time for a call, without the cost of capturing a graph."""
+    call()
+    times = []
+    for _ in range(repeats):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(1_000_000)  # keeps the GPU busy until the host has queued everything
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / 1e3)
+    return statistics.median(times)
+
+
+def launch_time() -> float:
+    """Measure the least that any eager call on the GPU can take on this host."""
+    x = torch.zeros(1, device="cuda")
+    return wall_time([lambda: x.add_(1)], x.device)
 
 
 def copy_bandwidth() -> float:

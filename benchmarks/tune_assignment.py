@@ -9,11 +9,11 @@ from unittest import mock
 import torch
 
 from unmat._runtime.launch import device_limits
-from unmat.assignment import _cuda_plans, solve
+from unmat.assignment import _cuda_plans, _ops, solve
 from unmat.assignment._cuda_plans import Plan, Shape
 
 from .assignment import COSTS
-from .harness import graph_time
+from .harness import device_time
 
 SIDES = [
     *((n, n) for n in (8, 32, 64, 96, 128, 256, 512, 1024, 2048, 4096, 16384)),
@@ -36,8 +36,9 @@ def candidates(batch: int, short: int, long: int, device: torch.device) -> Itera
         shapes += [Shape(team, threads) for team in (2, 4, 8, 16, 32, 64, 132) for threads in (256, 512)]
     plans = {}
     for shape in shapes:
-        plan = _cuda_plans.fit(shape, batch, short, long, 4, device_limits(device))
-        plans.setdefault(plan, Shape(plan.team, plan.threads))
+        plan = _cuda_plans.fit(shape, batch, short, long, torch.float32, device_limits(device))
+        if plan.team == 0 or short <= 8 * plan.team * plan.threads:
+            plans.setdefault(plan, Shape(plan.team, plan.threads))
     yield from plans.items()
 
 
@@ -53,9 +54,8 @@ def tune(batch: int, short: int, long: int, device: torch.device) -> Shape:
     times = {}
     for plan, shape in candidates(batch, short, long, device):
         with mock.patch.object(_cuda_plans, "plan_for", lambda *_, plan=plan: plan):
-            times[shape] = graph_time(
-                [lambda cost=cost: solve(cost, check=False) for cost in costs], replays=3
-            )
+            _ops._prepared.cache_clear()
+            times[shape] = device_time(lambda: [solve(cost, check=False) for cost in costs]) / len(costs)
     ranked = sorted(times, key=times.__getitem__)
     print(
         f"{batch}×{short}×{long}:",

@@ -1,7 +1,7 @@
 """Computes DETR's training loss with the stock matcher and with unmat's, and compares them.
 
-    pip install ".[examples]"
-    python examples/detr_matcher.py
+pip install ".[examples]"
+python examples/detr_matcher.py
 """
 
 import time
@@ -21,7 +21,8 @@ images = torch.randn(len(counts), 3, 320, 320, device=device)
 labels = [
     {
         "class_labels": torch.randint(91, (count,), device=device),
-        "boxes": torch.rand(count, 4, device=device) * 0.4 + torch.tensor([0.3, 0.3, 0.05, 0.05], device=device),
+        "boxes": torch.rand(count, 4, device=device) * 0.4
+        + torch.tensor([0.3, 0.3, 0.05, 0.05], device=device),
     }
     for count in counts
 ]
@@ -32,7 +33,9 @@ def report(name: str) -> None:
         outputs = model(images, labels=labels)
         start = time.perf_counter()
         model.loss_function(outputs.logits, labels, device, outputs.pred_boxes, model.config)[0].item()
-    print(f"{name:14} loss {outputs.loss.item():.6f}, computed in {(time.perf_counter() - start) * 1e3:.1f} ms")
+    print(
+        f"{name:14} loss {outputs.loss.item():.6f}, computed in {(time.perf_counter() - start) * 1e3:.1f} ms"
+    )
 
 
 report("stock matcher")

@@ -36,7 +36,9 @@ def _assert_pairs(cost, maximize, printed):
 
 @pytest.mark.parametrize("files", [("a.npy", "b.safetensors"), ("both.safetensors:a", "both.safetensors:b")])
 def test_vectors_get_scipys_pairs(capsys, device, files):
-    assert main(["match", *files, "--metric", "cosine", "--output", "pairs.csv", "--device", device.type]) == 0
+    assert (
+        main(["match", *files, "--metric", "cosine", "--output", "pairs.csv", "--device", device.type]) == 0
+    )
     _assert_pairs(cdist(A[:20], B, "cosine"), False, capsys.readouterr().out)
 
 
@@ -49,8 +51,17 @@ def test_costs_get_scipys_pairs(capsys, dtype):
 
 
 def test_the_demonstration_beats_nearest_neighbours():
-    printed = subprocess.run([sys.executable, "-m", "unmat", "match"], capture_output=True, text=True, cwd=Path(__file__).parents[1], check=True).stdout
-    optimal, nearest = (int(re.search(rf"{label} +([\d,]+)", printed)[1].replace(",", "")) for label in ("optimal matching", "neighbour"))
+    printed = subprocess.run(
+        [sys.executable, "-m", "unmat", "match"],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[1],
+        check=True,
+    ).stdout
+    optimal, nearest = (
+        int(re.search(rf"{label} +([\d,]+)", printed)[1].replace(",", ""))
+        for label in ("optimal matching", "neighbour")
+    )
     assert optimal > nearest > 0
 
 

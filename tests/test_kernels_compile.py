@@ -82,4 +82,6 @@ def test_triton_variants_compile_to_tensor_core_code():
     require(importlib.util.find_spec("triton"), "Triton")
     # In this process the kernel may already be bound to the interpreter.
     program = f"import {__name__} as tests; tests._compile_triton_variants()"
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True
+    )

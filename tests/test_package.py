@@ -17,7 +17,11 @@ DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 def _parts_used(path):
     if path.suffix != ".py":
-        return {line.split('"')[1].split("/")[0] for line in path.read_text().splitlines() if line.startswith('#include "')}
+        return {
+            line.split('"')[1].split("/")[0]
+            for line in path.read_text().splitlines()
+            if line.startswith('#include "')
+        }
     used = set()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
@@ -46,7 +50,9 @@ def test_importing_loads_no_compiler():
         "import sys, torch; before = set(sys.modules); import unmat; "
         "unmat.assignment.solve; unmat.integrations.transformers.use_matcher; print(*set(sys.modules) - before)"
     )
-    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT, check=True)
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT, check=True
+    )
     assert "unmat.assignment" in loaded.stdout
     for name in ("numba", "triton", "cuda.bindings", "transformers", "scipy", "torch._dynamo"):
         assert name not in loaded.stdout.split()
@@ -60,4 +66,6 @@ def test_the_wheel_is_pure_and_holds_every_source(tmp_path):
     builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
     (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
     assert wheel.endswith("py3-none-any.whl")
-    assert {path.relative_to(PACKAGE.parent).as_posix() for path in _sources()} <= set(zipfile.ZipFile(wheel).namelist())
+    assert {path.relative_to(PACKAGE.parent).as_posix() for path in _sources()} <= set(
+        zipfile.ZipFile(wheel).namelist()
+    )

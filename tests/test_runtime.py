@@ -26,7 +26,9 @@ def test_a_cached_cubin_is_not_compiled_again(cache, monkeypatch):
     assert len(list(cache.iterdir())) == 2
 
 
-@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:99] + b"?" + data[100:]])
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-1], lambda data: data[:99] + b"?" + data[100:]]
+)
 def test_a_damaged_entry_is_replaced(cache, damage):
     cubin = nvrtc.cached_cubin(SOURCE, 90)
     (entry,) = cache.iterdir()

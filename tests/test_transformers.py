@@ -16,14 +16,19 @@ SIZES = {
 
 
 def build(family):
-    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[32, 32], depths=[1, 1], out_indices=[2])
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[32, 32], depths=[1, 1], out_indices=[2]
+    )
     config = getattr(transformers, f"{family}Config")(backbone_config=backbone, **SIZES)
     return getattr(transformers, f"{family}ForObjectDetection")(config).eval()
 
 
 def targets(counts, device="cpu"):
     return [
-        {"class_labels": torch.randint(5, (n,), device=device), "boxes": torch.rand(n, 4, device=device) / 2 + 0.2}
+        {
+            "class_labels": torch.randint(5, (n,), device=device),
+            "boxes": torch.rand(n, 4, device=device) / 2 + 0.2,
+        }
         for n in counts
     ]
 
@@ -38,7 +43,9 @@ def test_loss_and_gradients_equal_the_stock_matchers(device, family, counts):
     torch.testing.assert_close(got.loss_dict, expected.loss_dict)
     expected.loss.backward()
     got.loss.backward()
-    gradients = [[p.grad for name, p in model.named_parameters() if "class" in name] for model in (ours, stock)]
+    gradients = [
+        [p.grad for name, p in model.named_parameters() if "class" in name] for model in (ours, stock)
+    ]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
@@ -74,7 +81,10 @@ def test_broken_predictions_are_matched_last(device, family, classes, value):
 def test_matching_never_waits_for_the_gpu():
     from unmat.integrations._detection import _FocalMatcher
 
-    outputs = {"logits": torch.randn(3, 300, 5, device="cuda"), "pred_boxes": torch.rand(3, 300, 4, device="cuda")}
+    outputs = {
+        "logits": torch.randn(3, 300, 5, device="cuda"),
+        "pred_boxes": torch.rand(3, 300, 4, device="cuda"),
+    }
     labels = targets((4, 0, 20), "cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -96,7 +106,9 @@ def test_only_the_given_model_changes_and_it_still_pickles():
 def test_other_losses_are_refused_by_name():
     model = build("Detr")
     model.loss_type = "RTDetrForObjectDetection"
-    with pytest.raises(ValueError, match="does not support the loss of DetrForObjectDetection, RTDetrForObjectDetectionLoss"):
+    with pytest.raises(
+        ValueError, match="does not support the loss of DetrForObjectDetection, RTDetrForObjectDetectionLoss"
+    ):
         use_matcher(model)
     with pytest.raises(ValueError, match="does not support the loss of DetrModel"):
         use_matcher(model.model)

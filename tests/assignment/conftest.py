@@ -18,21 +18,26 @@ def _params(*names):
 
 
 def _force_shape(monkeypatch, method):
-    def plan_for(batch, n, m, element_bytes, device):
-        return _cuda_plans.fit(SHAPES[method], batch, min(n, m), max(n, m), element_bytes, launch.device_limits(device))
+    def plan_for(batch, n, m, dtype, device):
+        return _cuda_plans.fit(
+            SHAPES[method], batch, min(n, m), max(n, m), dtype, launch.device_limits(device)
+        )
 
     monkeypatch.setattr(_cuda_plans, "plan_for", plan_for)
 
 
 def _select(request, monkeypatch):
+    _ops._prepared.cache_clear()
+    request.addfinalizer(_ops._prepared.cache_clear)
     place, _, method = request.param.partition("-")
     if place == "reference":
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     elif place == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
         monkeypatch.setattr(_ops, "choose_implementation", lambda backend, device: "cuda")
-    if place == "cpu" and method == "lists":
+    if place == "cpu" and method in ("lists", "race"):
         monkeypatch.setattr(cpu, "MAX_PATH_ROWS", 0)
+        monkeypatch.setattr(cpu, "PASSES_BEFORE_RACE", 1 if method == "race" else 10**9)
     elif place != "cpu" and method in SHAPES:
         _force_shape(monkeypatch, method)
     if method in ("tiles", "screen"):
@@ -45,7 +50,12 @@ def _select(request, monkeypatch):
     return "cuda" if place == "cuda" else "cpu"
 
 
-TUNED = ("cpu-paths", "cpu-lists", *(f"{place}-{method}" for place in ("shim", "cuda") for method in SHAPES))
+TUNED = (
+    "cpu-paths",
+    "cpu-lists",
+    "cpu-race",
+    *(f"{place}-{method}" for place in ("shim", "cuda") for method in SHAPES),
+)
 IMPLICIT = ("cpu", "cpu-tiles", "shim", "shim-tiles", "shim-screen", "cuda", "cuda-tiles", "cuda-screen")
 
 

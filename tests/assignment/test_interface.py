@@ -23,9 +23,17 @@ X = torch.rand(2, 3, 4)
         (lambda: solve(X.cfloat()), TypeError, "cost must hold.*complex64"),
         (lambda: solve(X.to_sparse()), TypeError, "cost must be a dense tensor"),
         (lambda: solve(X, row_mask=torch.ones(2, 3)), TypeError, "row_mask must be boolean"),
-        (lambda: solve(X, col_mask=X[..., 0] > 0), ValueError, r"col_mask must have shape \(2, 4\); got \(2, 3\)"),
+        (
+            lambda: solve(X, col_mask=X[..., 0] > 0),
+            ValueError,
+            r"col_mask must have shape \(2, 4\); got \(2, 3\)",
+        ),
         (lambda: solve(X, col_mask=X[0] > 0), ValueError, "col_mask must have shape"),
-        (lambda: solve(X, col_mask=X[:, 0].to("meta") > 0), ValueError, "col_mask must be on the same device"),
+        (
+            lambda: solve(X, col_mask=X[:, 0].to("meta") > 0),
+            ValueError,
+            "col_mask must be on the same device",
+        ),
         (lambda: solve(X, tolerance=-1), ValueError, "tolerance must be a finite number, 0 or more; got -1"),
         (lambda: solve(X, tolerance=math.nan), ValueError, "tolerance must be"),
         (lambda: solve(X, tolerance=None), TypeError, "tolerance must be"),
@@ -109,7 +117,16 @@ def test_linear_sum_assignment_answers_tensors_with_tensors(device, kind):
 
 @pytest.mark.parametrize(
     "cost",
-    [[1, 2], 3, np.ones((2, 2, 2)), [[math.nan]], [[-math.inf, 1]], [[math.inf]], np.ones((2, 2), complex), [["a"]]],
+    [
+        [1, 2],
+        3,
+        np.ones((2, 2, 2)),
+        [[math.nan]],
+        [[-math.inf, 1]],
+        [[math.inf]],
+        np.ones((2, 2), complex),
+        [["a"]],
+    ],
 )
 def test_linear_sum_assignment_raises_scipys_errors(cost):
     with pytest.raises((ValueError, TypeError)) as expected:
@@ -150,7 +167,10 @@ def test_descent_through_permutation_learns_a_matching(maximize):
 
 
 def test_an_overflowed_gradient_stays_visible_through_permutation(device):
-    cost, grad = torch.rand(2, 3, 3, device=device).half().requires_grad_(), torch.zeros(2, 3, 3, device=device)
+    cost, grad = (
+        torch.rand(2, 3, 3, device=device).half().requires_grad_(),
+        torch.zeros(2, 3, 3, device=device),
+    )
     grad[1, 0, 0] = math.inf
     permutation(cost).backward(grad.half())
     assert not cost.grad[0].any()

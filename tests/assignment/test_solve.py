@@ -1,9 +1,12 @@
 import itertools
 import math
 import random
+import sys
 
 import pytest
 import torch
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import maximum_bipartite_matching
 
 from unmat.assignment import Status, solve
 
@@ -179,6 +182,12 @@ def test_cost_limit_gets_the_optimum(solver, kind):
         cost = KINDS[kind](n, m).to(solver)
         for cost_limit in (0.05, 2):
             assert_optimal(solve(cost, cost_limit=cost_limit), cost, cost_limit=cost_limit)
+
+
+def test_the_largest_limit_matches_as_many_rows_as_can_be(solver):
+    cost = KINDS["mostly-forbidden"](60, 60)
+    most = maximum_bipartite_matching(csr_array(cost.isfinite().numpy())) >= 0
+    assert (solve(cost.to(solver), cost_limit=sys.float_info.max).columns >= 0).sum() == most.sum() < 60
 
 
 def test_cost_limit_leaves_dear_pairs_unmatched(solver):

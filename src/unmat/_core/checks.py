@@ -6,6 +6,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 _REAL_DTYPES = frozenset(
     (
@@ -20,7 +21,7 @@ def _check_dense(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor; got {type(value).__name__}. Use torch.as_tensor.")
     # The compiler takes only dense tensors, and forbids asking in a backward pass.
-    if not torch.compiler.is_compiling() and (value.layout != torch.strided or value.is_nested):
+    if not is_dynamo_compiling() and (value.layout is not torch.strided or value.is_nested):
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor; got a {kind} one.")
 

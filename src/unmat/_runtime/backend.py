@@ -9,6 +9,14 @@ import torch
 Backend = Literal["auto", "kernel", "reference"]
 Implementation = Literal["cuda", "cpu", "reference"]
 
+_VARIABLE = "UNMAT_BACKEND"
+
+# Returns a value that changes with the variable, for the keys of caches. It reads the dictionary
+# behind os.environ, whose own lookup of an unset name takes a microsecond.
+default_backend_key = functools.partial(
+    getattr(os.environ, "_data", os.environ).get, os.environ.encodekey(_VARIABLE)
+)
+
 
 def check_backend(name: str, backend: str) -> None:
     """Refuse an unknown backend."""
@@ -18,13 +26,9 @@ def check_backend(name: str, backend: str) -> None:
 
 def choose_implementation(backend: str | None, device: torch.device) -> Implementation:
     """Pick the code for tensors on ``device``. A CUDA tensor gets the reference only on request."""
-    return _choice(backend or os.environ.get("UNMAT_BACKEND"), device)
-
-
-@functools.cache
-def _choice(backend: str | None, device: torch.device) -> Implementation:
-    if backend:
-        check_backend("UNMAT_BACKEND", backend)  # A caller's own was checked with the other arguments.
+    if backend is None:
+        backend = os.environ.get(_VARIABLE) or "auto"
+        check_backend(_VARIABLE, backend)
     if backend != "reference" and device.type in ("cuda", "cpu"):
         return "cuda" if device.type == "cuda" else "cpu"
     if backend == "kernel":

@@ -5,24 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("unmat", "FRAGMENT")
 _CONSTANTS = frozenset((type(None), bool, int, float, str))
-
-
-def _is_plain_eager_call(arguments: tuple[Any, ...]) -> bool:
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
-        return False
-    for argument in arguments:
-        kind = type(argument)
-        if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
-            return False
-    return True
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,6 +24,17 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     op = getattr(torch.ops.unmat, name).default
 
     def call(*arguments: Any) -> Any:
-        return run(*arguments) if _is_plain_eager_call(arguments) else op(*arguments)
+        if (
+            is_compiling()
+            or _len_torch_dispatch_stack()
+            or _are_functorch_transforms_active()
+            or _is_tracing()
+        ):
+            return op(*arguments)
+        for argument in arguments:
+            kind = type(argument)
+            if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
+                return op(*arguments)
+        return run(*arguments)
 
     return call

@@ -38,6 +38,8 @@ class ListSolver:
         self.integer = scaling.magnitude < math.inf and np.floor(scaling.limit) == scaling.limit
         self.listed, self.listed_cost = np.zeros((n, _LIST), np.int64), np.empty((n, _LIST))
         self.bounds, self.paid = np.empty(n), np.zeros(n)
+        # How many unmatched rows end a level. With spare columns, each can cost a whole phase later on.
+        self.leftover = max(n // (100 if n == m else 400), 4)
         self._reset()
 
     def _reset(self) -> None:
@@ -77,7 +79,7 @@ class ListSolver:
         rest = (factor, limit, magnitude, quotes, width, self.listed, self.listed_cost, self.bounds)
 
         def from_tile(rows: Array, tile: Array, places: Array) -> None:
-            work = self.m // 8 if self.threaded else 0
+            work = self.m // 4 if self.threaded else 0
             run_in_threads(lambda a, b: loops.relist(rows[a:b], tile, places[a:b], *rest), len(rows), work)
 
         for piece in self.tiles(np.flatnonzero(chosen)):
@@ -144,7 +146,7 @@ class ListSolver:
         """Return the auction's first ε, if exact phases would be slow without it."""
         unmatched = int((self.columns < 0).sum())
         square, stalled = self.m - self.n <= self.n // 64, gain < unmatched // 16
-        if unmatched <= max(8, self.n // 64) or not (square or stalled):
+        if unmatched <= 2 * self.leftover or not (square or stalled):
             return None
         excess = self.listed_cost + self.prices[self.listed] - self._best_listed()[:, None]
         gaps = np.where(excess > 0, excess, math.inf).min(1)
@@ -179,7 +181,7 @@ class ListSolver:
         """Bid at one ε until few rows are left. Returns False if ε is too small to get there."""
         self.prices = np.ceil(self.prices / epsilon) * epsilon  # so that equal columns tie exactly
         self._release(self._outlays() - self._best_possible() > epsilon)
-        leftover = max(2, self.n // (100 if self.n == self.m else 400))
+        leftover = self.leftover
         rounds = refreshes = 0
         while True:
             state = (
@@ -194,7 +196,7 @@ class ListSolver:
             taken, unmatched = loops.bid(*state, epsilon, leftover, _MAX_ROUNDS - rounds)
             rounds += max(taken, 1)
             if rounds >= _MAX_ROUNDS or refreshes >= _MAX_REFRESHES:
-                return unmatched <= max(8, self.n // 64)
+                return unmatched <= max(2 * leftover, self.n // 64)
             if unmatched > leftover:
                 if climbing and refreshes >= 3 and unmatched > self.n // 8:
                     return False

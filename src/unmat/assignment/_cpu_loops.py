@@ -4,18 +4,66 @@ import numpy as np
 
 from .._core.cpu import Array
 from .._runtime.cpu import jit
-from ._cpu_paths import least_of, scale_row
+from ._cpu_paths import checked_cost, ordered, unordered
 
 MAX_STEPS = 255.0  # of ε in one bid: a sentinel cost must not become a price
 
 
+_LANES = 64
+_NONE = 0x7FFF_FFFF
+
+
+# Each of the next loops vectorises only in a function of its own.
+
+
 @jit
-def _tie_order(i: int, j: int) -> float:
-    """Return a number in [-1, 0) that differs from row to row, and is least on the diagonal."""
-    mixed = (i * 0x9E3779B1 + j * 0x85EBCA77) & 0xFFFFFFFF
-    mixed = ((mixed ^ mixed >> 15) * 0x2C1B3C6D) & 0xFFFFFFFF
-    mixed = ((mixed ^ mixed >> 12) * 0x297A2D39) & 0xFFFFFFFF
-    return -1.0 if i == j else -(1 + mixed) * 2.0**-33
+def _fill_offers(
+    stored: Array, factor: float, limit: float, magnitude: float, quotes: Array, offers: Array
+) -> float:
+    least = ordered(np.inf)
+    for j in range(len(offers)):
+        offer = checked_cost(stored[j], factor, limit, magnitude) + quotes[j]
+        offers[j], least = offer, min(least, ordered(offer))
+    return unordered(least)
+
+
+@jit
+def _fill_keys(offers: Array, least: float, width: float, i: int, position_bits: int, keys: Array) -> None:
+    scramble = ((i + 1) * 0x9E3779B1 & 0xFFFFFFFF) * 0x2C1B3C6D >> 29 & position_bits | 1
+    for j in range(len(offers)):
+        excess = max(np.float64(offers[j] - least - width).view(np.int64) >> 32, 0)
+        keys[j] = excess & ~position_bits | (j - i) * scramble & position_bits
+
+
+@jit
+def _lower_lanes(lanes: Array, keys: Array) -> None:
+    for line in range(len(keys)):
+        for lane in range(len(lanes)):
+            lanes[lane] = min(lanes[lane], keys[line, lane])
+
+
+@jit
+def _nth_least(keys: Array, rank: int) -> int:
+    found = _NONE
+    for key in keys:
+        smaller = 0
+        for other in range(len(keys)):
+            smaller += keys[other] < key
+        found = key if smaller == rank else found
+    return found
+
+
+@jit
+def _take_up_to(keys: Array, threshold: int, best_keys: Array, picks: Array) -> None:
+    best_keys[:] = _NONE
+    for j in range(len(keys)):
+        key = keys[j]
+        if key <= threshold and key < best_keys[-1]:
+            slot = len(best_keys) - 1
+            while slot > 0 and best_keys[slot - 1] > key:
+                best_keys[slot], picks[slot] = best_keys[slot - 1], picks[slot - 1]
+                slot -= 1
+            best_keys[slot], picks[slot] = key, j
 
 
 @jit
@@ -32,34 +80,34 @@ def relist(
     listed_cost: Array,
     bounds: Array,
 ) -> None:
-    """List the best columns of ``rows``, whose costs are at ``places`` in ``tile``, and bound the rest."""
+    """List the best columns of ``rows``, whose costs are at ``places`` in ``tile``, and bound the rest.
+
+    Offers within ``width`` of the best are ties. As in ``kernels/shortlist.cuh``, an offer's key is the
+    leading bits of its excess, then its position, scrambled so that equal rows get different lists.
+    """
     size, m = listed.shape[1], len(quotes)
-    costs, offers = np.empty(m), np.empty(m)
-    keys, picks = np.empty(size + 1), np.zeros(size + 1, np.int64)
+    position_bits = 1
+    while position_bits < m - 1:
+        position_bits = 2 * position_bits + 1
+    offers, keys = np.empty(m), np.full((-(-m // _LANES), _LANES), _NONE, np.int32)
+    flat_keys, lanes = keys.reshape(-1), np.empty(_LANES, np.int32)
+    best_keys, picks = np.empty(size + 1, np.int32), np.zeros(size + 1, np.int64)
     for index in range(len(rows)):
-        i = rows[index]
-        scale_row(tile[places[index]], factor, limit, magnitude, costs)
-        for j in range(m):
-            offers[j] = costs[j] + quotes[j]
-        least = least_of(offers)
-        keys[:] = worst = np.inf
-        for j in range(m if abs(least) < np.inf else 0):
-            key = offers[j] - least
-            if key > max(worst, width):
-                continue
-            if key <= width:
-                key = _tie_order(i, j)
-            if key < worst:
-                slot = size
-                while slot > 0 and keys[slot - 1] > key:
-                    keys[slot], picks[slot] = keys[slot - 1], picks[slot - 1]
-                    slot -= 1
-                keys[slot], picks[slot] = key, j
-                worst = keys[size]
+        i, stored = rows[index], tile[places[index]]
+        least = _fill_offers(stored, factor, limit, magnitude, quotes, offers)
+        if not abs(least) < np.inf:
+            listed_cost[i, :], bounds[i] = np.inf, least
+            continue
+        _fill_keys(offers, least, width, i, position_bits, flat_keys)
+        # The least key of each lane gives a threshold that few keys pass, but enough do.
+        lanes[:] = _NONE
+        _lower_lanes(lanes, keys)
+        _take_up_to(flat_keys, _nth_least(lanes, size), best_keys, picks)
         for slot in range(size):
             listed[i, slot] = picks[slot]
-            listed_cost[i, slot] = costs[picks[slot]] if keys[slot] < np.inf else np.inf
-        bounds[i] = least + max(worst, 0.0) if abs(least) < np.inf else least
+            listed_cost[i, slot] = min(stored[picks[slot]] * factor, limit) if slot < m else np.inf
+        rest = np.int64((best_keys[size] & ~position_bits) << 32).view(np.float64) if m > size else np.inf
+        bounds[i] = least + (width + rest) if rest > 0 else least
 
 
 @jit

@@ -15,25 +15,42 @@ _ONE = np.uint64(1)
 
 
 @jit
-def _relax(
-    row: Array, prices: Array, level: float, reached: float, i: int, owned: Array, keys: Array, via: Array
-) -> np.uint64:
-    """Extend the search through row i, and return the least key. A scanned column has price +inf."""
-    least = _UNREACHED
-    for j in range(len(row)):
-        slack = row[j] + prices[j] - level
-        through = reached + slack if slack > 0 else reached
-        key = np.float64(through).view(np.uint64) << _ONE | owned[j]
-        known, known_via = keys[j], via[j]
-        via[j] = i if key < known else known_via
-        keys[j] = key = min(key, known)
-        least = min(least, key)
-    return least
+def ordered(x: float) -> int:
+    """Map a float to an integer of the same order. A minimum of integers vectorises; one of floats does not."""
+    bits = np.float64(x).view(np.int64)
+    return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)  # type: ignore[return-value]
+
+
+@jit
+def unordered(key: int) -> float:
+    """Invert ``ordered``."""
+    return np.int64(key ^ (key >> 63 & 0x7FFF_FFFF_FFFF_FFFF)).view(np.float64)
+
+
+@jit
+def checked_cost(stored: float, factor: float, limit: float, magnitude: float) -> float:
+    """Return the cost to minimise, or -inf for an invalid entry."""
+    scaled = stored * factor
+    return min(scaled, limit) if abs(scaled) <= magnitude else -np.inf
+
+
+@jit
+def find_levels(stored: Array, factor: float, limit: float, magnitude: float, levels: Array) -> int:
+    """Set each row's level to its least cost, and return the status as far as that shows it."""
+    status = _OPTIMAL
+    for i in range(stored.shape[0]):
+        least = ordered(np.inf)
+        for j in range(stored.shape[1]):
+            least = min(least, ordered(checked_cost(stored[i, j], factor, limit, magnitude)))
+        levels[i] = unordered(least)
+        if not abs(levels[i]) < np.inf:
+            status = max(status, _INVALID if levels[i] < 0 else _INFEASIBLE)
+    return status
 
 
 @jit
 def _find(keys: Array, key: np.uint64) -> int:
-    # A minimum vectorises; a loop that stops at the first hit does not.
+    # A minimum vectorises, if it has a function to itself; a loop that stops at the first hit does not.
     found = len(keys)
     for j in range(len(keys)):
         found = min(found, j if keys[j] == key else len(keys))
@@ -41,24 +58,42 @@ def _find(keys: Array, key: np.uint64) -> int:
 
 
 @jit
-def _match(costs: Array, columns: Array, levels: Array, prices: Array) -> int:
-    n, m = costs.shape
-    owners, via, scanned = np.full(m, -1), np.empty(m, np.int64), np.empty(m, np.int64)
+def match_rows(
+    stored: Array, factor: float, limit: float, columns: Array, levels: Array, prices: Array, max_steps: float
+) -> int:
+    """Match the unmatched rows in turn, until done or past ``max_steps``. Counts the steps; -1 if infeasible."""
+    n, m = stored.shape
+    owners, via, scanned = np.full(m, -1), np.empty(m, np.int64), np.empty(n, np.int64)
     owned, keys = np.zeros(m, np.uint64), np.empty(m, np.uint64)
-    open_prices, distances = np.zeros(m), np.empty(m)
+    open_prices, distances = prices.copy(), np.empty(n)  # A scanned column's open price is +inf.
+    for i in range(n):
+        if columns[i] >= 0:
+            owners[columns[i]], owned[columns[i]] = i, _ONE
+    steps = 0
     for start in range(n):
-        keys[:] = _UNREACHED
-        i, reached, count = start, 0.0, 0
-        while i >= 0:
-            least = _relax(costs[i], open_prices, levels[i], reached, i, owned, keys, via)
+        if columns[start] >= 0 or steps > max_steps:
+            continue
+        for j in range(m):
+            keys[j] = _UNREACHED
+        row, reached, count = start, 0.0, 0
+        while row >= 0:
+            i, least, level = np.uint64(row), _UNREACHED, levels[row]
+            for j in range(m):
+                slack = min(stored[i, j] * factor, limit) + open_prices[j] - level
+                through = reached + slack if slack > 0 else reached
+                key, known = np.float64(through).view(np.uint64) << _ONE | owned[j], keys[j]
+                via[j] ^= (via[j] ^ row) & -np.int64(key < known)  # A conditional store would be slower.
+                keys[j] = key = min(key, known)
+                least = min(least, key)
             if least >= _UNREACHED:
-                return _INFEASIBLE
-            j = _find(keys, least)
+                return -1
+            nearest = _find(keys, least)
             reached = np.uint64(least >> _ONE).view(np.float64)
-            scanned[count], distances[count] = j, reached
+            scanned[count], distances[count] = nearest, reached
             count += 1
-            keys[j], open_prices[j] = _UNREACHED, np.inf
-            i = owners[j]
+            keys[nearest], open_prices[nearest] = _UNREACHED, np.inf
+            row = owners[nearest]
+        steps += count
         for step in range(count):
             column, rise = scanned[step], reached - distances[step]
             prices[column] += rise
@@ -66,47 +101,33 @@ def _match(costs: Array, columns: Array, levels: Array, prices: Array) -> int:
             if owners[column] >= 0:
                 levels[owners[column]] += rise
         levels[start] += reached
-        owned[j] = _ONE
-        while j >= 0:
-            i = owners[j] = via[j]
-            columns[i], j = j, columns[i]
-    return _OPTIMAL
-
-
-@jit
-def least_of(values: Array) -> float:
-    """Return the minimum, by way of integers of the same order, whose loop vectorises."""
-    least = np.int64(0x7FF0 << 48)
-    for j in range(len(values)):
-        bits = np.float64(values[j]).view(np.int64)
-        least = min(least, bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF))
-    return np.int64(least ^ (least >> 63 & 0x7FFF_FFFF_FFFF_FFFF)).view(np.float64)
-
-
-@jit
-def scale_row(stored: Array, factor: float, limit: float, magnitude: float, costs: Array) -> None:
-    """Fill ``costs`` with the costs to minimise; an invalid entry becomes -inf."""
-    for j in range(len(costs)):
-        scaled = stored[j] * factor
-        costs[j] = min(scaled, limit) if abs(scaled) <= magnitude else -np.inf
+        owned[nearest] = _ONE
+        while nearest >= 0:
+            row = owners[nearest] = via[nearest]
+            columns[row], nearest = nearest, columns[row]
+    return steps
 
 
 @jit
 def _unmasked(mask: Array, problem: int, size: int) -> Array:
-    return np.flatnonzero(mask[problem]) if len(mask) else np.arange(size)
+    ids, count = np.empty(size, np.int64), 0
+    for k in range(size):
+        ids[count] = k
+        count += len(mask) == 0 or mask[problem, k]
+    return ids[:count]
 
 
 @jit
-def _gather(stored: Array, row_ids: Array, col_ids: Array, turned: bool, costs: Array) -> None:
-    if not turned:
+def _gathered(stored: Array, row_ids: Array, col_ids: Array, turned: bool) -> Array:
+    if len(row_ids) == stored.shape[0] and len(col_ids) == stored.shape[1] and not turned:
+        return stored
+    matrix = np.empty((len(row_ids), len(col_ids)), stored.dtype)
+    width = 16 if turned else len(col_ids) + 1  # Turning 16 at a time fills a cache line of the copy.
+    for first in range(0, len(col_ids), width):
         for i in range(len(row_ids)):
-            for j in range(len(col_ids)):
-                costs[i, j] = stored[row_ids[i], col_ids[j]]
-        return
-    for first in range(0, len(col_ids), 8):  # Eight at a time fill a cache line of the copy.
-        for i in range(len(row_ids)):
-            for j in range(first, min(first + 8, len(col_ids))):
-                costs[i, j] = stored[col_ids[j], row_ids[i]]
+            for j in range(first, min(first + width, len(col_ids))):
+                matrix[i, j] = stored[col_ids[j], row_ids[i]] if turned else stored[row_ids[i], col_ids[j]]
+    return matrix
 
 
 @jit
@@ -116,7 +137,6 @@ def solve_batch(
     col_mask: Array,
     factor: float,
     limit: float,
-    tolerance: float,
     magnitude: float,
     packed: Array,
     start: int,
@@ -126,43 +146,32 @@ def solve_batch(
     batch, height, width = stored.shape
     lines = batch * (height + width)
     duals, summary = packed[lines:].view(np.float64), packed[2 * lines :].view(np.float64)
-    storage = np.empty(height * width)
     for problem in range(start, stop):
         row_ids, col_ids = _unmasked(row_mask, problem, height), _unmasked(col_mask, problem, width)
         rows_at, cols_at = problem * height, batch * height + problem * width
         for at, size in ((rows_at, height), (cols_at, width)):
-            packed[at : at + size] = -1
-            duals[at : at + size] = 0.0
+            for k in range(at, at + size):
+                packed[k], duals[k] = -1, 0.0
         turned = len(row_ids) > len(col_ids)
         if turned:
             row_ids, col_ids, rows_at, cols_at = col_ids, row_ids, cols_at, rows_at
         n, m = len(row_ids), len(col_ids)
 
-        costs = storage[: n * m].reshape(n, m)
+        matrix = _gathered(stored[problem], row_ids, col_ids, turned)
         columns, levels, prices = np.full(n, -1), np.empty(n), np.zeros(m)
-        in_place = not turned and m == width
-        if not in_place:
-            _gather(stored[problem], row_ids, col_ids, turned, costs)
-        status = _OPTIMAL
-        for i in range(n):
-            if in_place:
-                scale_row(stored[problem, row_ids[i]], factor, limit, magnitude, costs[i])
-            else:
-                scale_row(costs[i], factor, limit, magnitude, costs[i])
-            levels[i] = least_of(costs[i])
-            if not abs(levels[i]) < np.inf:
-                status = max(status, _INVALID if levels[i] < 0 else _INFEASIBLE)
-        if status == _OPTIMAL:
-            status = _match(costs, columns, levels, prices)
+        status = find_levels(matrix, factor, limit, magnitude, levels)
+        if status == _OPTIMAL and match_rows(matrix, factor, limit, columns, levels, prices, np.inf) < 0:
+            status = _INFEASIBLE
 
         total, gap = 0.0, 0.0 if status == _OPTIMAL else np.inf
         for i in range(n if status == _OPTIMAL else 0):
             j = columns[i]
+            cost = min(matrix[i, j] * factor, limit)
             duals[rows_at + row_ids[i]] = (levels[i] - limit if limit < np.inf else levels[i]) / factor
             duals[cols_at + col_ids[j]] = 0.0 - prices[j] / factor
-            gap += abs(costs[i, j] + prices[j] - levels[i])
-            if costs[i, j] < limit:
+            gap += abs(cost + prices[j] - levels[i])
+            if cost < limit:
                 packed[rows_at + row_ids[i]], packed[cols_at + col_ids[j]] = col_ids[j], row_ids[i]
-                total += costs[i, j]
+                total += cost
         summary[problem], summary[batch + problem] = total / factor + 0.0, gap / abs(factor)
         packed[2 * (lines + batch) + problem] = status

@@ -37,8 +37,7 @@ class _ImplicitSolver:
         self.mailbox = self._empty(tasks.MAILBOX_WORDS, torch.int64)
         self.progress = self._empty(_PROGRESS_WORDS, torch.int32).zero_()
         self.team = min(launch.device_limits(self.device).multiprocessors, tasks.MAX_TEAM, -(-n // 64))
-        outputs = (self.packed.data_ptr(), self.workspace.data_ptr())
-        self.task = tasks.Task._make((0, 0, m, 1, 1, n, m, 0, 0, *scaling, *outputs, 0, 0))
+        self.task = tasks.Task._make((0, 0, m, 1, 0, 0, self.packed.data_ptr(), 1, n, m, *scaling, 0))
         # Screening knows nothing of a limit, and its error bound needs numbers in a sane range.
         self.screen = None
         if scaling.limit == math.inf and points.x.shape[2] > 0:
@@ -49,7 +48,7 @@ class _ImplicitSolver:
         return torch.empty(size, dtype=dtype, device=self.device)
 
     def _fields(self, rows: Tensor, tile: int = 0) -> tuple[int | float, ...]:
-        team = tasks.Team(self.team, self.mailbox.data_ptr())
+        team = tasks.Team(self.workspace.data_ptr(), 0, self.team, self.mailbox.data_ptr())
         pause = tasks.Pause(self.progress.data_ptr(), self.quote.data_ptr(), rows.data_ptr())
         return (*self.task._replace(cost=tile), *team, *pause)
 
@@ -58,7 +57,12 @@ class _ImplicitSolver:
             self.mailbox.zero_()
             fields = self._fields(self.queue)
             tasks.ADVANCE_LISTS.launch(
-                self.device, self.team, 512, tasks.LIST_KERNEL_BYTES, fields, cooperative=True
+                self.device,
+                self.team,
+                tasks.MAX_LIST_THREADS,
+                tasks.LIST_KERNEL_BYTES,
+                fields,
+                cooperative=True,
             )
             stage, queued, unmatched = self.progress[:3].tolist()
             if stage == _DONE:

@@ -47,9 +47,9 @@ def tuned_shape(batch: int, short: int, long: int) -> Shape:
     return Shape(nearest["team"], nearest["threads"])
 
 
-def fit(shape: Shape, batch: int, short: int, long: int, element_bytes: int, limits: launch.Limits) -> Plan:
+def fit(shape: Shape, batch: int, short: int, long: int, dtype: torch.dtype, limits: launch.Limits) -> Plan:
     """Adjust a shape to what the problem needs and the device allows, and size its memory."""
-    whole = tasks.path_state_bytes(short, long, element_bytes)
+    whole = tasks.path_state_bytes(short, long, dtype)
     if shape.team == 0 and short <= tasks.MAX_PATH_ROWS and whole <= limits.shared_bytes:
         return Plan(0, min(shape.threads, tasks.MAX_PATH_THREADS), whole, 0)
     team = max(1, min(shape.team, limits.multiprocessors // batch, tasks.MAX_TEAM))
@@ -59,13 +59,11 @@ def fit(shape: Shape, batch: int, short: int, long: int, element_bytes: int, lim
     room = (limits.shared_bytes + 1024) // neighbours - 1024
     state = tasks.list_state_bytes(short, long)
     shared = tasks.LIST_KERNEL_BYTES if team > 1 else min(tasks.LIST_KERNEL_BYTES + state, room)
-    return Plan(team, threads, shared, state + (4 * (short + long) + 15) // 16 * 16)
+    ids = (4 * (short + long) + 15) // 16 * 16
+    return Plan(team, threads, shared, ids if shared == tasks.LIST_KERNEL_BYTES + state else ids + state)
 
 
-@functools.lru_cache(1024)
-def plan_for(batch: int, n: int, m: int, element_bytes: int, device: torch.device) -> Plan:
+def plan_for(batch: int, n: int, m: int, dtype: torch.dtype, device: torch.device) -> Plan:
     """Return how to solve ``batch`` problems of n × m."""
     short, long = min(n, m), max(n, m)
-    return fit(
-        tuned_shape(batch, short, long), batch, short, long, element_bytes, launch.device_limits(device)
-    )
+    return fit(tuned_shape(batch, short, long), batch, short, long, dtype, launch.device_limits(device))

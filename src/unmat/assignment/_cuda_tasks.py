@@ -14,24 +14,24 @@ class Task(NamedTuple):
     batch_stride: int
     row_stride: int
     col_stride: int
+    row_mask: int
+    col_mask: int
+    result: int
     batch: int
     rows: int
     cols: int
-    row_mask: int
-    col_mask: int
     factor: float
     limit: float
     tolerance: float
     magnitude: float
-    result: int
-    workspace: int
-    workspace_stride: int
     shared_bytes: int
 
 
 class Team(NamedTuple):
     """What ``ListTask`` adds to a ``Task``."""
 
+    workspace: int
+    workspace_stride: int
     team_blocks: int
     mailboxes: int
 
@@ -94,9 +94,10 @@ RELIST_FROM_TILE = _kernel("implicit.cu", "relist_from_tile", (Task, Team, Pause
 RELIST_FROM_SCREEN = _kernel("implicit.cu", "relist_from_screen", (Task, Team, Pause, Screen))
 
 
-def path_state_bytes(n: int, m: int, element_bytes: int) -> int:
+def path_state_bytes(n: int, m: int, dtype: torch.dtype) -> int:
     """Return the shared memory of ``solve_by_paths``, for n ≤ m."""
-    return GROUP_BYTES + 52 * n + 8 * m + 4 + n * (m + 1) * element_bytes
+    cost_bytes = 4 if dtype in (torch.float16, torch.bfloat16, torch.float32) else 8
+    return GROUP_BYTES + 52 * n + 8 * m + 4 + n * (m + 1) * cost_bytes
 
 
 def list_state_bytes(n: int, m: int) -> int:

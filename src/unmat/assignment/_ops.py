@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core.costs import TILE_ELEMENTS, PointCosts
-from .._runtime.backend import choose_implementation
+from .._runtime.backend import choose_implementation, default_backend_key
 from .._runtime.ops import define_op
-from ._problem import Scaling, blank_result, join_results, solve_parts
+from ._problem import Scaling, Solver, blank_result, join_results, solve_parts
 from ._result import Assignment, packed_size
 
 _OPTIONS = (
@@ -19,27 +19,34 @@ _OPTIONS = (
 
 
 @functools.cache
-def _solver(implementation: str) -> ModuleType:
-    # Imported on demand, since the CPU's solver brings Numba with it.
+def solvers(implementation: str) -> ModuleType:
+    """Import an implementation on demand, since the CPU's brings Numba with it."""
     return importlib.import_module(f"{__package__}.{'_cuda' if implementation == 'cuda' else implementation}")
 
 
-def _solve(
-    cost: Tensor,
-    row_mask: Tensor | None,
-    col_mask: Tensor | None,
+@functools.lru_cache(1024)
+def _prepared(
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    default_backend: object,  # only part of the cache's key
     maximize: bool,
     cost_limit: float | None,
     tolerance: float,
     backend: str | None,
-) -> Tensor:
-    solver = _solver(choose_implementation(backend, cost.device))
-    batch, n, m = cost.shape
-    if not (batch and n and m):
-        return blank_result(batch, n, m, cost.device)._packed
-    return solver.solve(
-        cost, row_mask, col_mask, Scaling.of(cost.dtype, n, m, maximize, cost_limit, tolerance)
-    )
+) -> Solver:
+    implementation = choose_implementation(backend, device)
+    if 0 in shape:
+        return lambda *_: blank_result(*shape, device)._packed
+    scaling = Scaling.of(dtype, *shape[1:], maximize, cost_limit, tolerance)
+    if implementation == "cuda":
+        return solvers(implementation).prepare(shape, dtype, device, scaling)
+    return functools.partial(solvers(implementation).solve, scaling=scaling)
+
+
+def _solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None, *options: object) -> Tensor:
+    solver = _prepared(cost.shape, cost.dtype, cost.device, default_backend_key(), *options)
+    return solver(cost, row_mask, col_mask)
 
 
 def _solve_implicit(
@@ -54,7 +61,7 @@ def _solve_implicit(
     backend: str | None,
 ) -> Tensor:
     implementation = choose_implementation(backend, q.device)
-    solver = _solver(implementation)
+    solver = solvers(implementation)
     (batch, n, _), m = q.shape, k.shape[1]
     if not (batch and n and m):
         return blank_result(batch, n, m, q.device)._packed
@@ -82,7 +89,9 @@ def _solve_implicit(
         some = slice(first, first + step)
         masks = [None if mask is None else mask[some] for mask in (row_mask, col_mask)]
         costs = PointCosts.from_vectors(q[some], k[some], metric, *masks)
-        pieces.append(solver.solve(costs.tile(implementation), *masks, scaling))
+        pieces.append(
+            _solve(costs.tile(implementation), masks[0], masks[1], maximize, cost_limit, tolerance, backend)
+        )
     return join_results(pieces, n, m)
 
 

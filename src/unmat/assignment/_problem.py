@@ -1,6 +1,5 @@
 """What every solver does around its search: scale the costs, drop masked lines, pack the result."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -11,6 +10,9 @@ from torch import Tensor
 from ._result import Assignment, Status, packed_size
 
 MAX_SIDE = 1 << 26  # the kernels pack a row's number into 26 bits
+
+# Takes costs [B, N, M] and the masks of their rows and columns; returns the packed result.
+Solver = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
 def integer_magnitude(n: int, m: int) -> int:
@@ -27,13 +29,13 @@ class Scaling(NamedTuple):
     magnitude: float  # a larger integer cost is invalid; inf for floats
 
     @staticmethod
-    @functools.lru_cache(256)
     def of(
         dtype: torch.dtype, n: int, m: int, maximize: bool, limit: float | None, tolerance: float
     ) -> "Scaling":
         """Restate a call's options."""
         # A power of two changes no digit, and leaves room to add up costs as large as float64 allows.
-        size = 0.125 / 2 ** min(n, m).bit_length() if dtype == torch.float64 else 1.0
+        may_overflow = dtype == torch.float64 or (dtype.is_floating_point and abs(limit or 0) > 1e290)
+        size = 0.125 / 2 ** min(n, m).bit_length() if may_overflow else 1.0
         factor = -size if maximize else size
         magnitude = math.inf if dtype.is_floating_point else float(integer_magnitude(n, m))
         return Scaling(factor, math.inf if limit is None else limit * factor, tolerance * size, magnitude)

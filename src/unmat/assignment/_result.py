@@ -6,6 +6,8 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch.compiler import is_dynamo_compiling
 
 
 class Status(IntEnum):
@@ -34,14 +36,22 @@ class Assignment:
     would take longer than solving a small batch.
     """
 
-    def __init__(self, packed: Tensor, batch_shape: Sequence[int], n: int, m: int) -> None:
-        self._packed, self._batch_shape, self._n, self._m = packed, tuple(batch_shape), n, m
-        self._differentiable_total: Tensor | None = None
+    _differentiable_total: Tensor | None = None
 
-    def _field(self, offset: int, *shape: int) -> Tensor:
-        batch = math.prod(self._batch_shape)
-        words = self._packed[batch * offset : batch * (offset + math.prod(shape))]
-        return words.view(self._batch_shape + shape)
+    def __init__(self, packed: Tensor, batch_shape: Sequence[int], n: int, m: int) -> None:
+        self._packed, self._batch_shape, self._n, self._m = packed, batch_shape, n, m
+
+    def _field(self, offset: int, size: int | None = None) -> Tensor:
+        """View the field that follows ``offset`` words per problem: a vector of ``size``, or a number."""
+        shape, strides, stride = ([], [], 1) if size is None else ([size], [1], size)
+        batch = 1
+        for length in reversed(self._batch_shape):
+            shape.insert(0, length)
+            strides.insert(0, batch * stride)
+            batch *= length
+        if is_dynamo_compiling() or _are_functorch_transforms_active():
+            return self._packed.narrow(0, batch * offset, batch * stride).view(shape)
+        return self._packed.as_strided(shape, strides, batch * offset)  # the same, in one call
 
     @property
     def columns(self) -> Tensor:

@@ -7,9 +7,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from .._runtime.backend import Backend
+from .._runtime.backend import Backend, default_backend_key
+from ._ops import solvers
+from ._problem import Scaling
 from ._result import Status
-from ._solve import _explain_costs, solve
+from ._solve import solve
+
+_FLOATS = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
+_INFEASIBLE = int(Status.INFEASIBLE)
 
 
 @overload
@@ -33,35 +38,57 @@ def linear_sum_assignment(
         >>> linear_sum_assignment([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
         (array([0, 1, 2]), array([1, 0, 2]))
     """
-    cost = cost_matrix.detach() if isinstance(cost_matrix, Tensor) else _as_tensor(cost_matrix)
-    if cost.dim() != 2:
-        raise ValueError(f"expected a matrix (2-D array), got a {cost.dim()} array")
-    result = solve(cost, maximize=maximize, check=False, backend=backend)
-    status = int(result.status)
-    if status == Status.INFEASIBLE:
-        raise ValueError("cost matrix is infeasible")
-    if status == Status.INVALID:
-        if cost.is_floating_point():
-            raise ValueError("matrix contains invalid numeric entries")
-        raise ValueError(_explain_costs(cost, maximize, Status.INVALID, ()))
-    columns = result.columns
-    if isinstance(cost_matrix, Tensor):
-        n, m = cost.shape
-        return (torch.arange(n, device=cost.device), columns) if n <= m else tuple(result.pairs())
-    indices = columns.numpy()
-    (rows,) = (indices >= 0).nonzero()
-    return rows, indices[rows]
+    cost = cost_matrix.detach() if isinstance(cost_matrix, Tensor) else _as_array(cost_matrix)
+    if cost.ndim != 2:
+        raise ValueError(f"expected a matrix (2-D array), got a {cost.ndim} array")
+    n, m = cost.shape
+    if isinstance(cost, Tensor):
+        columns = _columns(cost, maximize, backend)
+        rows = torch.arange(n, device=cost.device) if n <= m else (columns >= 0).nonzero()[:, 0]
+        return rows, columns if n <= m else columns[rows]
+    indices = _columns_of_array(cost, maximize, backend)
+    if n <= m:
+        return np.arange(n), indices
+    (matched,) = (indices >= 0).nonzero()
+    return matched, indices[matched]
 
 
-def _as_tensor(cost_matrix: ArrayLike) -> Tensor:
+def _raise_as_scipy(status: int) -> None:
+    if status >= _INFEASIBLE:
+        raise ValueError(
+            "cost matrix is infeasible"
+            if status == _INFEASIBLE
+            else "matrix contains invalid numeric entries"
+        )
+
+
+def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
+    # Integers can fail only by being too large, for which SciPy, which rounds them, has no message.
+    result = solve(cost, maximize=maximize, check=not cost.is_floating_point(), backend=backend)
+    _raise_as_scipy(int(result.status))
+    return result.columns
+
+
+def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | None) -> NDArray[Any]:
+    dtype = _FLOATS.get(cost.dtype)
+    if dtype is not None and backend is None and default_backend_key() is None:
+        # At 64 × 64, the round trip through tensors would take as long as the solver.
+        cpu, (n, m) = solvers("cpu"), cost.shape
+        if 0 < min(n, m) <= cpu.MAX_PATH_ROWS:
+            packed = cpu.solve_by_paths(cost[None], Scaling.of(dtype, n, m, maximize, None, 0.0))
+            _raise_as_scipy(int(packed[-1]))
+            return packed[:n]
+    return _columns(torch.from_numpy(cost), maximize, backend).numpy()
+
+
+def _as_array(cost_matrix: ArrayLike) -> NDArray[Any]:
     array = np.asarray(cost_matrix)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         # Python objects, such as fractions, convert; an array of them, or of complex numbers, does not.
         is_array = isinstance(cost_matrix, np.ndarray)
         array = array.astype(np.float64, casting="safe") if is_array else np.array(cost_matrix, np.float64)
-    if (
-        not (array.dtype.isnative and array.flags.behaved and array.flags.forc)
-        or min(array.strides, default=0) < 0
-    ):
-        array = np.array(array, array.dtype.newbyteorder("="))  # PyTorch cannot view such memory.
-    return torch.from_numpy(array)
+    if not (array.dtype.isnative and array.flags.carray):
+        array = np.array(
+            array, array.dtype.newbyteorder("="), order="C"
+        )  # The solvers need plain, writable memory.
+    return array

@@ -120,9 +120,8 @@ def solve_implicit(
 def _flat_batch(matrices: Tensor) -> Tensor:
     if matrices.requires_grad:
         matrices = matrices.detach()
-    return (
-        matrices.flatten(0, -3) if matrices.dim() > 3 else matrices[None] if matrices.dim() == 2 else matrices
-    )
+    dim = matrices.dim()
+    return matrices if dim == 3 else matrices.unsqueeze(0) if dim == 2 else matrices.flatten(0, -3)
 
 
 def _checked_options(

@@ -10,7 +10,9 @@ __all__ = ["main"]
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="unmat", description="GPU operators that never build the big matrix.")
+    parser = argparse.ArgumentParser(
+        prog="unmat", description="GPU operators that never build the big matrix."
+    )
     parser.add_argument("--version", action="version", version=f"unmat {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     match = commands.add_parser(

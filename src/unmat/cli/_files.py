@@ -27,7 +27,9 @@ def read_matrix(argument: str, shape: str) -> Tensor:
         elif start[8:] == b"{":
             matrix = _read_safetensors(path, name)
         elif start.startswith((b"\x80", b"PK")):
-            raise ValueError("pickles and zip archives (.pt, .pkl, .npz) are not read; save it with numpy.save")
+            raise ValueError(
+                "pickles and zip archives (.pt, .pkl, .npz) are not read; save it with numpy.save"
+            )
         else:
             raise ValueError("not a .npy or .safetensors file" if start else "the file is empty")
         if matrix.dim() != 2:
@@ -47,7 +49,9 @@ def _read_npy(path: Path, name: str | None) -> Tensor:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except Exception as error:  # NumPy's header parser raises many kinds.
         if "Python objects" in str(error):
-            raise ValueError("holds pickled Python objects, which are not read; save an array of numbers") from error
+            raise ValueError(
+                "holds pickled Python objects, which are not read; save an array of numbers"
+            ) from error
         raise ValueError("truncated or damaged .npy file") from error
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         raise ValueError(f"expected booleans, integers or floats; got {array.dtype}")

@@ -27,13 +27,19 @@ def run_match(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         _check_output(Path(arguments.output), [arguments.a, arguments.b, arguments.costs])
     try:
-        rows, columns, costs = (_match_vectors if arguments.costs is None else _match_costs)(arguments, device)
+        rows, columns, costs = (_match_vectors if arguments.costs is None else _match_costs)(
+            arguments, device
+        )
     except torch.OutOfMemoryError as error:
-        raise ValueError(f"{device} has too little free memory for this problem; try --device cpu.") from error
+        raise ValueError(
+            f"{device} has too little free memory for this problem; try --device cpu."
+        ) from error
     if arguments.output is not None:
         pairs = zip(rows.tolist(), columns.tolist(), costs.tolist(), strict=True)
         try:
-            Path(arguments.output).write_text("row,column,cost\n" + "".join(f"{i},{j},{c}\n" for i, j, c in pairs))
+            Path(arguments.output).write_text(
+                "row,column,cost\n" + "".join(f"{i},{j},{c}\n" for i, j, c in pairs)
+            )
         except OSError as error:
             raise ValueError(f"{arguments.output}: {error.strerror}") from error
         print(f"wrote   {arguments.output}")
@@ -59,12 +65,16 @@ def _check_output(output: Path, inputs: list[str | None]) -> None:
 
 def _match_costs(arguments: argparse.Namespace, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     cost = read_matrix(arguments.costs, "a cost matrix [N, M]")
-    result = _solve_and_report(lambda: solve(cost.to(device), maximize=arguments.maximize, check=False), device)
+    result = _solve_and_report(
+        lambda: solve(cost.to(device), maximize=arguments.maximize, check=False), device
+    )
     if result.status == Status.INFEASIBLE:
         raise ValueError(f"{arguments.costs}: infeasible: every full matching uses an infinite cost")
     if result.status == Status.INVALID:
         floats = f"NaN or {'+' if arguments.maximize else '-'}inf"
-        fault = floats if cost.is_floating_point() else "integers too large to solve exactly; save it as float64"
+        fault = (
+            floats if cost.is_floating_point() else "integers too large to solve exactly; save it as float64"
+        )
         raise ValueError(f"{arguments.costs}: holds {fault}")
     rows, columns = _pairs(result)
     return rows, columns, (cost if cost.is_floating_point() else cost.long())[rows, columns]
@@ -120,6 +130,9 @@ def _solve_and_report(run: Callable[[], Assignment], device: torch.device) -> As
         print(f"pairs   {min(n, m):,} of {n:,} x {m:,}")
         print(f"total   {float(result.total):.16g}")
         print(f"gap     {float(result.gap):.3g}")
-        print(f"device  {device}" + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""))
+        print(
+            f"device  {device}"
+            + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "")
+        )
         print(f"time    {seconds:.3f} s, with loading or compiling the solver")
     return result

@@ -54,12 +54,15 @@ class _SoftmaxMatcher(nn.Module):
         queries, device = logits.shape[1], logits.device
         # An image without targets may give them any shape and dtype.
         labels = pad_sequence([t["class_labels"].long() for t in targets], True, -1).to(device)
-        boxes = pad_sequence([t["boxes"].reshape(-1, 4).to(dtype) for t in targets], True).to(device)[:, :, None]
+        boxes = pad_sequence([t["boxes"].reshape(-1, 4).to(dtype) for t in targets], True).to(device)[
+            :, :, None
+        ]
 
         # [images, targets, queries]: the solver reads fastest along the long side.
         cost = (
             self.bbox_cost * (predicted - boxes).abs().sum(-1)
-            + self.class_cost * self.class_costs(logits.mT, labels.clamp(min=0)[..., None].expand(-1, -1, queries))
+            + self.class_cost
+            * self.class_costs(logits.mT, labels.clamp(min=0)[..., None].expand(-1, -1, queries))
             - self.giou_cost * _generalized_iou(predicted, boxes)
         )
         if cost.numel():

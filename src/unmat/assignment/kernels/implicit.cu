@@ -3,10 +3,10 @@
 // more rows than columns, and `task.cost` is a tile of the queued rows.
 #include "assignment/kernels/stages.cuh"
 
+static_assert(DONE == 7 && sizeof(Progress) <= 256, "_cuda_implicit.py relies on both");
+
 struct ImplicitTask {
-  Task task;
-  i64 team_blocks;
-  u64* mailboxes;
+  ListTask list;
   Progress* progress;
   double* quote;
   int* queue;
@@ -30,16 +30,16 @@ struct ScreenTask {
 };
 
 DEVICE Arrays arrays_of(const ImplicitTask& launch) {
-  Arena arena{nullptr, 0, launch.task.workspace};
-  Arrays arrays(arena, launch.task.rows, launch.task.cols);
+  Arena arena{nullptr, 0, launch.list.workspace};
+  Arrays arrays(arena, launch.list.task.rows, launch.list.task.cols);
   arrays.quote = launch.quote;
   arrays.queue = launch.queue;
   return arrays;
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) advance_lists(const __grid_constant__ ImplicitTask launch) {
-  Team team(launch.team_blocks, launch.mailboxes);
-  const Problem problem(team, launch.task, 0, nullptr);
+  Team team(launch.list.team_blocks, launch.list.mailboxes);
+  const Problem problem(team, launch.list.task, 0, nullptr);
   share_arrays(arrays_of(launch));
   Market market{team, problem.rows.count, problem.cols.count, *launch.progress};
   advance(market, problem);
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) advance_lists(const __grid_
 // One block per row of the tile.
 extern "C" __global__ void __launch_bounds__(512, 2) relist_from_tile(const __grid_constant__ ImplicitTask launch) {
   Block block;
-  const Problem problem(block, launch.task, 0, nullptr);
+  const Problem problem(block, launch.list.task, 0, nullptr);
   arrays_of(launch).relist<8>(block, problem, problem.row(blockIdx.x), launch.queue[blockIdx.x], launch.progress->width);
 }
 
@@ -61,7 +61,7 @@ DEVICE double exact_cost(const ScreenTask& screen, int i, int j) {
     const double x = screen.x[i * screen.dimensions + d], y = screen.y[j * screen.dimensions + d];
     sum += screen.is_distance ? (x - y) * (x - y) : x * y;
   }
-  return warp.sum(sum) * screen.implicit.task.factor;
+  return warp.sum(sum) * screen.implicit.list.task.factor;
 }
 
 // One warp per row. Screened values only choose the columns and, less their error, give the bound;
@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(128, 4) relist_from_screen(const __
     const double exact = j < 0 ? INF : exact_cost(screen, i, j);
     if (slot == lane()) cost = exact;
   }
-  if (lane() < LIST) arrays.store_entry(screen.implicit.task.rows, i, lane(), own, cost);
+  if (lane() < LIST) arrays.store_entry(screen.implicit.list.task.rows, i, lane(), own, cost);
   const double best_listed = warp.least(own < 0 ? INF : cost + arrays.quote[own]);
   if (lane() != 0) return;
   const double dropped = screen.runner_up[k] * unit, rest = fmin(best.bound, dropped);

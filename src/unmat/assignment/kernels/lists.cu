@@ -2,12 +2,6 @@
 // problem; a team of one keeps as much of its state as fits in shared memory.
 #include "assignment/kernels/stages.cuh"
 
-struct ListTask {
-  Task task;
-  i64 team_blocks;
-  u64* mailboxes;
-};
-
 DEVICE void relist_queue(Market& market, const Problem& problem) {
   Team& team = market.team;
   // A warp reads a long row slowly, so whole blocks take the rows when there are few.
@@ -27,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(512, 1) solve_by_lists(const __grid
   const Task& task = launch.task;
   const i64 index = blockIdx.x / int(launch.team_blocks);
   Team team(launch.team_blocks, launch.mailboxes);
-  char* workspace = task.workspace + index * task.workspace_stride;
+  char* workspace = launch.workspace + index * launch.workspace_stride;
   const Problem problem(team, task, index, reinterpret_cast<int*>(workspace));
   const int n = problem.rows.count, m = problem.cols.count;
   if (n == 0) {

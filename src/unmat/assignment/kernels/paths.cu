@@ -34,12 +34,15 @@ struct PathSolver {
   Row* rows;
   Seat* seats;
   int* taker;  // per column: the first row that took it, or NOBODY
-  Element* costs;
+  Comparable* costs;  // times the sign of task.factor
+
+  DEVICE double scaled(double cost) const { return lesser(problem.task.limit, cost * fabs(problem.task.factor)); }
 
   // Reads along whichever side is contiguous. FLAT is for a matrix with no gaps and no masks.
   template <bool FLAT>
   DEVICE void copy(Block& block, const Side fast, const Side slow, int fast_pitch, int slow_pitch) {
-    constexpr int IN_FLIGHT = FLAT ? 12 : 4;
+    constexpr int IN_FLIGHT = FLAT ? 10 : 4;
+    const Comparable sign = problem.task.factor < 0 ? -1 : 1;
     const u32 length = fast.count, size = n * m, threads = block.size();
     const u32 line_step = threads / length, along_step = threads - line_step * length;
     u32 line = block.rank() / length, along = block.rank() - line * length;
@@ -57,7 +60,7 @@ struct PathSolver {
       }
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k)
-        if (first + k * threads < size) costs[place[k]] = loaded[k];
+        if (first + k * threads < size) costs[place[k]] = sign * widened(loaded[k]);
     }
   }
 
@@ -79,20 +82,19 @@ struct PathSolver {
   // since a limit makes it usable. Ties go to the diagonal, so a constant matrix gives the identity.
   template <bool ALL>
   DEVICE Vacancy cheapest(int i) const {
-    const Comparable sign = problem.task.factor < 0 ? -1 : 1;
     Comparable least = INF;
     u32 choice = NOBODY;
     bool valid = true;
 #pragma unroll 5
     for (int j = lane(); j < m; j += 32) {
-      const Comparable x = sign * widened(costs[i * pitch + j]);
+      const Comparable x = costs[i * pitch + j];
       if (ALL) valid &= IS_INTEGER ? fabs(double(x)) <= problem.task.magnitude : x == x;
       if (ALL ? (x < least) | ((x == least) & (j == i)) : (x <= least) & (taker[j] == NOBODY)) least = x, choice = j;
     }
     const double own = valid ? double(least) + 0.0 : -INF, best = Warp().least(own);
     const u32 first = Warp().least_word(own != best ? ~0u : choice == i ? 0 : choice + 1);
     const int column = first == 0 || first > m ? i : first - 1;
-    return {lesser(problem.task.limit, best * fabs(problem.task.factor)), column};
+    return {scaled(best), column};
   }
 
   // Gives each column to the first row that likes it best, and finds every row's cheapest vacancy.
@@ -121,65 +123,74 @@ struct PathSolver {
 
   // Dijkstra's search from an unmatched row to the nearest vacant column, then the dual update and
   // the swap along the path. Returns false if there is no such column.
+  //
+  // A step is one chain of dependent instructions, so distances are compared as integers, which
+  // order as non-negative doubles do and take fewer cycles.
   template <int SEATS>
   DEVICE bool augment(int start) {
-    double distance[SEATS], open_price[SEATS], scanned_at[SEATS];  // the first two are +inf once scanned
+    const i64 UNREACHED = __double_as_longlong(INF);
+    i64 distance[SEATS], scanned_at[SEATS];
+    double open_price[SEATS];  // +inf once scanned
     int column[SEATS], row[SEATS], via[SEATS] = {};
 #pragma unroll
     for (int k = 0; k < SEATS; ++k) {
       const Seat seat = seats[min(32 * k + lane(), n - 1)];
       const bool open = 32 * k + lane() < n && seat.column >= 0;
-      distance[k] = scanned_at[k] = INF;
+      distance[k] = scanned_at[k] = UNREACHED;
       open_price[k] = open ? seat.price : INF;
       column[k] = open ? seat.column : 0;
       row[k] = open ? seat.row : NOBODY;
     }
-    double reached = 0, exit = INF;
+    i64 reached = 0, exit = UNREACHED;
     int exit_row = start;
     for (int i = start;;) {
-      Row here = rows[i];
-      double nearest = INF;
+      const Row here = rows[i];
+      const bool stale = taker[here.vacant] != NOBODY;
+      const double offset = __longlong_as_double(reached) - here.level;
+      const auto no_nearer = [&](double x) { return max(reached, __double_as_longlong(x)); };
+      i64 leaving = no_nearer(here.vacant_cost + offset), nearest = UNREACHED;
       int nearest_row = NOBODY;
 #pragma unroll
       for (int k = 0; k < SEATS; ++k) {
-        const double slack = problem.cost(costs[i * pitch + column[k]]) + open_price[k] - here.level;
-        const double through = slack > 0 ? reached + slack : reached;
-        if (through < distance[k]) distance[k] = through, via[k] = i;
-        if (k == 0 || distance[k] < nearest) nearest = distance[k], nearest_row = row[k];
+        const double base = open_price[k] + offset;
+        const i64 at_limit = min(distance[k], no_nearer(problem.task.limit + base));
+        const i64 through = min(at_limit, no_nearer(costs[i * pitch + column[k]] * fabs(problem.task.factor) + base));
+        via[k] = through != distance[k] ? i : via[k];
+        distance[k] = through;
+        if (k == 0 || through < nearest) nearest = through, nearest_row = row[k];
       }
-      // Distances are never negative, so their bits order as they do.
-      const u64 own_key = __double_as_longlong(nearest), key = Least::warp(own_key);
-      const int next = Warp().least_word(own_key == key ? nearest_row : NOBODY);
-      nearest = __longlong_as_double(key);
+      const i64 least = Least::warp(nearest);
+      const int next = Warp().least_word(nearest == least ? nearest_row : NOBODY);
 
       // A stale vacancy is still a lower bound, so it is looked at again only if it could matter.
-      double leaving = reached + greater(0, here.vacant_cost - here.level);
-      if (leaving < exit && taker[here.vacant] != NOBODY) {
+      if (stale & (leaving < exit)) {
         const Vacancy best = cheapest<false>(i);
         __syncwarp();
         if (lane() == 0) rows[i].vacant_cost = best.cost, rows[i].vacant = best.column;
-        leaving = reached + greater(0, best.cost - here.level);
+        leaving = no_nearer(best.cost + offset);
       }
-      if (leaving < exit) exit = leaving, exit_row = i;
-      if (exit <= nearest) break;
-      reached = nearest;
+      exit_row = leaving < exit ? i : exit_row;
+      exit = min(exit, leaving);
+      if (exit <= least) break;
+      reached = least;
       i = next;
 #pragma unroll
       for (int k = 0; k < SEATS; ++k)
-        if (row[k] == next) scanned_at[k] = reached, distance[k] = open_price[k] = INF;
+        if (row[k] == next) scanned_at[k] = reached, distance[k] = UNREACHED, open_price[k] = INF;
     }
-    if (exit == INF) return false;
+    if (exit == UNREACHED) return false;
     __syncwarp();
 #pragma unroll
     for (int k = 0; k < SEATS; ++k) {
-      if (scanned_at[k] == INF) continue;
-      seats[32 * k + lane()].price += exit - scanned_at[k];
+      if (scanned_at[k] == UNREACHED) continue;
+      const double rise = __longlong_as_double(exit) - __longlong_as_double(scanned_at[k]);
+      seats[32 * k + lane()].price += rise;
       seats[32 * k + lane()].via = via[k];
-      rows[row[k]].level += exit - scanned_at[k];
+      rows[row[k]].level += rise;
     }
     __syncwarp();
     if (lane() == 0) {
-      rows[start].level += exit;
+      rows[start].level += __longlong_as_double(exit);
       seats[start].column = rows[exit_row].vacant;
       taker[rows[exit_row].vacant] = start;
       for (int i = exit_row, seat = start; seat >= 0;) {
@@ -210,7 +221,7 @@ struct PathSolver {
     double total = 0, gap = 0;
     for (int s : warp.share(n)) {
       const Seat seat = seats[s];
-      const double cost = problem.cost(costs[seat.row * pitch + seat.column]), level = rows[seat.row].level;
+      const double cost = scaled(costs[seat.row * pitch + seat.column]), level = rows[seat.row].level;
       total += problem.report_row(seat.row, seat.column, cost, level);
       gap += fabs(cost + seat.price - level);
       problem.report_price(seat.column, seat.price);
@@ -227,7 +238,7 @@ extern "C" __global__ void __launch_bounds__(640, 1) solve_by_paths(const __grid
   Seat* seats = reinterpret_cast<Seat*>(rows + short_side);
   int* taker = reinterpret_cast<int*>(seats + short_side);
   int* ids = taker + long_side;
-  Element* costs = reinterpret_cast<Element*>(ids + long_side + (short_side + 1) / 2 * 2);
+  Comparable* costs = reinterpret_cast<Comparable*>(ids + long_side + (short_side + 1) / 2 * 2);
 
   Block block;
   const Problem problem(block, task, blockIdx.x, ids);

@@ -14,18 +14,16 @@ struct Task {
   i64 batch_stride;
   i64 row_stride;
   i64 col_stride;
+  const u8* row_mask;  // contiguous, or null
+  const u8* col_mask;
+  i64* result;
   i64 batch;
   i64 rows;
   i64 cols;
-  const u8* row_mask;  // contiguous, or null
-  const u8* col_mask;
   double factor;     // turns a stored cost into a cost to minimise
   double limit;      // this and the next two are in those units
   double tolerance;
   double magnitude;  // the largest integer cost that can be solved exactly; inf for floats
-  i64* result;
-  char* workspace;
-  i64 workspace_stride;
   i64 shared_bytes;
 };
 

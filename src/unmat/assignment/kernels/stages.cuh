@@ -2,6 +2,14 @@
 #include "assignment/kernels/auction.cuh"
 #include "assignment/kernels/forest.cuh"
 
+struct ListTask {
+  Task task;
+  char* workspace;
+  i64 workspace_stride;
+  i64 team_blocks;
+  u64* mailboxes;
+};
+
 DEVICE void reset(Market& market, double tolerance) {
   const bool auctioned = market.now.auctioned;
   market.now = Progress{};

@@ -1,0 +1,98 @@
+"""Turns stored results into the tables and plots of docs/performance.md."""
+
+import json
+import re
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).with_name("results")
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+_SECTION = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+Row = dict[str, Any]
+
+
+def duration(seconds: float | str) -> str:
+    if isinstance(seconds, str):
+        return seconds
+    scale, unit = (1e6, "µs") if seconds < 0.9995e-3 else (1e3, "ms") if seconds < 0.9995 else (1, "s")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def speedup(row: Row) -> float | None:
+    """Return how many times faster than the fastest peer, if any ran."""
+    times = [time for time in row["peers"].values() if not isinstance(time, str)]
+    return min(times) / row["ours"] if times else None
+
+
+def _cells(row: Row) -> dict[str, str]:
+    ratio, target = speedup(row), row["target"]
+    return {
+        "Workload": row["name"],
+        "unmat": duration(row["ours"]),
+        **{name: duration(time) for name, time in row["peers"].items()},
+        "Speed-up": f"{ratio:,.{0 if ratio >= 100 else 1}f}×" if ratio else "",
+        "Target": f"{target:g}×" + (", missed" if ratio and ratio < target else "") if target else "",
+        "Share of ceiling": f"{100 * row['floor'] / row['ours']:.2f}%" if row["floor"] else "",
+        "Note": row["note"],
+    }
+
+
+def summary(row: Row) -> str:
+    return "; ".join(f"{name}: {cell}" for name, cell in _cells(row).items() if cell).removeprefix(
+        "Workload: "
+    )
+
+
+def _table(rows: list[Row]) -> str:
+    cells = [_cells(row) for row in rows]
+    names = [name for name in max(cells, key=len) if any(row.get(name) for row in cells)]
+    lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text("utf-8"))
+
+
+def _section(name: str) -> str:
+    run = _load(name)
+    parts = ["; ".join(f"{part}: {value}" for part, value in run["machine"].items()) + "."]
+    parts.append(f"![Speed-up over the fastest peer](plots/{name}.svg)")
+    for group, rows in groupby(run["rows"], lambda row: row["group"]):
+        parts += [f"### {group}", _table(list(rows))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _plot(name: str) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = [row for row in reversed(_load(name)["rows"]) if speedup(row)]
+    figure = Figure(figsize=(8, 0.8 + 0.26 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    ratios = [speedup(row) for row in rows]
+    colours = ["#3b7dd8" if ratio >= 1 else "#d8643b" for ratio in ratios]
+    bars = axes.barh([row["name"] for row in rows], [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [_cells(row)["Speed-up"] for row in rows], padding=3)
+    axes.set(
+        xscale="log", xlim=(min(1, *ratios) / 2, max(ratios) * 2), xlabel="Speed-up over the fastest peer"
+    )
+    axes.margins(y=0.01)
+    axes.axvline(1, color="black", linewidth=0.8)
+    with matplotlib.rc_context(
+        {"svg.fonttype": "none", "svg.hashsalt": name}
+    ):  # The same data gives the same file.
+        figure.savefig(PAGE.parent / "plots" / f"{name}.svg", metadata={"Date": None})
+
+
+def filled_page() -> str:
+    """Return the page with each generated section made anew."""
+    return _SECTION.sub(lambda found: found[1] + _section(found[2]) + found[3], PAGE.read_text("utf-8"))
+
+
+def write_docs() -> None:
+    PAGE.write_text(filled_page(), "utf-8")
+    for _, name, _ in _SECTION.findall(PAGE.read_text("utf-8")):
+        _plot(name)
