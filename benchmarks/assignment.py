@@ -139,7 +139,9 @@ def _torch_linear_assignment(cost: Tensor) -> Call | str:
     # Its public function always checks the costs, which would add a wait that ours is spared.
     if (peer := optional("torch_linear_assignment._triton")) is None:
         return "missing"
-    return partial(peer.batch_linear_assignment, cost, validation="off") if cost.shape[1] <= 1024 else "not run"
+    return (
+        partial(peer.batch_linear_assignment, cost, validation="off") if cost.shape[1] <= 1024 else "not run"
+    )
 
 
 def _stored(workload: Workload, device: torch.device, bandwidth: float | None) -> Iterator[Row]:

@@ -58,7 +58,7 @@ def wall_time(calls: list[Call], device: torch.device, budget: float = 0.5) -> f
     if device.type == "cpu" and first > 4 * budget:
         return first
     times = [once()]
-    while len(times) < 3 or (len(times) < 1000 and sum(times) < budget):
+    while len(times) < 1000 and sum(times) < (4 * budget if len(times) < 3 else budget):
         times.append(once())
     return statistics.median(times)
 

@@ -48,6 +48,6 @@ nearest = (q @ k.T).argmax(1).cpu()
 for sentence, column in zip(left, matched, strict=True):
     print(f"{sentence:28}{right[column]}")
 truth = order.argsort()
-print(
-    f"\nRight, of {len(left)}: matching {(matched == truth).sum()}, nearest neighbour {(nearest == truth).sum()}"
-)
+print(f"\nRight, of {len(left)}:")
+print(f"  optimal matching   {(matched == truth).sum()}")
+print(f"  nearest neighbour  {(nearest == truth).sum()}")

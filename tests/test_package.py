@@ -48,7 +48,8 @@ def test_imports_and_includes_run_one_way():
 def test_importing_loads_no_compiler():
     program = (
         "import sys, torch; before = set(sys.modules); import unmat; "
-        "unmat.assignment.solve; unmat.integrations.transformers.use_matcher; print(*set(sys.modules) - before)"
+        "unmat.assignment.solve; unmat.integrations.transformers.use_matcher; "
+        "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, cwd=ROOT, check=True

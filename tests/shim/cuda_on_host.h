@@ -198,7 +198,9 @@ static unsigned __reduce_add_sync(unsigned, unsigned x) {
   return sum;
 }
 
-static unsigned __ballot_sync(unsigned mask, bool vote) { return __reduce_add_sync(mask, unsigned(vote) << threadIdx.x % 32); }
+static unsigned __ballot_sync(unsigned mask, bool vote) {
+  return __reduce_add_sync(mask, unsigned(vote) << threadIdx.x % 32);
+}
 
 template <class T> T atomicAdd(T* at, T x) { const T old = *at; *at = old + x; return old; }
 template <class T> T atomicMin(T* at, T x) { const T old = *at; *at = std::min(old, x); return old; }
@@ -213,4 +215,6 @@ static float __uint_as_float(unsigned x) { return host::bit_cast<float>(x); }
 static double __longlong_as_double(long long x) { return host::bit_cast<double>(x); }
 static long long __double_as_longlong(double x) { return host::bit_cast<long long>(x); }
 static int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
-static double __hiloint2double(unsigned high, unsigned low) { return host::bit_cast<double>(uint64_t(high) << 32 | low); }
+static double __hiloint2double(unsigned high, unsigned low) {
+  return host::bit_cast<double>(uint64_t(high) << 32 | low);
+}

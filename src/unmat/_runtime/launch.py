@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 @functools.cache
 def device_limits(device: torch.device) -> Limits:
     """Describe a GPU, or refuse one that the kernels do not run on."""
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or card.major < 8:
         raise ValueError(
             f"unmat's kernels need an NVIDIA GPU of compute capability 8.0 or later; {device} is "
@@ -114,7 +114,7 @@ class Kernel:
         fields: tuple[int | float, ...],
         cooperative: bool = False,
     ) -> None:
-        """Queue the kernel. ``cooperative`` makes all blocks resident at once, so they can wait for each other."""
+        """Queue the kernel. ``cooperative`` blocks all run at once, so they can wait for each other."""
         function, context = self._loaded.get(device) or self._load(device)
         buffers = _launch_buffers()
         driver, config = buffers.driver, buffers.config

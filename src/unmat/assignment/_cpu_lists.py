@@ -227,7 +227,7 @@ class ListSolver:
         status = (
             Status.OPTIMAL if self.scaling.tolerance == 0 or gap <= negligible else Status.WITHIN_TOLERANCE
         )
-        columns, paid, levels, prices = map(
+        columns, paid, least, prices = map(
             torch.from_numpy, (self.columns, self.paid, levels - floor, self.prices - floor)
         )
-        return success(columns, paid, levels, prices, self.scaling, status)
+        return success(columns, paid, least, prices, self.scaling, status)

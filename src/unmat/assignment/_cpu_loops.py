@@ -31,7 +31,7 @@ def _fill_offers(
 def _fill_keys(offers: Array, least: float, width: float, i: int, position_bits: int, keys: Array) -> None:
     scramble = ((i + 1) * 0x9E3779B1 & 0xFFFFFFFF) * 0x2C1B3C6D >> 29 & position_bits | 1
     for j in range(len(offers)):
-        excess = max(np.float64(offers[j] - least - width).view(np.int64) >> 32, 0)
+        excess = max(int(np.float64(offers[j] - least - width).view(np.int64)) >> 32, 0)
         keys[j] = excess & ~position_bits | (j - i) * scramble & position_bits
 
 

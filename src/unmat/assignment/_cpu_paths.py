@@ -16,7 +16,7 @@ _ONE = np.uint64(1)
 
 @jit
 def ordered(x: float) -> int:
-    """Map a float to an integer of the same order. A minimum of integers vectorises; one of floats does not."""
+    """Map a float to an integer of the same order, since only a minimum of integers vectorises."""
     bits = np.float64(x).view(np.int64)
     return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)  # type: ignore[return-value]
 
@@ -61,7 +61,7 @@ def _find(keys: Array, key: np.uint64) -> int:
 def match_rows(
     stored: Array, factor: float, limit: float, columns: Array, levels: Array, prices: Array, max_steps: float
 ) -> int:
-    """Match the unmatched rows in turn, until done or past ``max_steps``. Counts the steps; -1 if infeasible."""
+    """Match rows in turn, until done or past ``max_steps``. Returns the steps taken; -1 if infeasible."""
     n, m = stored.shape
     owners, via, scanned = np.full(m, -1), np.empty(m, np.int64), np.empty(n, np.int64)
     owned, keys = np.zeros(m, np.uint64), np.empty(m, np.uint64)
@@ -77,9 +77,10 @@ def match_rows(
             keys[j] = _UNREACHED
         row, reached, count = start, 0.0, 0
         while row >= 0:
-            i, least, level = np.uint64(row), _UNREACHED, levels[row]
+            least, level = _UNREACHED, levels[row]
+            unsigned_row = np.uint64(row)  # spares the loop Numba's test for a negative index
             for j in range(m):
-                slack = min(stored[i, j] * factor, limit) + open_prices[j] - level
+                slack = min(stored[unsigned_row, j] * factor, limit) + open_prices[j] - level
                 through = reached + slack if slack > 0 else reached
                 key, known = np.float64(through).view(np.uint64) << _ONE | owned[j], keys[j]
                 via[j] ^= (via[j] ^ row) & -np.int64(key < known)  # A conditional store would be slower.

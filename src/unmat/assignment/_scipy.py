@@ -18,7 +18,7 @@ _INFEASIBLE = int(Status.INFEASIBLE)
 
 
 @overload
-def linear_sum_assignment(  # type: ignore[overload-overlap]
+def linear_sum_assignment(
     cost_matrix: Tensor, maximize: bool = False, *, backend: Backend | None = None
 ) -> tuple[Tensor, Tensor]: ...
 @overload

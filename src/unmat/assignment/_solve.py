@@ -189,7 +189,8 @@ def _explain_costs(cost: Tensor, maximize: bool, status: Status, index: Sequence
             f"cost is invalid{_where(index)}: it holds NaN or {invalid}. Forbid a pair with {forbidden}, "
             "and leave padding out with row_mask or col_mask."
         )
+    largest = integer_magnitude(*cost.shape[-2:])
     return (
-        f"cost is invalid{_where(index)}: at this size, integers beyond ±{integer_magnitude(*cost.shape[-2:]):,} "
+        f"cost is invalid{_where(index)}: at this size, integers beyond ±{largest:,} "
         "cannot be solved exactly. Convert it to float64 to accept rounding."
     )

@@ -42,7 +42,7 @@ def solve_implicit(
             return failure(Status.INVALID, len(x), len(y), q.device)
         return _match(lambda i: paired_costs(x[i], y, metric), len(x), len(y), scaling, q.device)
 
-    shape = (*q.shape[:2], k.shape[1])
+    shape = (len(q), q.shape[1], k.shape[1])
     return solve_parts(
         shape, row_mask, col_mask, q.device, lambda parts: (solve_one(*p.points(q, k)) for p in parts)
     )

@@ -130,7 +130,8 @@ def use_matcher(model: Model) -> Model:
         ValueError: If the model has another loss, which the message names.
 
     Example:
-        >>> model = use_matcher(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50"))  # doctest: +SKIP
+        >>> from transformers import DetrForObjectDetection
+        >>> model = use_matcher(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50"))
     """
     from transformers import PreTrainedModel
 

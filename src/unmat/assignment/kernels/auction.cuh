@@ -39,7 +39,8 @@ DEVICE double typical_gap(Market& market) {
 DEVICE bool try_auction(Market& market, bool integer_costs) {
   Progress& now = market.now;
   const bool square = market.m - market.n < market.n / 64 + 1, stalled = now.gain < now.unmatched / 16;
-  if (now.auctioned || now.gain == 0 || now.unmatched <= 2 * leftover_rows(market) || !(square || stalled)) return false;
+  const bool few_left = now.unmatched <= 2 * leftover_rows(market);
+  if (now.auctioned || now.gain == 0 || few_left || !(square || stalled)) return false;
   double epsilon = 4 * typical_gap(market);
   if (epsilon == INF && stalled) epsilon = __hiloint2double(exponent_of(now.last_rise) << 20, 0);
   if (!(epsilon > 0x1p-900 && epsilon < 0x1p900)) return false;
@@ -52,7 +53,8 @@ DEVICE bool try_auction(Market& market, bool integer_costs) {
 
 DEVICE void open_level(Market& market) {
   Progress& now = market.now;
-  for (int j : market.team.share(market.m)) state().price[j] = ceil(state().price[j] * inverse_of_power(now.epsilon)) * now.epsilon;
+  for (int j : market.team.share(market.m))
+    state().price[j] = ceil(state().price[j] * inverse_of_power(now.epsilon)) * now.epsilon;
   market.team.sync();
   market.release_overpaying(now.epsilon);
   now.rounds = now.refreshes = 0;

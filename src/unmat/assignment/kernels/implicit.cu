@@ -51,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) advance_lists(const __grid_
 extern "C" __global__ void __launch_bounds__(512, 2) relist_from_tile(const __grid_constant__ ImplicitTask launch) {
   Block block;
   const Problem problem(block, launch.list.task, 0, nullptr);
-  arrays_of(launch).relist<8>(block, problem, problem.row(blockIdx.x), launch.queue[blockIdx.x], launch.progress->width);
+  const int i = launch.queue[blockIdx.x];
+  arrays_of(launch).relist<8>(block, problem, problem.row(blockIdx.x), i, launch.progress->width);
 }
 
 DEVICE double exact_cost(const ScreenTask& screen, int i, int j) {
@@ -73,8 +74,8 @@ extern "C" __global__ void __launch_bounds__(128, 4) relist_from_screen(const __
   const int i = arrays.queue[k];
   const double unit = *screen.unit, width = screen.implicit.progress->width;
   Warp warp;
-  const Shortlist best =
-      shortlist<16>(warp, i, screen.slots, width, [&](int slot) { return screen.values[k * screen.slots + slot] * unit; });
+  const auto screened = [&](int slot) { return screen.values[k * screen.slots + slot] * unit; };
+  const Shortlist best = shortlist<16>(warp, i, screen.slots, width, screened);
   const i64 picked = k * screen.slots + best.position;
   const int own = best.position >= 0 && screen.values[picked] < INF ? screen.columns[picked] : -1;
   double cost = INF;

@@ -57,13 +57,13 @@ struct Arrays {
   double* reach;     // its label
   int* next;         // the column that gave the label
   double* next_cost;
-  int* target;       // what it claims in this round
+  int* target;       // scratch for one step, such as the column that it claims
   int* queued_in;    // the last epoch in which it was queued
   int* queue;
   u32* queue_end;
   Quarter<int>* listed;
   Quarter<double>* listed_cost;  // +inf in an empty slot
-  Quarter<double>* listed_slack;
+  Quarter<double>* listed_slack;  // above the row's level, for rows that registers do not hold
 
   DEVICE Arrays(Arena& arena, i64 n, i64 m) {
     queue_end = arena.take<u32>(1);

@@ -52,7 +52,8 @@ struct PathSolver {
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k) {
         const u32 flat = first + k * threads;
-        if (flat < size) loaded[k] = problem.matrix()[FLAT ? flat : slow.id(line) * slow.stride + fast.id(along) * fast.stride];
+        if (flat < size)
+          loaded[k] = problem.matrix()[FLAT ? flat : slow.id(line) * slow.stride + fast.id(along) * fast.stride];
         place[k] = line * slow_pitch + along * fast_pitch;
         along += along_step;
         line += line_step + (along >= length);
@@ -251,7 +252,9 @@ extern "C" __global__ void __launch_bounds__(640, 1) solve_by_paths(const __grid
   Status status = solver.match_greedily(block);
   if (block.warp() > 0) return;
   if (status == OPTIMAL)
-    status = n <= 32 ? solver.match_the_rest<1>() : n <= 64 ? solver.match_the_rest<2>() : solver.match_the_rest<MAX_SEATS>();
+    status = n <= 32   ? solver.match_the_rest<1>()
+             : n <= 64 ? solver.match_the_rest<2>()
+                       : solver.match_the_rest<MAX_SEATS>();
   if (status == OPTIMAL) solver.report();
   else if (lane() == 0) problem.report_summary(status);
 }

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+CPU_TORCH := torch==2.13.0+cpu
+
+.PHONY: demo test lint format sanitize
+
+demo: .venv/.package
+	$(BIN)/unmat match
+
+test: .venv/.tools
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: .venv/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/.tools
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+sanitize: .venv/.tools
+	PYTHON=$(BIN)/python sh tests/sanitize.sh
+
+# PyPI's PyTorch for Linux brings gigabytes of CUDA libraries. Without a GPU, first look for the CPU
+# build in pip's own sources and then in PyTorch's index; failing both, the package's install takes PyPI's.
+.venv/.package: pyproject.toml
+	$(PYTHON) -m venv .venv
+	@nvidia-smi -L >/dev/null 2>&1 || [ "$$(uname)" != Linux ] \
+		|| $(INSTALL) '$(CPU_TORCH)' 2>/dev/null \
+		|| $(INSTALL) '$(CPU_TORCH)' --retries 1 --index-url https://download.pytorch.org/whl/cpu \
+		|| echo "Found no CPU build of PyTorch; installing the default one."
+	$(INSTALL) -e .
+	touch $@
+
+.venv/.tools: .venv/.package
+	$(INSTALL) -e ".[$$($(BIN)/python -c 'import torch; print("dev" if torch.version.cuda else "dev,compilers")')]"
+	touch $@
