@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from unmat._core.costs import FINISH_DISTANCES
+from unmat._core.transpose import TRANSPOSE
 from unmat._runtime import nvrtc
 from unmat.assignment import _cuda_tasks as tasks
 
@@ -17,6 +18,7 @@ from .shim import KERNEL, require
 
 KERNELS = [
     FINISH_DISTANCES,
+    *TRANSPOSE.values(),
     *tasks.SOLVE_BY_PATHS.values(),
     *tasks.SOLVE_BY_LISTS.values(),
     *(tasks.ADVANCE_LISTS, tasks.RELIST_FROM_TILE, tasks.RELIST_FROM_SCREEN),

@@ -150,6 +150,8 @@ def test_a_bad_problem_leaves_its_neighbours_alone(solver):
 
 VIEWS = {
     "transposed": lambda x: x[:2, :30, :44].mT,
+    "tall-halves": lambda x: x[:2, :59, :34].half(),
+    "transposed-wide": lambda x: x.double()[1:, 3:, :35].mT,
     "transposed-square": lambda x: x[:2, :30, :30].mT,
     "strided": lambda x: x[::2, 1::2, 1::3],
     "misaligned": lambda x: x.flatten()[1 : 1 + 33 * 35].view(33, 35),

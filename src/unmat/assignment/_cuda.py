@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._core.transpose import contiguous_copy
 from . import _cuda_plans
 from ._cuda_implicit import solve_points
 from ._cuda_tasks import MAILBOX_WORDS, SOLVE_BY_LISTS, SOLVE_BY_PATHS
@@ -34,7 +35,7 @@ def prepare(
     def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None) -> Tensor:
         if team and (cost.stride(2) if n < m else cost.stride(1) if m < n else min(cost.stride()[1:])) > 1:
             # The list kernel reads along the long side several times, which repays a copy.
-            cost = cost.contiguous() if n <= m else cost.mT.contiguous().mT
+            cost = contiguous_copy(cost) if n <= m else contiguous_copy(cost.mT).mT
         packed = torch.empty(result_words, dtype=torch.int64, device=device)
         task = (
             cost.data_ptr(),
