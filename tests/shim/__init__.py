@@ -77,12 +77,15 @@ def install(monkeypatch, backwards):
         argument = kernel.layout.pack(*fields)
         run(source_of(kernel), kernel.name, argument, blocks, threads, shared_bytes, cooperative, backwards)
 
-    def junk(*size, **options):
-        tensor = empty(*size, **options)
-        tensor.untyped_storage().fill_(0x7F if backwards else 0xFF)
-        return tensor
+    def with_junk(allocate):
+        def allocate_junk(*size, **options):
+            tensor = allocate(*size, **options)
+            tensor.untyped_storage().fill_(0x7F if backwards else 0xFF)
+            return tensor
 
-    empty = torch.empty
-    monkeypatch.setattr(torch, "empty", junk)
+        return allocate_junk
+
+    monkeypatch.setattr(torch, "empty", with_junk(torch.empty))
+    monkeypatch.setattr(torch.Tensor, "new_empty", with_junk(torch.Tensor.new_empty), raising=False)
     monkeypatch.setattr(launch.Kernel, "launch", launch_on_host)
     monkeypatch.setattr(launch, "device_limits", lambda device: LIMITS)

@@ -191,6 +191,8 @@ static unsigned __reduce_min_sync(unsigned, unsigned x) {
   return *std::min_element(values, values + 32);
 }
 
+static int __reduce_min_sync(unsigned mask, int x) { return __reduce_min_sync(mask, x ^ 1u << 31) ^ 1u << 31; }
+
 static unsigned __reduce_add_sync(unsigned, unsigned x) {
   const uint64_t* values = host::exchange(x);
   unsigned sum = 0;
@@ -208,9 +210,12 @@ template <class T> T atomicMax(T* at, T x) { const T old = *at; *at = std::max(o
 
 template <class T> T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return a < b ? b : a; }
+static unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
+static int __float_as_int(float x) { return host::bit_cast<int>(x); }
+static float __int_as_float(int x) { return host::bit_cast<float>(x); }
 static float __uint_as_float(unsigned x) { return host::bit_cast<float>(x); }
 static double __longlong_as_double(long long x) { return host::bit_cast<double>(x); }
 static long long __double_as_longlong(double x) { return host::bit_cast<long long>(x); }

@@ -30,13 +30,14 @@ def prepare(
     batch, n, m = shape
     team, threads, shared_bytes, workspace_stride = _cuda_plans.plan_for(batch, n, m, dtype, device)
     kernel, result_words = (SOLVE_BY_LISTS if team else SOLVE_BY_PATHS)[dtype], packed_size(batch, n, m)
+    new_words = torch.empty(0, dtype=torch.int64, device=device).new_empty  # quicker than torch.empty
     constants = (batch, n, m, *scaling, shared_bytes)
 
     def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None) -> Tensor:
         if team and (cost.stride(2) if n < m else cost.stride(1) if m < n else min(cost.stride()[1:])) > 1:
             # The list kernel reads along the long side several times, which repays a copy.
             cost = contiguous_copy(cost) if n <= m else contiguous_copy(cost.mT).mT
-        packed = torch.empty(result_words, dtype=torch.int64, device=device)
+        packed = new_words(result_words)
         task = (
             cost.data_ptr(),
             *cost.stride(),

@@ -96,7 +96,9 @@ struct Block : Group<Block> {
   static DEVICE Scratch& scratch() { return *reinterpret_cast<Scratch*>(shared_memory()); }
   DEVICE int rank() const { return threadIdx.x; }
   DEVICE int size() const { return blockDim.x; }
-  DEVICE int warp() const { return threadIdx.x / 32; }
+  // Through a shuffle, the compiler knows that branching on it does not split the warp.
+  const int warp_number = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  DEVICE int warp() const { return warp_number; }
   DEVICE int warps() const { return blockDim.x / 32; }
   DEVICE void sync() { __syncthreads(); }
 

@@ -12,6 +12,13 @@ constexpr int NOBODY = 0x7fffffff;  // larger than any row, so that atomicMin ca
 // The narrowest type that orders the stored costs exactly.
 using Comparable = decltype(widened(Element()));
 
+DEVICE double warp_least(double x) { return Warp().least(x); }
+
+DEVICE float warp_least(float x) {
+  const auto reorder = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
+  return __int_as_float(reorder(__reduce_min_sync(ALL_LANES, reorder(__float_as_int(x)))));
+}
+
 struct Row {
   double level;        // its dual
   double vacant_cost;  // of its cheapest vacant column; stale once that is taken
@@ -44,24 +51,22 @@ struct PathSolver {
     constexpr int IN_FLIGHT = FLAT ? 10 : 4;
     const Comparable sign = problem.task.factor < 0 ? -1 : 1;
     const u32 length = fast.count, size = n * m, threads = block.size();
-    const u32 line_step = threads / length, along_step = threads - line_step * length;
-    u32 line = block.rank() / length, along = block.rank() - line * length;
+    const u32 reciprocal = ~0u / length;  // exact below, since size * length stays under 2^32
+    const auto line_of = [&](u32 flat) { return __umulhi(flat + 1, reciprocal); };
+#pragma unroll 1
     for (u32 first = block.rank(); first < size; first += IN_FLIGHT * threads) {
       Element loaded[IN_FLIGHT];
-      int place[IN_FLIGHT];
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k) {
-        const u32 flat = first + k * threads;
-        if (flat < size)
-          loaded[k] = problem.matrix()[FLAT ? flat : slow.id(line) * slow.stride + fast.id(along) * fast.stride];
-        place[k] = line * slow_pitch + along * fast_pitch;
-        along += along_step;
-        line += line_step + (along >= length);
-        along = min(along, along - length);
+        const u32 flat = min(first + k * threads, size - 1), line = line_of(flat);
+        const i64 strided = FLAT ? flat : slow.id(line) * slow.stride + fast.id(flat - line * length) * fast.stride;
+        loaded[k] = problem.matrix()[strided];
       }
 #pragma unroll
-      for (int k = 0; k < IN_FLIGHT; ++k)
-        if (first + k * threads < size) costs[place[k]] = sign * widened(loaded[k]);
+      for (int k = 0; k < IN_FLIGHT; ++k) {
+        const u32 flat = first + k * threads, line = line_of(flat);
+        if (flat < size) costs[line * slow_pitch + (flat - line * length) * fast_pitch] = sign * widened(loaded[k]);
+      }
     }
   }
 
@@ -90,9 +95,10 @@ struct PathSolver {
     for (int j = lane(); j < m; j += 32) {
       const Comparable x = costs[i * pitch + j];
       if (ALL) valid &= IS_INTEGER ? fabs(double(x)) <= problem.task.magnitude : x == x;
-      if (ALL ? (x < least) | ((x == least) & (j == i)) : (x <= least) & (taker[j] == NOBODY)) least = x, choice = j;
+      if (ALL ? x < least : (x <= least) & (taker[j] == NOBODY)) least = x, choice = j;
     }
-    const double own = valid ? double(least) + 0.0 : -INF, best = Warp().least(own);
+    if (ALL && costs[i * pitch + i] == least) choice = i;
+    const Comparable own = valid ? least + 0 : Comparable(-INF), best = warp_least(own);
     const u32 first = Warp().least_word(own != best ? ~0u : choice == i ? 0 : choice + 1);
     const int column = first == 0 || first > m ? i : first - 1;
     return {scaled(best), column};
@@ -144,6 +150,7 @@ struct PathSolver {
     }
     i64 reached = 0, exit = UNREACHED;
     int exit_row = start;
+    const double scale = fabs(problem.task.factor);
     for (int i = start;;) {
       const Row here = rows[i];
       const bool stale = taker[here.vacant] != NOBODY;
@@ -154,14 +161,16 @@ struct PathSolver {
 #pragma unroll
       for (int k = 0; k < SEATS; ++k) {
         const double base = open_price[k] + offset;
-        const i64 at_limit = min(distance[k], no_nearer(problem.task.limit + base));
-        const i64 through = min(at_limit, no_nearer(costs[i * pitch + column[k]] * fabs(problem.task.factor) + base));
+        const i64 at_limit = min(distance[k], __double_as_longlong(problem.task.limit + base));
+        const i64 through = min(at_limit, __double_as_longlong(costs[i * pitch + column[k]] * scale + base));
         via[k] = through != distance[k] ? i : via[k];
         distance[k] = through;
         if (k == 0 || through < nearest) nearest = through, nearest_row = row[k];
       }
-      const i64 least = Least::warp(nearest);
-      const int next = Warp().least_word(nearest == least ? nearest_row : NOBODY);
+      const int high = __reduce_min_sync(ALL_LANES, int(nearest >> 32));
+      const u32 low = Warp().least_word(int(nearest >> 32) == high ? u32(nearest) : ~0u);
+      const int next = Warp().least_word(int(nearest >> 32) == high && u32(nearest) == low ? nearest_row : NOBODY);
+      const i64 least = max(reached, i64(u64(high) << 32 | low));  // Rounding can leave it just below.
 
       // A stale vacancy is still a lower bound, so it is looked at again only if it could matter.
       if (stale & (leaving < exit)) {
@@ -220,6 +229,7 @@ struct PathSolver {
   DEVICE void report() const {
     Warp warp;
     double total = 0, gap = 0;
+#pragma unroll 1
     for (int s : warp.share(n)) {
       const Seat seat = seats[s];
       const double cost = scaled(costs[seat.row * pitch + seat.column]), level = rows[seat.row].level;
@@ -246,6 +256,7 @@ extern "C" __global__ void __launch_bounds__(640, 1) solve_by_paths(const __grid
   const int n = problem.rows.count, m = problem.cols.count;
   PathSolver solver{problem, n, m, m | 1, rows, seats, taker, costs};
   if (n > 0) solver.load(block);
+#pragma unroll 1
   for (int j : block.share(m)) taker[j] = NOBODY;
   problem.clear_result(block);
   block.sync();

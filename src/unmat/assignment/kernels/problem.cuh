@@ -110,6 +110,7 @@ struct Problem {
   DEVICE void clear_result(Threads& threads) const {
     i64* partners = task.result;
     i64* duals = partners + task.batch * (task.rows + task.cols);
+#pragma unroll 1
     for (int k : threads.share(task.rows + task.cols)) {
       const i64 at = k < task.rows ? index * task.rows + k : (task.batch - 1) * task.rows + index * task.cols + k;
       partners[at] = -1;
