@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unmat.assignment import Assignment, linear_sum_assignment, solve, solve_implicit
 
-from .harness import Call, Row, copy_bandwidth, graph_time, launch_time, matmul_rate, optional, wall_time
+from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, optional, wall_time, wall_times
 
 PACKAGES = ("triton", "numba", "scipy", "lapx", "torch-linear-assignment")
 CPU = torch.device("cpu")
@@ -154,25 +154,31 @@ def _stored(workload: Workload, device: torch.device, bandwidth: float | None) -
         certify(certified, lambda rows, wide=wide: wide[:, rows].double(), 1e-9)
         torch.testing.assert_close(solve(cost).total, certified.total, rtol=1e-9, atol=0)
 
-    def timed(solver: Callable[[Tensor], Call | str], timer: Callable[[list[Call]], float]) -> float | str:
-        calls = [solver(cost) for cost in costs]
-        return calls[0] if isinstance(calls[0], str) else timer(calls)
-
-    on_host, eager = partial(wall_time, device=CPU), partial(wall_time, device=device)
-    floor = bandwidth and costs[0].nbytes / bandwidth
-    row = Row(workload.name, workload.group, timed(_ours, eager), target=workload.target, floor=floor)
+    contenders = {"unmat": (_ours, device)}
     if device != CPU:
-        row.peers["torch-linear-assignment"] = timed(_torch_linear_assignment, eager)
-        row.peers["lapx"] = timed(_lapx, on_host)
-    row.peers["SciPy"] = timed(_scipy, on_host)
-    if device != CPU and row.ours < 100e-6:
-        row.note = f"one in-place PyTorch op and the wait take {launch_time() * 1e6:.0f} µs"
+        contenders |= {"torch-linear-assignment": (_torch_linear_assignment, device), "lapx": (_lapx, CPU)}
+    contenders["SciPy"] = (_scipy, CPU)
+    entries = {
+        name: ([solver(cost) for cost in costs], place) for name, (solver, place) in contenders.items()
+    }
+    reasons = {name: calls[0] for name, (calls, _) in entries.items() if isinstance(calls[0], str)}
+    if device != CPU:
+        entries["one op"] = ([partial(torch.zeros(1, device=device).add_, 1)], device)
+    times = wall_times({name: entry for name, entry in entries.items() if name not in reasons}) | reasons
+
+    peers = {name: times[name] for name in contenders if name != "unmat"}
+    floor = bandwidth and costs[0].nbytes / bandwidth
+    row = Row(workload.name, workload.group, times["unmat"], peers, workload.target, floor)
+    if device != CPU and row.ours < 60e-6:
+        row.note = f"`x.add_(1)` takes {times['one op'] * 1e6:.0f} µs"
     yield row
 
     if device != CPU and workload.kind == "DETR-like":
         costs += [workload.costs(device) for _ in range(2)]  # With these, more than the L2 cache holds.
-        peers = {"torch-linear-assignment": timed(_torch_linear_assignment, graph_time)}
-        yield Row(f"{row.name}, CUDA graph", row.group, timed(_ours, graph_time), peers, row.target, floor)
+        name = "torch-linear-assignment"
+        peers = {name: reasons.get(name) or graph_time([_torch_linear_assignment(cost) for cost in costs])}
+        replayed = graph_time([_ours(cost) for cost in costs])
+        yield Row(f"{row.name}, CUDA graph", row.group, replayed, peers, row.target, floor)
 
 
 def _implicit(device: torch.device, n: int, m: int, d: int, tolerance: float, rate: float | None) -> Row:

@@ -63,6 +63,15 @@ def wall_time(calls: list[Call], device: torch.device, budget: float = 0.5) -> f
     return statistics.median(times)
 
 
+def wall_times(entries: dict[str, tuple[list[Call], torch.device]]) -> dict[str, float]:
+    """Time several contenders. The quick ones take nine turns each, since a host's speed drifts."""
+    times = {name: [wall_time(*entry)] for name, entry in entries.items()}
+    quick = [name for name in entries if times[name][0] < 2e-3]
+    for name in quick * 8:
+        times[name].append(wall_time(*entries[name], budget=0.1))
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
 def graph_time(calls: list[Call], replays: int = 15) -> float:
     """Return the median time per call when the calls are replayed from one CUDA graph."""
     for call in calls:
@@ -96,12 +105,6 @@ def device_time(call: Call, repeats: int = 3) -> float:
         end.synchronize()
         times.append(start.elapsed_time(end) / 1e3)
     return statistics.median(times)
-
-
-def launch_time() -> float:
-    """Measure the least that any eager call on the GPU can take on this host."""
-    x = torch.zeros(1, device="cuda")
-    return wall_time([lambda: x.add_(1)], x.device)
 
 
 def copy_bandwidth() -> float:

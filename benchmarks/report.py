@@ -34,7 +34,7 @@ def _cells(row: Row) -> dict[str, str]:
         **{name: duration(time) for name, time in row["peers"].items()},
         "Speed-up": f"{ratio:,.{0 if ratio >= 100 else 1}f}×" if ratio else "",
         "Target": f"{target:g}×" + (", missed" if ratio and ratio < target else "") if target else "",
-        "Share of ceiling": f"{100 * row['floor'] / row['ours']:.2f}%" if row["floor"] else "",
+        "Share of ceiling": f"{100 * row['floor'] / row['ours']:.2g}%" if row["floor"] else "",
         "Note": row["note"],
     }
 

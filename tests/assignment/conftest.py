@@ -41,7 +41,7 @@ def _select(request, monkeypatch):
     elif place != "cpu" and method in SHAPES:
         _force_shape(monkeypatch, method)
     if method in ("tiles", "screen"):
-        monkeypatch.setattr(_ops, "TILE_ELEMENTS", 0)
+        monkeypatch.setattr(_ops, "MAX_WHOLE_COSTS", 0)
         monkeypatch.setattr(cpu, "TILE_ELEMENTS", 1 << 14)
         monkeypatch.setattr(_cuda_implicit, "TILE_ELEMENTS", 1 << 12)
     if method == "screen":

@@ -108,6 +108,13 @@ def test_empty_sets_and_empty_vectors(implicit_solver, n, m, d):
     result.total.backward()
 
 
+def test_a_large_problem_on_the_cpu_never_holds_its_matrix(monkeypatch):
+    sizes, tile = [], PointCosts.tile
+    monkeypatch.setattr(PointCosts, "tile", lambda *args: sizes.append((t := tile(*args)).numel()) or t)
+    check(torch.randn(2000, 16), torch.randn(2200, 16), "cpu")
+    assert 0 < max(sizes) <= 256 * (2000 + 2200)
+
+
 def test_batches_broadcast_and_span_several_tiles(device, monkeypatch):
     monkeypatch.setattr(_ops, "TILE_ELEMENTS", 4 * 6 * 9)
     q, k = torch.randn(2, 1, 6, 3), torch.randn(5, 9, 3)

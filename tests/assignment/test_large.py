@@ -53,11 +53,11 @@ def _copies(count, kinds):
 
 
 POINTS = {
-    "gaussian": lambda: (torch.randn(4500, 64), torch.randn(4500, 64), "sqeuclidean"),
-    "tall": lambda: (torch.randn(6000, 100), torch.randn(3000, 100) + 0.2, "cosine"),
-    "plane": lambda: (torch.rand(4200, 2) + 1000, torch.rand(4300, 2) + 1000, "sqeuclidean"),
-    "products": lambda: (torch.randn(4200, 20) + 3, torch.randn(4200, 20), "dot"),
-    "duplicates": lambda: (_copies(4200, 300), _copies(4200, 100), "sqeuclidean"),
+    "gaussian": lambda: (torch.randn(6000, 64), torch.randn(6000, 64), "sqeuclidean"),
+    "tall": lambda: (torch.randn(12000, 100), torch.randn(3000, 100) + 0.2, "cosine"),
+    "plane": lambda: (torch.rand(5800, 2) + 1000, torch.rand(6100, 2) + 1000, "sqeuclidean"),
+    "products": lambda: (torch.randn(2100, 20) + 3, torch.randn(2100, 20), "dot"),
+    "duplicates": lambda: (_copies(2400, 300), _copies(2400, 100), "sqeuclidean"),
 }
 
 

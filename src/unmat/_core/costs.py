@@ -106,14 +106,20 @@ class PointCosts(NamedTuple):
         cls, q: Tensor, k: Tensor, metric: str, q_mask: Tensor | None = None, k_mask: Tensor | None = None
     ) -> "PointCosts":
         """Take ``q`` [B, N, D] and ``k`` [B, M, D]. Masked vectors affect only their own costs."""
-        x, y = q.double(), k.double()
+        x, y = (side.to(torch.float64, memory_format=torch.contiguous_format, copy=True) for side in (q, k))
         if metric == "cosine":
-            x, y = _on_sphere(x, 0), _on_sphere(y, 1)
+            x = _on_sphere(x, 0)
+            y = _on_sphere(y, 1)
         if metric != "dot":
             centre = _mean(x, q_mask) if x.shape[1] <= y.shape[1] else _mean(y, k_mask)
-            x, y = x - centre, y - centre
-        x, y = (side.nan_to_num(math.nan, math.nan, math.nan).contiguous() for side in (x, y))
+            x, y = x.sub_(centre), y.sub_(centre)
+        x, y = (side.nan_to_num_(math.nan, math.nan, math.nan) for side in (x, y))
         return cls(x, y, x.square().sum(-1), y.square().sum(-1), metric != "dot")
+
+    def rows_per_tile(self, most_costs: int) -> int:
+        """Return how many rows to take at a time, so that memory grows only with N + M."""
+        n, m = self.x.shape[1], self.y.shape[1]
+        return max(1, min(most_costs, 256 * (n + m)) // m)
 
     def tile(self, implementation: str, rows: Tensor | None = None) -> Tensor:
         """Return the costs [B, R, M] of the given rows, or of all of them."""

@@ -90,7 +90,7 @@ class _ImplicitSolver:
         return rows[unsure]
 
     def _relist_exactly(self, rows: Tensor) -> None:
-        step, threads = max(1, TILE_ELEMENTS // self.m), 512 if self.m > 2048 else 64
+        step, threads = self.points.rows_per_tile(TILE_ELEMENTS), 512 if self.m > 2048 else 64
         for first in range(0, len(rows), step):
             some = rows[first : first + step]
             tile = self.points.tile("cuda", some)

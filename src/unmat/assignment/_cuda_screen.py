@@ -23,15 +23,24 @@ class Screened(NamedTuple):
     runner_up: Tensor
 
 
-def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
-    high = x.half()
-    return high, (x - high).half()
-
-
-def _unit_scale(x: Tensor) -> Tensor:
+def _unit_scale(x: Tensor, centre: Tensor) -> Tensor:
     # Entries of up to 1,024 keep even the low halves of small ones clear of float16's underflow.
-    largest = x.abs().amax()
+    largest = torch.maximum(x.amax(0) - centre, centre - x.amin(0)).amax()
     return torch.where(largest > 0, largest / 1024, 1)
+
+
+def _split(x: Tensor, centre: Tensor, scale: Tensor, low_third: int, step: int) -> tuple[Tensor, Tensor]:
+    """Return ``(x - centre) / scale`` as its high halves twice and its low halves once, and its norms."""
+    n, d = x.shape
+    thirds, norms = x.new_zeros(n, 3 * d + -3 * d % step, dtype=torch.float16), x.new_empty(n)
+    rows = max(1, (1 << 22) // d)  # at a time, to keep the float64 temporaries small
+    for some, halves, some_norms in zip(x.split(rows), thirds.split(rows), norms.split(rows), strict=True):
+        scaled = (some - centre).div_(scale)
+        high = scaled.half()
+        for third in range(3):
+            halves[:, third * d : (third + 1) * d] = scaled - high if third == low_third else high
+        some_norms.copy_(scaled.norm(dim=1))
+    return thirds, norms
 
 
 class Screen:
@@ -42,28 +51,29 @@ class Screen:
     """
 
     def __init__(self, points: PointCosts, factor: float) -> None:
-        x_centre, y_centre = points.x[0].mean(0), points.y[0].mean(0)
-        x, y = points.x[0] - x_centre, points.y[0] - y_centre
+        x, y = points.x[0], points.y[0]
+        x_centre, y_centre = x.mean(0), y.mean(0)
         weight = -2 * factor if points.is_distance else factor
-        self.offset, self.column_offset = weight * (points.x[0] @ y_centre), weight * (y @ x_centre)
+        self.offset, self.column_offset = (
+            weight * (x @ y_centre),
+            weight * (y @ x_centre - y_centre @ x_centre),
+        )
         if points.is_distance:
             self.offset += factor * points.x_norms[0]
             self.column_offset += factor * points.y_norms[0]
-        x_scale, y_scale = _unit_scale(x), _unit_scale(y)
-        x, y = x.div_(math.copysign(1, weight) * x_scale), y.div_(y_scale)
+        x_scale, y_scale = _unit_scale(x, x_centre), _unit_scale(y, y_centre)
         self.unit = abs(weight) * x_scale * y_scale
 
         depth = 3 * x.shape[1]
         self.step = next((step for step in STEPS if depth <= 3 * step), STEPS[-1])
-        (x_high, x_low), (y_high, y_low) = _halves(x), _halves(y)
-        padding = (0, -depth % self.step)
-        self.x = torch.nn.functional.pad(torch.cat([x_low, x_high, x_high], 1), padding)
-        self.y = torch.nn.functional.pad(torch.cat([y_high, y_low, y_high], 1), padding)
+        self.x, x_norms = _split(x, x_centre, math.copysign(1, weight) * x_scale, 0, self.step)
+        self.y, y_norms = _split(y, y_centre, y_scale, 1, self.step)
         # The halves and the float32 bias cost a few units in the last place. Tensor Cores truncate,
-        # which is allowed four more in each 16-deep step. The last terms are for float64 itself.
-        reach = (x.norm(dim=1) + 1) * (y.norm(dim=1).amax() + 1)
-        self.error = self.unit * reach * (16 + depth / 4) * 2.0**-23
-        self.error += (self.offset.abs() + self.column_offset.abs().amax()) * 2.0**-48
+        # which is allowed four more in each 16-deep step. The last term is for float64 itself.
+        self.error = self.unit * (x_norms + 1) * (y_norms.amax() + 1) * (16 + depth / 4) * 2.0**-23
+        x_reach, y_reach = points.x_norms[0].sqrt() + x_centre.norm(), points.y_norms.amax().sqrt()
+        magnitude = (x_reach + y_reach).square() if points.is_distance else x_reach * y_reach
+        self.error += abs(weight) * magnitude * 2.0**-48
 
     def set_prices(self, prices: Tensor) -> tuple[Tensor, Tensor]:
         """Screen at these prices from now on. Returns each row's offset and error."""

@@ -13,6 +13,9 @@ from .._runtime.ops import define_op
 from ._problem import Scaling, Solver, blank_result, join_results, solve_parts
 from ._result import Assignment, packed_size
 
+# An implicit problem up to 2,048 × 2,048 fits in a 32 MiB tile, which needs no loop on the host.
+MAX_WHOLE_COSTS = 1 << 22
+
 _OPTIONS = (
     "Tensor? row_mask, Tensor? col_mask, bool maximize, float? cost_limit, float tolerance, str? backend"
 )
@@ -69,7 +72,7 @@ def _solve_implicit(
     if implementation == "reference":
         return solver.solve_implicit(q, k, metric, row_mask, col_mask, scaling)
 
-    if n * m > TILE_ELEMENTS:
+    if n * m > MAX_WHOLE_COSTS:
 
         def solve_one(x: Tensor, y: Tensor) -> Assignment:
             return solver.solve_points(PointCosts.from_vectors(x[None], y[None], metric), scaling)

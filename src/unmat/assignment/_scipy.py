@@ -87,8 +87,6 @@ def _as_array(cost_matrix: ArrayLike) -> NDArray[Any]:
         # Python objects, such as fractions, convert; an array of them, or of complex numbers, does not.
         is_array = isinstance(cost_matrix, np.ndarray)
         array = array.astype(np.float64, casting="safe") if is_array else np.array(cost_matrix, np.float64)
-    if not (array.dtype.isnative and array.flags.carray):
-        array = np.array(
-            array, array.dtype.newbyteorder("="), order="C"
-        )  # The solvers need plain, writable memory.
+    if not (array.dtype.isnative and array.flags.carray):  # The solvers need plain, writable memory.
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
     return array

@@ -80,9 +80,9 @@ def solve_implicit(
 ) -> Assignment:
     """Match two sets of vectors, in memory that grows with N + M and not with N × M.
 
-    The total is the optimum of the float64 costs to 1e-7 relative. Costs are computed in tiles of
-    at most 2**24. A problem that needs more than one tile loops on the host until it is solved, so
-    it waits for the device and cannot be captured in a CUDA graph.
+    The total is the optimum of the float64 costs to 1e-7 relative. Costs are computed a tile at a
+    time. A problem of more than 2**22 pairs (2,048 × 2,048) loops on the host until it is solved,
+    so it waits for the device and cannot be captured in a CUDA graph.
 
     Args:
         q: [..., N, D], the rows. A NaN or infinite coordinate is invalid.

@@ -114,7 +114,7 @@ class _Race:
 def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
     """Solve one problem that has no more rows than columns, a tile of its costs at a time."""
     n, m = points.x.shape[1], points.y.shape[1]
-    step = max(1, TILE_ELEMENTS // 8 // m)  # Smaller tiles stay in the cache between their passes.
+    step = points.rows_per_tile(TILE_ELEMENTS // 8)  # Smaller tiles stay in the cache between their passes.
 
     def tiles(rows: Array) -> Iterator[tuple[Array, Array, Array]]:
         for first in range(0, len(rows), step):

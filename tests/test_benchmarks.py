@@ -1,0 +1,41 @@
+"""The harness works, and the documented figures are the stored ones. Nothing here asserts a speed."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from benchmarks import assignment, report
+from benchmarks.__main__ import main
+from unmat.assignment import solve
+
+
+def test_a_run_writes_its_rows_as_json(tmp_path, monkeypatch):
+    output = tmp_path / "run.json"
+    arguments = ["assignment", "--device", "cpu", "--only", "all equal 1×64×64", "--output", str(output)]
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *arguments])
+    main()
+    (row,) = json.loads(output.read_text("utf-8"))["rows"]
+    assert row["name"] == "all equal 1×64×64"
+    assert report.speedup(row) == row["peers"]["SciPy"] / row["ours"]
+
+
+def test_a_missing_peer_is_reported_as_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lap", None)
+    row = {"name": "x", "ours": 1.0, "peers": {"lapx": assignment._lapx(torch.rand(1, 2, 2))}}
+    assert (
+        report.summary(row | {"target": 2, "floor": None, "note": ""})
+        == "x; unmat: 1 s; lapx: missing; Target: 2×"
+    )
+
+
+def test_a_wrong_matching_is_not_certified():
+    cost = torch.rand(2, 20, 20, dtype=torch.float64)
+    assignment.certify(solve(cost), lambda rows: cost[:, rows].clone(), 1e-9)
+    with pytest.raises(AssertionError, match="missed the optimum"):
+        assignment.certify(solve(cost.flip(1)), lambda rows: cost[:, rows].clone(), 1e-9)
+
+
+def test_the_performance_page_shows_the_stored_results():
+    assert report.filled_page() == report.PAGE.read_text("utf-8")
