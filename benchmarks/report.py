@@ -77,7 +77,7 @@ def _plot(name: str) -> None:
     bars = axes.barh([row["name"] for row in rows], [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [_cells(row)["Speed-up"] for row in rows], padding=3)
     axes.set(
-        xscale="log", xlim=(min(1, *ratios) / 2, max(ratios) * 2), xlabel="Speed-up over the fastest peer"
+        xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 4), xlabel="Speed-up over the fastest peer"
     )
     axes.margins(y=0.01)
     axes.axvline(1, color="black", linewidth=0.8)

@@ -49,6 +49,34 @@ def test_loss_and_gradients_equal_the_stock_matchers(device, family, counts):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "name", ["YolosForObjectDetection", "TableTransformerForObjectDetection", "DabDetrForObjectDetection"]
+)
+def test_the_other_documented_detectors_get_their_stock_loss(name):
+    model = build("Detr")
+    model.config.focal_alpha = 0.25
+    with torch.device("meta"):
+        kind = getattr(transformers, name)
+        options = {} if "Yolos" in name else {"backbone_config": model.config.backbone_config}
+        model.loss_type = kind(kind.config_class(**options)).loss_type
+    inputs = (torch.randn(2, 12, 5 if "Dab" in name else 6), torch.rand(2, 12, 4), targets((7, 3)))
+    expected = _loss(model, *inputs)
+    torch.testing.assert_close(_loss(use_matcher(model), *inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("loss_type", "classes"), [("ForSegmentation", 6), ("ConditionalDetrForSegmentation", 5)]
+)
+def test_segmentation_losses_equal_the_stock_ones(device, loss_type, classes):
+    model = build("Detr")
+    model.loss_type, model.config.focal_alpha, model.config.auxiliary_loss = loss_type, 0.25, False
+    with device:
+        labels = [t | {"masks": torch.rand(len(t["boxes"]), 8, 8).round()} for t in targets((7, 3), device)]
+        inputs = (torch.randn(2, 12, classes), labels, device, torch.rand(2, 12, 4), torch.randn(2, 12, 4, 4))
+    expected = model.loss_function(*inputs, model.config)[1]
+    torch.testing.assert_close(use_matcher(model).loss_function(*inputs, model.config)[1], expected)
+
+
 def _loss(model, logits, boxes, labels):
     model.config.auxiliary_loss = False
     return model.loss_function(logits, labels, logits.device, boxes, model.config)[1]

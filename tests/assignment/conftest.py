@@ -1,6 +1,5 @@
 """Fixtures that run one test through every solver, whatever size would normally choose it."""
 
-import importlib.util
 import zlib
 
 import pytest
@@ -45,7 +44,8 @@ def _select(request, monkeypatch):
         monkeypatch.setattr(cpu, "TILE_ELEMENTS", 1 << 14)
         monkeypatch.setattr(_cuda_implicit, "TILE_ELEMENTS", 1 << 12)
     if method == "screen":
-        shim.require(importlib.util.find_spec("triton"), "Triton")
+        if place == "shim":
+            shim.require_interpreter()
         monkeypatch.setattr(_cuda_implicit, "MIN_SCREENED_COSTS", 1)
     return "cuda" if place == "cuda" else "cpu"
 

@@ -1,4 +1,3 @@
-import importlib.util
 import math
 
 import pytest
@@ -8,7 +7,7 @@ from unmat._core.costs import PointCosts
 from unmat.assignment import Status, _ops, solve_implicit
 from unmat.assignment._cuda_screen import Screen
 
-from ..shim import require
+from ..shim import require_interpreter
 from .oracle import assert_optimal, point_costs
 
 
@@ -133,7 +132,8 @@ def test_total_has_the_gradient_of_finite_differences(device, metric):
 @pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
 @pytest.mark.parametrize("d", [1, 20, 64, 700])
 def test_screened_values_are_within_their_stated_error(device, metric, d):
-    require(importlib.util.find_spec("triton"), "Triton")
+    if device.type == "cpu":
+        require_interpreter()
     # All-positive products make truncation errors add up instead of cancelling.
     signs = (torch.arange(1500) % 2 * 2 - 1)[:, None]
     q, k = (torch.rand(130, d) + 1) * signs[:130] + 50, (torch.rand(1500, d) + 1) * signs + 50

@@ -94,6 +94,8 @@ ARRAY_LIKES = {
     "broadcast": np.broadcast_to(2, (4, 6)),
     "constant": np.ones((5, 3), bool),
     "lists": VALUES.tolist(),
+    "integers": (VALUES * 1e6).astype(np.uint32),
+    "halves": VALUES.astype(np.float16),
     "fractions": [[fractions.Fraction(1, 3), 1], [0, 2]],
     "no-rows": np.zeros((0, 3)),
     "no-columns": [[], []],
@@ -134,6 +136,11 @@ def test_linear_sum_assignment_raises_scipys_errors(cost):
     with pytest.raises(expected.type) as got:
         linear_sum_assignment(cost)
     assert str(got.value) == str(expected.value)
+
+
+def test_linear_sum_assignment_refuses_integers_that_scipy_would_round():
+    with pytest.raises(ValueError, match="cannot be solved exactly"):
+        linear_sum_assignment([[2**60, 2**60 + 1], [2**60 + 1, 2**60 + 3]])
 
 
 def _scipy_matrix(cost, maximize):

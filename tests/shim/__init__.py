@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
 import platform
 import re
@@ -31,6 +32,13 @@ def require(available, what):
     """Skip for a missing tool, except in CI, which must run everything."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def require_interpreter():
+    """Triton kernels take CPU tensors only in its interpreter, which is off where there is a GPU."""
+    require(importlib.util.find_spec("triton"), "Triton")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton compiles for the GPU in this run")
 
 
 @functools.cache

@@ -123,11 +123,16 @@ def _gathered(stored: Array, row_ids: Array, col_ids: Array, turned: bool) -> Ar
     if len(row_ids) == stored.shape[0] and len(col_ids) == stored.shape[1] and not turned:
         return stored
     matrix = np.empty((len(row_ids), len(col_ids)), stored.dtype)
-    width = 16 if turned else len(col_ids) + 1  # Turning 16 at a time fills a cache line of the copy.
-    for first in range(0, len(col_ids), width):
-        for i in range(len(row_ids)):
-            for j in range(first, min(first + width, len(col_ids))):
-                matrix[i, j] = stored[col_ids[j], row_ids[i]] if turned else stored[row_ids[i], col_ids[j]]
+    n, m = matrix.shape
+    rows, cols = row_ids.astype(np.uint64), col_ids.astype(np.uint64)  # Unsigned indices need no sign test.
+    blocked = m - m % 8 if turned else 0
+    for first in range(0, blocked, 8):  # Turning eight at a time fills a cache line of the copy.
+        for i in range(n):
+            for k in range(8):
+                matrix[i, np.uint64(first + k)] = stored[cols[np.uint64(first + k)], rows[i]]
+    for i in range(n):
+        for j in range(np.uint64(blocked), np.uint64(m)):
+            matrix[i, j] = stored[cols[j], rows[i]] if turned else stored[rows[i], cols[j]]
     return matrix
 
 

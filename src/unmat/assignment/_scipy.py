@@ -13,7 +13,6 @@ from ._problem import Scaling
 from ._result import Status
 from ._solve import solve
 
-_FLOATS = {np.dtype(np.float32): torch.float32, np.dtype(np.float64): torch.float64}
 _INFEASIBLE = int(Status.INFEASIBLE)
 
 
@@ -70,14 +69,18 @@ def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
 
 
 def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | None) -> NDArray[Any]:
-    dtype = _FLOATS.get(cost.dtype)
-    if dtype is not None and backend is None and default_backend_key() is None:
+    if backend is None and default_backend_key() is None:
         # At 64 × 64, the round trip through tensors would take as long as the solver.
         cpu, (n, m) = solvers("cpu"), cost.shape
         if 0 < min(n, m) <= cpu.MAX_PATH_ROWS:
-            packed = cpu.solve_by_paths(cost[None], Scaling.of(dtype, n, m, maximize, None, 0.0))
-            _raise_as_scipy(int(packed[-1]))
-            return packed[:n]
+            is_float = cost.dtype.kind == "f"
+            scaling = Scaling.of(torch.float64 if is_float else torch.int64, n, m, maximize, None, 0.0)
+            values = cost if cost.dtype == np.float32 else cost.astype(np.float64, copy=False)
+            packed = cpu.solve_by_paths(values[None], scaling)
+            status = int(packed[-1])
+            if is_float or status < _INFEASIBLE:  # Integers that are too large get solve's message.
+                _raise_as_scipy(status)
+                return packed[:n]
     return _columns(torch.from_numpy(cost), maximize, backend).numpy()
 
 
