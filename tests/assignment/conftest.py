@@ -6,7 +6,7 @@ import pytest
 
 from tests import shim
 from unmat._runtime import launch
-from unmat.assignment import _cuda_implicit, _cuda_plans, _ops, cpu
+from unmat.assignment import _cpu_race, _cuda_implicit, _cuda_plans, _ops, cpu
 from unmat.assignment._cuda_plans import Shape
 
 SHAPES = {"paths": Shape(0, 64), "lists": Shape(1, 64), "team": Shape(3, 32)}
@@ -36,7 +36,7 @@ def _select(request, monkeypatch):
         monkeypatch.setattr(_ops, "choose_implementation", lambda backend, device: "cuda")
     if place == "cpu" and method in ("lists", "race"):
         monkeypatch.setattr(cpu, "MAX_PATH_ROWS", 0)
-        monkeypatch.setattr(cpu, "PASSES_BEFORE_RACE", 1 if method == "race" else 10**9)
+        monkeypatch.setattr(_cpu_race, "PASSES_BEFORE_RACE", 1 if method == "race" else 10**9)
     elif place != "cpu" and method in SHAPES:
         _force_shape(monkeypatch, method)
     if method in ("tiles", "screen"):

@@ -10,15 +10,13 @@ from .._core.costs import TILE_ELEMENTS, PointCosts
 from .._core.cpu import Array
 from .._runtime.cpu import run_in_threads
 from ._cpu_lists import ListSolver
-from ._cpu_paths import find_levels, match_rows, solve_batch
-from ._problem import Part, Scaling, failure, solve_parts, success
-from ._result import Assignment, Status, packed_size
+from ._cpu_paths import solve_batch
+from ._cpu_race import Race
+from ._problem import Part, Scaling, solve_parts
+from ._result import Assignment, packed_size
 
 # Up to this many rows, plain augmenting paths finish before candidate lists repay their set-up.
 MAX_PATH_ROWS = 1280
-# Ordinary costs need fewer passes than this to make their lists.
-PASSES_BEFORE_RACE = 6
-_STEPS_PER_LISTING = 3  # of a search, in the time that it takes to list one row
 
 _NO_MASK = np.empty((0, 0), np.bool_)
 
@@ -57,58 +55,12 @@ def _solve_large(cost: Tensor, parts: list[Part], scaling: Scaling) -> list[Assi
 
     def solve_some(start: int, stop: int) -> None:
         for index in range(start, stop):
-            results[index] = _Race(_as_array(parts[index].costs(cost)), scaling).solve(
+            results[index] = Race(_as_array(parts[index].costs(cost)), scaling).solve(
                 threaded=len(parts) == 1
             )
 
     run_in_threads(solve_some, len(parts), cost.shape[1] * cost.shape[2])
     return [results[index] for index in range(len(parts))]
-
-
-class _Race:
-    """Solves by candidate lists and, if they need many passes, by paths too, in equal turns.
-
-    Some structured costs (triangular, infeasible, mostly at a limit) keep the lists busy but are easy
-    for paths, and others the reverse. A race takes at most about twice as long as the better one.
-    """
-
-    class Won(Exception):
-        """The paths finished first."""
-
-    def __init__(self, matrix: Array, scaling: Scaling) -> None:
-        self.matrix, self.scaling, (n, m) = matrix, scaling, matrix.shape
-        self.columns, self.levels, self.prices = np.full(n, -1), np.empty(0), np.zeros(m)
-        self.credit = -PASSES_BEFORE_RACE * n * _STEPS_PER_LISTING
-
-    def _tiles(self, rows: Array) -> Iterator[tuple[Array, Array, Array]]:
-        yield rows, self.matrix, rows
-        self.credit += len(rows) * _STEPS_PER_LISTING
-        if self.credit <= 0:
-            return
-        factor, limit, _, magnitude = self.scaling
-        if len(self.levels) == 0:
-            self.levels = np.empty(len(self.columns))
-            find_levels(self.matrix, factor, limit, magnitude, self.levels)
-        steps = match_rows(
-            self.matrix, factor, limit, self.columns, self.levels, self.prices, float(self.credit)
-        )
-        self.credit -= steps
-        if steps < 0 or (self.columns >= 0).all():
-            raise self.Won
-
-    def solve(self, threaded: bool) -> Assignment:
-        n, m = self.matrix.shape
-        try:
-            return ListSolver(n, m, self._tiles, self.scaling, threaded).solve()
-        except self.Won:
-            if (self.columns < 0).any():
-                return failure(Status.INFEASIBLE, n, m, torch.device("cpu"))
-            stored = self.matrix[np.arange(n), self.columns].astype(np.float64)
-            paid = np.minimum(stored * self.scaling.factor, self.scaling.limit)
-            columns, costs, levels, prices = map(
-                torch.from_numpy, (self.columns, paid, self.levels, self.prices)
-            )
-            return success(columns, costs, levels, prices, self.scaling)
 
 
 def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
