@@ -223,6 +223,14 @@ def test_a_zero_optimum_is_not_lost_among_the_prices(list_solver):
     assert_optimal(solve(cost.to(list_solver)), cost)
 
 
+def test_prices_that_would_round_the_optimum_away_cause_a_cold_restart(list_solver):
+    # Most rows have one tiny cost, so the first ε is near 1; the others compete at a scale of 1e-25.
+    cost = torch.rand(200, 200, dtype=torch.float64) + 1
+    cost.fill_diagonal_(1e-25)
+    cost[:90, :90] = torch.rand(90, 90, dtype=torch.float64) * 1e-25
+    assert_optimal(solve(cost.to(list_solver)), cost)
+
+
 def test_ties_are_broken_the_same_way_every_time(solver):
     cost = KINDS["copied-both"](60, 64).to(solver)
     first, second = solve(cost), solve(cost)
