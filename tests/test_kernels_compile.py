@@ -13,6 +13,7 @@ from unmat._core.costs import FINISH_DISTANCES
 from unmat._core.transpose import TRANSPOSE
 from unmat._runtime import nvrtc
 from unmat.assignment import _cuda_tasks as tasks
+from unmat.transport import _cuda_tasks as transport_tasks
 
 from .shim import KERNEL, require
 
@@ -22,8 +23,12 @@ KERNELS = [
     *tasks.SOLVE_BY_PATHS.values(),
     *tasks.SOLVE_BY_LISTS.values(),
     *(tasks.ADVANCE_LISTS, tasks.RELIST_FROM_TILE, tasks.RELIST_FROM_SCREEN),
+    *transport_tasks.BY_SWEEPS.values(),
+    *transport_tasks.BY_PASSES.values(),
+    *transport_tasks.ADVANCE.values(),
+    transport_tasks.ROUTE,
 ]
-VARIANTS = {"-".join([Path(k.path).stem, *list(k.defines.values())[:1]]): k for k in KERNELS}
+VARIANTS = {"-".join([Path(k.path).stem, *list(k.defines.values())[:2]]): k for k in KERNELS}
 ROOT = Path(__file__).parents[1]
 
 
@@ -84,6 +89,16 @@ def test_triton_variants_compile_to_tensor_core_code():
     require(importlib.util.find_spec("triton"), "Triton")
     # In this process the kernel may already be bound to the interpreter.
     program = f"import {__name__} as tests; tests._compile_triton_variants()"
+    subprocess.run(
+        [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True
+    )
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize("kind", range(4))
+def test_transports_triton_kernels_fit_the_card(capability, kind):
+    require(importlib.util.find_spec("triton"), "Triton")
+    program = f"from tests.transport.triton_variants import build_all; build_all({capability}, {kind})"
     subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True
     )

@@ -11,7 +11,14 @@ import unmat
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "unmat"
 # A part may import itself and those in earlier layers.
-LAYERS = [{"_runtime"}, {"_core"}, {"assignment"}, {"integrations"}, {"cli"}, {"__init__", "__main__"}]
+LAYERS = [
+    {"_runtime"},
+    {"_core"},
+    {"assignment", "transport"},
+    {"graphs", "integrations"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 
 
@@ -48,7 +55,8 @@ def test_imports_and_includes_run_one_way():
 def test_importing_loads_no_compiler():
     program = (
         "import sys, torch; before = set(sys.modules); import unmat; "
-        "unmat.assignment.solve; unmat.integrations.transformers.use_matcher; "
+        "unmat.assignment.solve; unmat.transport.route; unmat.graphs.bucketed; "
+        "unmat.integrations.transformers.use_matcher; "
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.run(

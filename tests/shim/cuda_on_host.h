@@ -2,17 +2,18 @@
 // meets a barrier or a warp operation. Running them first to last, or last to first, turns a
 // missing barrier into a wrong answer.
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <math.h>
 #include <memory>
 #include <vector>
 
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __noinline__  // after the includes, which use the word as an attribute
 #define __launch_bounds__(...)
 #define __grid_constant__
 
@@ -183,8 +184,14 @@ static int __syncthreads_or(int vote) {
 
 static void __syncwarp() { host::wait(host::current->warp().barrier); }
 
-template <class T> T __shfl_sync(unsigned, T x, int lane) { return T(host::exchange(x)[lane]); }
-template <class T> T __shfl_xor_sync(unsigned, T x, int mask) { return T(host::exchange(x)[threadIdx.x % 32 ^ mask]); }
+template <class T> T __shfl_sync(unsigned, T x, int lane) {
+  uint64_t bits = 0;
+  memcpy(&bits, &x, sizeof x);
+  memcpy(&x, host::exchange(bits) + lane, sizeof x);
+  return x;
+}
+
+template <class T> T __shfl_xor_sync(unsigned all, T x, int mask) { return __shfl_sync(all, x, threadIdx.x % 32 ^ mask); }
 
 static unsigned __reduce_min_sync(unsigned, unsigned x) {
   const uint64_t* values = host::exchange(x);

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -26,13 +26,18 @@ def _check_dense(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dense tensor; got a {kind} one.")
 
 
-def check_matrices(name: str, value: Tensor, shape: str, hint: str = "") -> None:
-    """Require a dense, real tensor of two or more dimensions; ``shape`` words them for the error."""
+def check_real(name: str, value: Tensor) -> None:
+    """Require a dense, real tensor."""
     _check_dense(name, value)
     if value.dtype not in _REAL_DTYPES:
         raise TypeError(
             f"{name} must hold booleans, integers or floats of 16 bits or more; got {value.dtype}."
         )
+
+
+def check_matrices(name: str, value: Tensor, shape: str, hint: str = "") -> None:
+    """Require a dense, real tensor of two or more dimensions; ``shape`` words them for the error."""
+    check_real(name, value)
     if value.dim() < 2:
         raise ValueError(f"{name} must be {shape}; got shape {tuple(value.shape)}.{hint}")
 
@@ -72,3 +77,12 @@ def checked_number(
     if not low < value < high:
         raise ValueError(f"{name} must be {need}; got {value}.")
     return float(value)
+
+
+def checked_count(name: str, value: int, need: str, low: int, high: int) -> int:
+    """Return ``value`` as an integer from ``low`` to ``high``; ``need`` words that range."""
+    if not isinstance(value, (int, Integral)) or isinstance(value, bool):
+        raise TypeError(f"{name} must be {need}; got {type(value).__name__}.")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be {need}; got {value}.")
+    return int(value)

@@ -36,18 +36,18 @@ class DistanceTask(NamedTuple):
 FINISH_DISTANCES = Kernel("_core/kernels/distances.cu", "finish_distances", (DistanceTask,))
 
 
-def checked_points(q: Tensor, k: Tensor, metric: str) -> tuple[Tensor, Tensor]:
+def checked_points(q: Tensor, k: Tensor, metric: str, names: str = "qk") -> tuple[Tensor, Tensor]:
     """Return ``q`` [..., N, D] and ``k`` [..., M, D], expanded to the same batch shape."""
-    check_matrices("q", q, "[..., N, D]", " Give single numbers a last dimension of 1.")
-    check_matrices("k", k, "[..., M, D]", " Give single numbers a last dimension of 1.")
-    check_same_device("k", k, "q", q.device)
+    check_matrices(names[0], q, "[..., N, D]", " Give single numbers a last dimension of 1.")
+    check_matrices(names[1], k, "[..., M, D]", " Give single numbers a last dimension of 1.")
+    check_same_device(names[1], k, names[0], q.device)
     if metric not in METRICS:
         raise ValueError(f"metric must be 'dot', 'sqeuclidean' or 'cosine'; got {metric!r}.")
     pairs = zip(reversed(q.shape[:-2]), reversed(k.shape[:-2]), strict=False)
     if q.shape[-1] != k.shape[-1] or any(a != b and 1 not in (a, b) for a, b in pairs):
         raise ValueError(
-            "q [..., N, D] and k [..., M, D] must agree in D and in their batch dimensions; "
-            f"got shapes {tuple(q.shape)} and {tuple(k.shape)}."
+            f"{names[0]} [..., N, D] and {names[1]} [..., M, D] must agree in D and in their batch "
+            f"dimensions; got shapes {tuple(q.shape)} and {tuple(k.shape)}."
         )
     if q.shape[:-2] == k.shape[:-2]:
         return q, k
@@ -55,7 +55,8 @@ def checked_points(q: Tensor, k: Tensor, metric: str) -> tuple[Tensor, Tensor]:
     return q.expand(*batch, *q.shape[-2:]), k.expand(*batch, *k.shape[-2:])
 
 
-def _unit_vectors(x: Tensor) -> Tensor:
+def unit_vectors(x: Tensor) -> Tensor:
+    """Scale each vector to length 1. A zero vector stays zero."""
     if x.shape[-1] == 0:
         return x
     # Dividing by the largest entry first keeps the squares of huge or tiny vectors in range.
@@ -71,13 +72,13 @@ def paired_costs(q: Tensor, k: Tensor, metric: str) -> Tensor:
         return (q * k).sum(-1)
     if metric == "sqeuclidean":
         return (q - k).square().sum(-1)
-    return 1 - (_unit_vectors(q) * _unit_vectors(k)).sum(-1)
+    return 1 - (unit_vectors(q) * unit_vectors(k)).sum(-1)
 
 
 def _on_sphere(x: Tensor, spare_axis: int) -> Tensor:
     # On a sphere of radius 1/√2, the squared distance is 1 - cos. A zero vector goes along an axis
     # of its own set, at a right angle to the whole of the other.
-    unit = _unit_vectors(x)
+    unit = unit_vectors(x)
     spare = x.new_zeros(*x.shape[:-1], 2)
     spare[..., spare_axis] = (unit == 0).all(-1)
     return torch.cat([unit, spare], -1).mul_(math.sqrt(0.5))

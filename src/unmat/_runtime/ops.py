@@ -1,6 +1,7 @@
 """Registration of operators with PyTorch's dispatcher."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,7 +10,12 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("unmat", "FRAGMENT")
-_CONSTANTS = frozenset((type(None), bool, int, float, str))
+_CONSTANTS = frozenset((type(None), bool, int, float, str, tuple))
+
+
+# While set, it gets each direct call instead: the operator's name, its function and the arguments.
+Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...]], Any]
+INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("unmat_interceptor", default=None)
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -35,6 +41,7 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
             kind = type(argument)
             if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
                 return op(*arguments)
-        return run(*arguments)
+        intercept = INTERCEPTOR.get()
+        return run(*arguments) if intercept is None else intercept(name, run, arguments)
 
     return call

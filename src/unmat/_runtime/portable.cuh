@@ -38,11 +38,29 @@ DEVICE u64 load_acquire(const u64* counter) {
   return value;
 }
 
+// One instruction, to 2 ulp. A result below 2^-126 is 0.
+DEVICE float power_of_two(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+DEVICE float reciprocal(float x) {
+  float inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+  return inverse;
+}
+
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 #else
 
 DEVICE char* shared_memory() { return host::shared_memory(); }
 DEVICE float to_float(Half x) { return host::bit_cast<_Float16>(x.bits); }
 DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
+DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2(x); }
+DEVICE float reciprocal(float x) { return 1 / x; }
+DEVICE void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
 DEVICE u64 load_acquire(const u64* counter) {
   host::yield();  // The caller spins, so the other blocks must get their turn.
@@ -50,6 +68,9 @@ DEVICE u64 load_acquire(const u64* counter) {
 }
 
 #endif
+
+DEVICE double power_of_two(double x) { return exp2(x); }
+DEVICE double reciprocal(double x) { return 1 / x; }
 
 // The narrower of float and double that holds the number, as far as either does.
 DEVICE float widened(Half x) { return to_float(x); }

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from .._core.costs import TILE_ELEMENTS, PointCosts
+from .._core.padding import PADDINGS
 from .._runtime.backend import choose_implementation, default_backend_key
 from .._runtime.ops import define_op
-from ._problem import Scaling, Solver, blank_result, join_results, solve_parts
+from ._padding import AssignmentPadding
+from ._problem import MAX_WHOLE_COSTS, Scaling, Solver, blank_result, join_results, solve_parts
 from ._result import Assignment, packed_size
-
-# An implicit problem up to 2,048 × 2,048 fits in a 32 MiB tile, which needs no loop on the host.
-MAX_WHOLE_COSTS = 1 << 22
 
 _OPTIONS = (
     "Tensor? row_mask, Tensor? col_mask, bool maximize, float? cost_limit, float tolerance, str? backend"
@@ -112,3 +111,4 @@ solve_implicit_op = define_op(
     _solve_implicit,
     _fake_solve_implicit,
 )
+PADDINGS["_assignment_solve"] = PADDINGS["_assignment_solve_implicit"] = AssignmentPadding

@@ -10,6 +10,8 @@ from torch import Tensor
 from ._result import Assignment, Status, packed_size
 
 MAX_SIDE = 1 << 26  # the kernels pack a row's number into 26 bits
+# An implicit problem up to 2,048 × 2,048 fits in a 32 MiB tile, which needs no loop on the host.
+MAX_WHOLE_COSTS = 1 << 22
 
 # Takes costs [B, N, M] and the masks of their rows and columns; returns the packed result.
 Solver = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]

@@ -12,15 +12,28 @@ from .. import __version__
 from .._runtime import nvrtc
 from .._runtime.backend import choose_implementation
 from ..assignment import solve
+from ..transport import sinkhorn
 
-_DESCRIPTIONS = {"cuda": "CUDA kernels", "cpu": "Numba", "reference": "the PyTorch reference (slow)"}
+_DESCRIPTIONS = {
+    "cuda": "CUDA kernels",
+    "cpu": "Numba and PyTorch",
+    "reference": "the PyTorch reference (slow)",
+}
 
 
 def _try_assignment(device: torch.device) -> bool:
     return solve(torch.tensor([[2.0, 1.0], [1.0, 3.0]], device=device)).columns.tolist() == [1, 0]
 
 
-_FAMILIES: dict[str, Callable[[torch.device], bool]] = {"assignment": _try_assignment}
+def _try_transport(device: torch.device) -> bool:
+    plan = sinkhorn(torch.tensor([[2.0, 1.0], [1.0, 3.0]], device=device), epsilon=0.01).plan()
+    return plan.round(decimals=3).tolist() == [[0, 0.5], [0.5, 0]]
+
+
+_FAMILIES: dict[str, Callable[[torch.device], bool]] = {
+    "assignment": _try_assignment,
+    "transport": _try_transport,
+}
 
 
 def _version(package: str) -> str | None:

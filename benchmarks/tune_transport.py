@@ -1,0 +1,111 @@
+"""Regenerates the Triton kernels' table of launch shapes: ``python -m benchmarks.tune_transport``."""
+
+import argparse
+import functools
+import itertools
+import json
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from unmat._runtime.launch import device_limits
+from unmat.transport import _cuda_planes
+from unmat.transport._cuda_planes import Kind, Planes, Shape
+from unmat.transport._cuda_points import Pass
+from unmat.transport._points import Points
+
+from .harness import Call, device_time
+
+KINDS = [
+    *(Kind(form, step, True) for form in ("half", "split") for step in _cuda_planes.ONE_STEP_DEPTHS),
+    *(Kind(form, _cuda_planes.DEEP_STEP, False) for form in ("half", "split")),
+    Kind("double", _cuda_planes.DOUBLE_STEP, False),
+]
+LINES = (4096, 16384, 65536)
+TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 64, 8), (128, 128, 8), (256, 64, 8)]
+DOUBLE_TILES = [(64, 32, 4), (32, 64, 4), (64, 64, 4), (64, 64, 8), (128, 32, 8), (128, 64, 8)]
+STAGES, PROGRAMS = (2, 3, 4), (2, 4, 8, 16)
+
+
+def candidates(kind: Kind) -> Iterator[Shape]:
+    limits = device_limits(torch.device("cuda", 0))
+    for tile, stages in itertools.product(DOUBLE_TILES if kind.format == "double" else TILES, STAGES):
+        if _cuda_planes.fits(kind, shape := Shape(*tile, stages, 8), limits):
+            yield shape
+
+
+@functools.lru_cache(1)
+def _planes(kind: Kind, lines: int) -> Planes:
+    depth = kind.step * (1 if kind.one_step else 4)
+    dtype = torch.float64 if kind.format == "double" else torch.float32
+    vectors = torch.randn(1, 2 * lines, depth, device="cuda", dtype=dtype)
+    return Planes(Points(vectors, lines, -2.0, "sqeuclidean", kind.format == "half"))
+
+
+def passes(kind: Kind, quadratic: bool, lines: int, shape: Shape) -> Call:
+    """Return a call of two passes: a precise one, and a coarse one if the kind has that."""
+    planes, real = _planes(kind, lines), torch.float64 if kind.format == "double" else torch.float32
+    vectors, factors = torch.rand(1, 2, 2 * lines, device="cuda", dtype=real), planes.factors.to(real)
+    calls = []
+    for mode in (0, 1):
+        one = Pass(planes, 0, quadratic, shape, device_limits(vectors.device))
+        modes, partials = (
+            vectors.new_full((1,), mode, dtype=torch.int32),
+            vectors.new_empty(one.partial_words),
+        )
+        calls.append(
+            functools.partial(one, planes.points, vectors, factors, modes, partials, one.partial_words)
+        )
+    return lambda: [call() for call in calls]
+
+
+def _compile(job: tuple[Kind, bool, Shape]) -> None:
+    passes(job[0], job[1], 256, job[2])()
+
+
+def compile_all(kinds: list[Kind]) -> None:
+    """Fill Triton's cache on all cores, since compiling takes far longer than timing."""
+    jobs = [
+        (kind, quadratic, shape)
+        for kind in kinds
+        for quadratic in (False, True)
+        for shape in candidates(kind)
+    ]
+    with ProcessPoolExecutor(min(16, os.cpu_count() or 1), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_compile, jobs))
+
+
+def tune(kind: Kind, quadratic: bool, lines: int) -> Shape:
+    times = {shape: device_time(passes(kind, quadratic, lines, shape)) for shape in candidates(kind)}
+    for shape, programs in itertools.product(sorted(times, key=times.__getitem__)[:4], PROGRAMS):
+        shape = shape._replace(programs=programs)
+        times[shape] = device_time(passes(kind, quadratic, lines, shape))
+    ranked = sorted(times, key=times.__getitem__)
+    best = (f"{'/'.join(map(str, shape))}={times[shape] * 5e5:.0f}" for shape in ranked[:4])
+    print(*kind, "quadratic" * quadratic, f"{lines}:", *best, "µs a pass", flush=True)
+    return ranked[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=_cuda_planes.TABLE_FILE)
+    output = parser.parse_args().output
+    compile_all(KINDS)
+    rows = [
+        json.dumps(
+            {"kind": kind, "quadratic": quadratic, "lines": lines, "shape": tune(kind, quadratic, lines)}
+        )
+        for kind in KINDS
+        for lines in (LINES if kind.format != "double" and kind.one_step else LINES[:2])
+        for quadratic in (False, True)
+    ]
+    shapes = ",\n".join(rows)
+    output.write_text(f'{{"card": {json.dumps(torch.cuda.get_device_name())}, "shapes": [\n{shapes}\n]}}\n')
+
+
+if __name__ == "__main__":
+    main()

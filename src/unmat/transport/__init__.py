@@ -1,0 +1,18 @@
+"""Regularised optimal transport on stored or implicit costs, and balanced expert routing."""
+
+from ._arguments import epsilon_schedule
+from ._result import Transport
+from ._route import Routing, route
+from ._solve import dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_divergence, sinkhorn_implicit
+
+__all__ = [
+    "Routing",
+    "Transport",
+    "dual_ascent",
+    "dual_ascent_implicit",
+    "epsilon_schedule",
+    "route",
+    "sinkhorn",
+    "sinkhorn_divergence",
+    "sinkhorn_implicit",
+]

@@ -1,0 +1,194 @@
+"""Sums over the lines of a solved plan, which every reading of it and every gradient is made of.
+
+A line is summed with the plan P as its weights, or with the slope W = ∂P/∂f: P / ε for Sinkhorn,
+and 1 / ε where P > 0 for dual ascent. Costs here are the ones that are minimised.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._points import Points, fits_whole
+from ._problem import COLUMNS, ROWS, Problem, Settings, potentials
+from ._tiles import Tiles, Window, exponentiate_
+
+MAX_DOUBLE_SLOPES = 1 << 24  # More slopes than this are kept in the results' dtype.
+
+
+class Field(NamedTuple):
+    """A matrix in parts: ``terms[0][i] + terms[1][j] + cost * C + factors[0][i] · factors[1][j] + dense``."""
+
+    terms: tuple[Tensor, Tensor] | None = None
+    cost: float = 0
+    factors: tuple[Tensor, Tensor] | None = None
+    dense: Tensor | None = None
+
+
+class Totals(NamedTuple):
+    """Of a matrix G, for the lines of one side: float64 ``G @ 1`` and ``G @ values``."""
+
+    sums: Tensor
+    products: Tensor | None
+
+
+class Coupling(abc.ABC):
+    """A solution, ready to be summed."""
+
+    def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
+        self.problem, self.packed, self.settings = problem, packed, settings
+        self.weights = problem.weights()
+        self.potentials = potentials(packed, problem.shape[1])
+
+    @property
+    @abc.abstractmethod
+    def points(self) -> Points | None:
+        """The points, for implicit costs."""
+
+    @property
+    @abc.abstractmethod
+    def rounding(self) -> float:
+        """The relative error of ``slopes``."""
+
+    @abc.abstractmethod
+    def totals(
+        self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
+    ) -> Totals:
+        """Total P ∘ field, or else W ∘ field. No field stands for ones. All of it must be finite."""
+
+    @abc.abstractmethod
+    def draw(self, shares: Tensor) -> Tensor:
+        """Return for each row the column at which its running sum passes that share of its total, or -1."""
+
+    def slopes(self) -> Callable[[int, Tensor], Tensor]:
+        """Return the function that multiplies W (for the rows) or Wᵀ by a vector."""
+
+        def multiply(side: int, vector: Tensor) -> Tensor:
+            own = vector.new_zeros(len(vector), self.problem.shape[1 + side])
+            return self.totals(side, False, Field((own, vector) if side == ROWS else (vector, own))).sums
+
+        return multiply
+
+    def finite(self, side: int) -> Tensor:
+        """Return a side's potentials, with 0 for a line that can reach no other."""
+        return self.potentials[side].nan_to_num(math.nan, 0, 0)
+
+    def kept_share(self, side: int) -> Tensor:
+        """Return how much of each line's weight is transported."""
+        relax = self.settings.relax
+        return (
+            torch.ones_like(self.weights[side]) if relax is None else (-self.potentials[side] / relax).exp()
+        )
+
+    def bias(self, side: int) -> Tensor:
+        """Return what a side's lines add to the negated costs: -inf for those with no mass."""
+        weights, values = self.weights[side], self.potentials[side]
+        if not self.settings.quadratic:
+            values = values + self.settings.epsilon * weights.log()
+        return values.masked_fill((weights == 0) | (values == math.inf), -math.inf)
+
+
+class TiledCoupling(Coupling):
+    """Works on float64 tiles of whole rows. Sinkhorn's rows are scaled afresh, so rounding cannot add up."""
+
+    @functools.cached_property
+    def tiles(self) -> Tiles:
+        """The costs."""
+        return Tiles(self.problem, self.settings)
+
+    @property
+    def points(self) -> Points | None:
+        return self.tiles.points
+
+    @property
+    def rounding(self) -> float:
+        return torch.finfo(self._slope_dtype()).eps
+
+    def _slope_dtype(self) -> torch.dtype:
+        kept_narrow = self.problem.second is None and math.prod(self.problem.shape) > MAX_DOUBLE_SLOPES
+        return self.problem.dtype if kept_narrow else torch.float64
+
+    def _weighted(self, of_plan: bool, field: Field | None) -> Iterator[tuple[Window, Tensor]]:
+        epsilon, quadratic, bias = self.settings.epsilon, self.settings.quadratic, self.bias(COLUMNS)
+        own = self.bias(ROWS) if quadratic else self.weights[ROWS] * self.kept_share(ROWS)
+        for window, costs in self.tiles.over(ROWS):
+            factor = None if field is None else _field_tile(field, window, costs)
+            tile = torch.sub(bias[window[0], None], costs, out=costs)
+            if quadratic:
+                tile.add_(own[window][:, :, None]).relu_()
+                # Unlike sign, this keeps the NaN of a failed problem.
+                tile = (tile if of_plan else tile.ceil_().clamp_(max=1)).div_(epsilon)
+            else:
+                exponentiate_(tile, epsilon)
+                sums = tile.sum(2).clamp_(min=1)
+                tile *= (own[window] / (sums if of_plan else epsilon * sums))[:, :, None]
+            yield window, tile if factor is None else tile.mul_(factor)
+
+    def totals(
+        self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
+    ) -> Totals:
+        sums = torch.zeros_like(self.weights[side])
+        products = None if values is None else sums.new_zeros(*sums.shape, values.shape[2])
+        values = None if values is None else values.double()
+        for window, tile in self._weighted(of_plan, field):
+            own, other = (window, window[0]) if side == ROWS else (window[0], window)
+            sums[own] += tile.sum(2 - side)
+            if products is not None and values is not None:
+                products[own].baddbmm_(tile if side == ROWS else tile.mT, values[other])
+        return Totals(sums, products)
+
+    def matrix(
+        self, of_plan: bool, field: Field | None, dtype: torch.dtype, scale: Tensor | None = None
+    ) -> Tensor:
+        """Build what ``totals`` would sum, times each problem's ``scale``."""
+        matrix = self.packed.new_empty(self.problem.shape, dtype=dtype)
+        for window, tile in self._weighted(of_plan, field):
+            matrix[window] = tile if scale is None else tile.mul_(scale[window[0], None, None])
+        return matrix
+
+    def slopes(self) -> Callable[[int, Tensor], Tensor]:
+        if self.problem.second is not None and not fits_whole(
+            self.problem.shape, self.problem.first.shape[2]
+        ):
+            return super().slopes()
+        # Scaled to the size of a plan of mass 1, they are within float32's range at any ε.
+        unit = self.weights[ROWS].sum(1).clamp_(min=1e-300) if not self.settings.quadratic else 1
+        unit = torch.ones_like(self.packed[:, 0]) * unit / self.settings.epsilon
+        kept = self.matrix(False, None, self._slope_dtype(), 1 / unit)
+
+        def multiply(side: int, vector: Tensor) -> Tensor:
+            size = vector.abs().amax(1, keepdim=True).clamp_(min=1e-300)
+            product = torch.bmm((vector / size).to(kept.dtype)[:, None], kept.mT if side == ROWS else kept)
+            return product[:, 0] * (size * unit[:, None])
+
+        return multiply
+
+    def draw(self, shares: Tensor) -> Tensor:
+        columns = torch.empty_like(shares, dtype=torch.int64)
+        for window, tile in self._weighted(True, None):
+            running = tile.cumsum(2)
+            totals = running[:, :, -1:]
+            # A parallel running sum is not exactly flat across zeros, so they are ruled out by name.
+            passed = (running >= shares[window][:, :, None] * totals) & (tile > 0)
+            first = passed.byte().argmax(2)
+            columns[window] = torch.where(
+                totals[:, :, 0] > 0, torch.where(passed.any(2), first, tile.argmax(2)), -1
+            )
+        return columns
+
+
+def _field_tile(field: Field, window: Window, costs: Tensor) -> Tensor:
+    problems = window[0]
+    tile = costs.nan_to_num(0, 0, 0).mul_(field.cost) if field.cost else torch.zeros_like(costs)
+    if field.terms is not None:
+        tile.add_(field.terms[ROWS][window][:, :, None]).add_(field.terms[COLUMNS][problems, None])
+    if field.factors is not None:
+        tile.baddbmm_(field.factors[ROWS][window].double(), field.factors[COLUMNS][problems].double().mT)
+    if field.dense is not None:
+        # A loss such as P log P has an infinite gradient where no mass can go.
+        tile += field.dense[window].nan_to_num(math.nan, 0, 0).masked_fill_(costs == math.inf, 0)
+    return tile

@@ -1,0 +1,193 @@
+"""Sums over the plan of a large implicit problem, on Tensor Cores."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import launch
+from ._coupling import Coupling, Field, Totals
+from ._cuda_planes import Kind, Planes, Shape, on_device, pieces_for
+from ._cuda_plans import power_of_two_above
+from ._points import Points
+from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
+from .kernels.coupling import draw_columns, weigh_lines
+
+FIELD_STEP = 16  # as in kernels/coupling.py
+_LEAST_MASS = 1e-20  # The gradient of a lighter line's barycentre is beyond float32.
+
+
+def launch_constants(kind: Kind, width: int, limits: launch.Limits) -> tuple[Shape, dict[str, Any]]:
+    """Return the shape of a pass that multiplies ``width`` values, and ``weigh_lines``'s constants for it."""
+    double, roomy = kind.format == "double", limits.shared_bytes > 160 * 1024
+    shape = Shape(64, 64 if roomy and not double else 32, 4, 2, 3)
+    chunk = min(max(16, power_of_two_above(width)), 128 if roomy and not double else 64)
+    precision = {"half": "bf16x3", "split": "bf16x6", "double": "ieee"}[kind.format]
+    return shape, {
+        **kind.constants(),
+        "ROWS": shape.rows,
+        "COLS": shape.cols,
+        "CHUNK": chunk,
+        "PRECISION": precision,
+    }
+
+
+class FlashCoupling(Coupling):
+    """Works in float32, or in float64 where the solver would have had to."""
+
+    def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
+        super().__init__(problem, packed, settings)
+        self.limits = launch.device_limits(packed.device)
+        self._lay_out(problem.dtype)
+        tolerance = settings.tolerance
+        may_refine = (
+            self.real == torch.float32 and tolerance is not None and may_wait(packed.device, settings)
+        )
+        if may_refine and self._needs_doubles(tolerance or 0):
+            self._lay_out(torch.float64)
+        self.rate = 1 if settings.quadratic else math.log2(math.e) / settings.epsilon
+        self.offsets = self._points.split(self.planes.offsets)
+        self.own_biases = [(self.bias(side) - self.offsets[side]) * self.rate for side in (ROWS, COLUMNS)]
+        self.biases = self._padded(self.own_biases, -math.inf)
+
+    def _lay_out(self, real: torch.dtype) -> None:
+        self.real, self._points = real, Points.of(self.problem, self.settings, real)
+        self.planes = Planes(self._points)
+
+    def _needs_doubles(self, tolerance: float) -> bool:
+        unit: Tensor | float = self.settings.epsilon
+        if self.settings.quadratic:  # as in kernels/advance.cu
+            unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
+        noisy = self.planes.scales(self.problem.a, self.problem.b)[:, 2] > tolerance * unit
+        if self.problem.a is not None or self.settings.relax is not None:
+            masses = torch.cat([self.weights[side] * self.kept_share(side) for side in (ROWS, COLUMNS)], 1)
+            noisy |= ((masses > 0) & (masses < _LEAST_MASS)).any(1)
+        return bool(noisy.any())
+
+    @property
+    def points(self) -> Points:
+        return self._points
+
+    @property
+    def rounding(self) -> float:
+        return torch.finfo(self.real).eps
+
+    def _padded(self, sides: Any, fill: float = 0, width: int | None = None) -> Tensor:
+        """Lay both sides' numbers, or their vectors up to ``width``, out as the points are."""
+        shape = (len(self.packed), sum(self.planes.padded), *([] if width is None else [width]))
+        padded = self.packed.new_full(shape, fill, dtype=self.real)
+        for side, own in enumerate(sides):
+            lines = padded[:, self.planes.start(side) : self.planes.start(side) + own.shape[1]]
+            (lines if width is None else lines[:, :, : own.shape[2]]).copy_(own)
+        return padded
+
+    def _in_range(self, padded: Tensor) -> Tensor:
+        # A weight of 0 times an overflowed entry would be NaN.
+        return padded.clamp_(-1e30, 1e30) if self.real == torch.float32 else padded
+
+    def _factors(self, cost: float) -> Tensor:
+        return torch.stack([self.planes.factors * -self.rate, self.planes.factors * cost], 1).to(self.real)
+
+    def _weigh(
+        self, side: int, of_plan: bool, field: Field | None, values: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        planes, quadratic, batch = self.planes, self.settings.quadratic, len(self.packed)
+        lines, length = planes.counts[side], planes.counts[1 - side]
+        width = 0 if values is None else values.shape[2]
+        shape, constants = launch_constants(planes.kind, width, self.limits)
+        if self.packed.is_cpu:
+            constants["PRECISION"] = "ieee"  # Triton's interpreter has no bfloat16.
+        chunks = max(1, -(-width // constants["CHUNK"]))
+        bundles = batch * chunks * -(-lines // shape.rows)
+        pieces = pieces_for(bundles, length, shape, self.limits)
+
+        terms = field_factors = padded_values = results = None
+        field_steps = 0
+        if field is not None:
+            parts = field.terms or (0, 0)
+            terms = self._in_range(
+                self._padded([parts[s] + field.cost * self.offsets[s] for s in (ROWS, COLUMNS)])
+            )
+            if field.factors is not None and (field_steps := -(-field.factors[ROWS].shape[2] // FIELD_STEP)):
+                field_factors = self._in_range(self._padded(field.factors, 0, field_steps * FIELD_STEP))
+        if values is not None:
+            padded_values = self.biases.new_zeros(batch, planes.padded[1 - side], chunks * constants["CHUNK"])
+            padded_values[:, :length, :width] = values
+            results = self.biases.new_empty(batch, pieces, lines, padded_values.shape[2])
+        totals = self.biases.new_empty(batch, pieces, 3, lines)
+        with on_device(self.packed.device):
+            weigh_lines[(bundles * pieces,)](
+                *(
+                    planes.points,
+                    self.biases,
+                    self._factors(0 if field is None else field.cost),
+                    terms,
+                    field_factors,
+                ),
+                *(
+                    padded_values,
+                    totals,
+                    results,
+                    *planes.sizes(side),
+                    planes.steps,
+                    pieces,
+                    field_steps,
+                    chunks,
+                ),
+                *(quadratic, quadratic and of_plan),
+                **constants,
+                num_warps=shape.warps,
+                num_stages=shape.stages,
+            )
+        if pieces > 1:
+            tops = totals[:, :, 0].amax(1, keepdim=True)
+            shrink = (totals[:, :, 0] - tops).exp2_()
+            totals = torch.cat([tops, (totals[:, :, 1:] * shrink[:, :, None]).sum(1)], 1)[:, None]
+            results = None if results is None else results.mul_(shrink[..., None]).sum(1, keepdim=True)
+        return totals[:, 0].double(), None if results is None else results[:, 0, :, :width]
+
+    def totals(
+        self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
+    ) -> Totals:
+        totals, products = self._weigh(side, of_plan, field, values)
+        (tops, plain, sums), epsilon = totals.unbind(1), self.settings.epsilon
+        if self.settings.quadratic:
+            scale = (1 / epsilon + 0 * self.packed[:, -2:-1]).expand_as(sums)  # NaN for a failed problem
+        else:
+            row_masses = self.weights[ROWS] * self.kept_share(ROWS)
+            if side == ROWS:
+                scale = row_masses / plain.clamp(min=1)
+            else:  # At a tiny ε, a rounded exponent could give a column more than all the mass.
+                scale = torch.minimum((self.own_biases[side] + tops).exp2(), row_masses.sum(1, keepdim=True))
+            scale = scale if of_plan else scale / epsilon
+        return Totals(sums * scale, None if products is None else products * scale[:, :, None])
+
+    def draw(self, shares: Tensor) -> Tensor:
+        planes, (tops, plain, _) = self.planes, self._weigh(ROWS, True, None, None)[0].unbind(1)
+        goals = torch.stack([tops, plain * shares], 1).to(self.real)
+        drawn, shape = (
+            torch.empty_like(shares, dtype=torch.int64),
+            launch_constants(planes.kind, 0, self.limits)[0],
+        )
+        with on_device(shares.device):
+            draw_columns[(len(drawn) * -(-planes.counts[ROWS] // shape.rows),)](
+                *(
+                    planes.points,
+                    self.biases,
+                    self._factors(0),
+                    goals,
+                    drawn,
+                    *planes.sizes(ROWS),
+                    planes.steps,
+                ),
+                QUADRATIC=self.settings.quadratic,
+                **planes.kind.constants(),
+                ROWS=shape.rows,
+                COLS=shape.cols,
+                num_warps=shape.warps,
+                num_stages=shape.stages,
+            )
+        return torch.where(
+            self.weights[ROWS] * self.kept_share(ROWS) + 0 * self.potentials[ROWS] > 0, drawn, -1
+        )

@@ -1,0 +1,120 @@
+"""Solves implicit problems on Tensor Cores: a Triton pass and a vector update for each side of each round."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._runtime import launch
+from . import _cuda_tasks as tasks
+from ._cuda_planes import Planes, Shape, on_device, pieces_for, shape_for
+from ._points import Points
+from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
+
+_DONE = 2  # as in kernels/advance.cu
+_THREADS = 256
+ROUNDS_PER_WAIT = 8
+
+
+def stopping_fields(settings: Settings) -> tuple[int, float, float]:
+    """Return the last three fields of ``SolveTask``."""
+    tolerance = -1.0 if settings.tolerance is None else settings.tolerance
+    return settings.max_iterations, 0.0 if settings.relax is None else 1 / settings.relax, tolerance
+
+
+def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
+    """Solve a batch. What float32 products cannot bring to the tolerance is finished in float64."""
+    tolerance = settings.tolerance
+    if tolerance is None or problem.dtype == torch.float64 or not may_wait(problem.first.device, settings):
+        return _run(problem, start, settings, problem.dtype, refinable=False)
+    result = _run(problem, start, settings, torch.float32, refinable=True)
+    ends = result[:, -2:].cpu()
+    short = ((ends[:, 0] > tolerance) & (ends[:, 1] < settings.max_iterations)).nonzero()[:, 0]
+    if len(short):
+        left = settings.max_iterations - int(ends[short, 1].max())
+        some = Problem._make(None if part is None else part[short] for part in problem)
+        rest = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
+        refined = _run(some, result[short], rest, torch.float64, refinable=False)
+        refined[:, -1] += result[short, -1]
+        result[short] = refined
+    return result
+
+
+class Pass:
+    """Launches the pass over one side, without Triton's look-up of the kernel after the first time."""
+
+    def __init__(
+        self, planes: Planes, side: int, quadratic: bool, shape: Shape, limits: launch.Limits
+    ) -> None:
+        batch, lines, length = len(planes.points), planes.counts[side], planes.counts[1 - side]
+        self.shape = shape
+        bundles = batch * -(-lines // self.shape.rows)
+        self.pieces = pieces_for(bundles, length, self.shape, limits)
+        self.partial_words = tasks.VALUES[quadratic] * self.pieces * lines
+        self.grid = (bundles * self.pieces, 1, 1)
+        kind = planes.kind
+        constants = (
+            quadratic,
+            kind.format == "split",
+            kind.one_step,
+            self.shape.rows,
+            self.shape.cols,
+            kind.step,
+        )
+        self.sizes = (*planes.sizes(side), self.pieces, planes.steps, *constants)
+        self.again: Callable[[], object] | None = None
+
+    def __call__(self, *buffers: Tensor | int) -> None:
+        if self.again is not None:
+            self.again()
+            return
+        from .kernels.flash import total_lines
+
+        options = {"num_warps": self.shape.warps, "num_stages": self.shape.stages}
+        compiled = total_lines[self.grid](*buffers, *self.sizes, **options)
+        if compiled is not None:  # as it is, outside the interpreter
+            self.again = partial(compiled[self.grid], *buffers, *self.sizes)
+
+
+def _run(
+    problem: Problem, start: Tensor | None, settings: Settings, real: torch.dtype, refinable: bool
+) -> Tensor:
+    (batch, n, m), device, quadratic = problem.shape, problem.first.device, settings.quadratic
+    limits = launch.device_limits(device)
+    planes = Planes(Points.of(problem, settings, real))
+    shape = shape_for(planes.kind, quadratic, batch * n * m, limits)
+    passes = [Pass(planes, side, quadratic, shape, limits) for side in (ROWS, COLUMNS)]
+    team = max(1, min(limits.multiprocessors // batch, max(n, m) // _THREADS, tasks.MAX_TEAM))
+    words = tasks.PROGRESS_WORDS + tasks.ARRAYS[quadratic] * (n + m)
+    partial_words = max(one.partial_words for one in passes)
+
+    result = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device)
+    workspace = result.new_empty(batch, words)
+    mailboxes = result.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
+    scales = planes.scales(problem.a, problem.b)
+    partials = result.new_empty(batch, partial_words, dtype=real)
+    vectors = result.new_empty(batch, 2, sum(planes.padded), dtype=real)
+    factors, modes = result.new_empty(batch, dtype=real), result.new_empty(batch, dtype=torch.int32)
+    # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
+    coarse_rounds = settings.max_iterations // 2 if planes.kind.format == "split" else 0
+    fields = (
+        *map(tasks.address, (result, problem.a, problem.b, start, workspace, mailboxes)),
+        *(words, n, m, team, *stopping_fields(settings)),
+        *map(tasks.address, (planes.offsets, scales, partials, vectors, factors, modes)),
+        *(partial_words, *planes.padded, *(one.pieces for one in passes), coarse_rounds, refinable),
+    )
+    advance = partial(
+        tasks.ADVANCE[real, quadratic].launch, device, batch * team, _THREADS, tasks.GROUP_BYTES
+    )
+    waits = settings.tolerance is not None and may_wait(device, settings)
+
+    with on_device(device):
+        advance((*fields, *next(settings.rounds()), -1), team > 1)
+        for stage in settings.rounds():
+            for side, one in enumerate(passes):
+                one(planes.points, vectors, factors, modes, partials, partial_words)
+                advance((*fields, *stage, side), team > 1 and side == COLUMNS)
+            if waits and stage.stop_round % ROUNDS_PER_WAIT == 0 and int(modes.min()) == _DONE:
+                break
+    return result

@@ -1,0 +1,152 @@
+"""The CUDA kernels, and the structs that they take."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.launch import Kernel
+from ._problem import Stage
+
+# These mirror constants in the kernels.
+GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM = 1024, 2 + 2 * 255, 255
+PROGRESS_WORDS = 6
+BIASES_AT, MAX_SWEEP_THREADS = GROUP_BYTES + 512, 512
+ARRAYS = {False: 5, True: 6}  # for each line, by whether the method is dual ascent
+VALUES = {False: 2, True: 3}  # in a partial total
+
+
+class SolveTask(NamedTuple):
+    """Mirrors the struct in ``kernels/state.cuh``."""
+
+    result: int
+    a: int
+    b: int
+    start: int
+    workspace: int
+    mailboxes: int
+    words: int
+    rows: int
+    cols: int
+    team: int
+    last_round: int
+    inverse_relax: float
+    tolerance: float
+
+
+class StoredTask(NamedTuple):
+    """Mirrors the struct in ``kernels/lines.cuh``."""
+
+    costs: int
+    batch_stride: int
+    row_stride: int
+    col_stride: int
+    aligned: int
+    arrays_at: int
+    costs_at: int
+    pitch: int
+    row_lanes: int
+    row_pieces: int
+    col_lanes: int
+    col_pieces: int
+
+
+class GroupsTask(NamedTuple):
+    """Mirrors the struct in ``kernels/sweeps.cu``."""
+
+    lanes: int
+    sums_at: int
+    block_sums_at: int
+    ahead: int
+
+
+class FlashTask(NamedTuple):
+    """Mirrors the struct in ``kernels/advance.cu``."""
+
+    offsets: int
+    scales: int
+    partials: int
+    vectors: int
+    factors: int
+    modes: int
+    partial_words: int
+    padded_rows: int
+    padded_cols: int
+    row_pieces: int
+    col_pieces: int
+    coarse_rounds: int
+    refinable: int
+
+
+class StageTask(NamedTuple):
+    """Mirrors the struct in ``kernels/advance.cu``."""
+
+    stage: int
+
+
+class RouteTask(NamedTuple):
+    """Mirrors the struct in ``kernels/route.cu``."""
+
+    scores: int
+    mask: int
+    chosen: int
+    workspace: int
+    mailboxes: int
+    words: int
+    tokens: int
+    experts: int
+    top_k: int
+    team: int
+    lanes: int
+    max_lanes: int
+    capacity_factor: float
+
+
+def address(tensor: Tensor | None) -> int:
+    """Return a tensor's address, or null."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+COSTS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
+_REALS = {dtype: "double" if dtype == torch.float64 else "float" for dtype in COSTS}
+_METHODS = {False: "Sinkhorn", True: "Ascent"}
+# The columns that a thread can hold in a sweep
+WIDTHS = {dtype: (8,) if dtype == torch.float64 else (16, 32) for dtype in COSTS}
+
+BY_SWEEPS = {
+    (dtype, width): Kernel(
+        "transport/kernels/sweeps.cu",
+        "transport_by_sweeps",
+        (SolveTask, StoredTask, GroupsTask, Stage),
+        COST=cost,
+        WIDTH=str(width),
+        REAL=_REALS[dtype],
+        EARLY=str(int(width < 32)),
+    )
+    for dtype, cost in COSTS.items()
+    for width in WIDTHS[dtype]
+}
+BY_PASSES = {
+    (dtype, quadratic): Kernel(
+        "transport/kernels/passes.cu",
+        "transport_by_passes",
+        (SolveTask, StoredTask, Stage),
+        COST=cost,
+        METHOD=method,
+        REAL=_REALS[dtype],
+    )
+    for dtype, cost in COSTS.items()
+    for quadratic, method in _METHODS.items()
+}
+ADVANCE = {
+    (dtype, quadratic): Kernel(
+        "transport/kernels/advance.cu",
+        "advance_transport",
+        (SolveTask, FlashTask, Stage, StageTask),
+        REAL=_REALS[dtype],
+        METHOD=method,
+    )
+    for dtype in (torch.float32, torch.float64)
+    for quadratic, method in _METHODS.items()
+}
+ROUTE = Kernel("transport/kernels/route.cu", "route_tokens", (RouteTask,))

@@ -1,0 +1,161 @@
+"""The registered operators, which take a flat batch, and their link to autograd."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._core.padding import PADDINGS
+from .._core.rng import uniforms
+from .._runtime.backend import choose_implementation
+from .._runtime.ops import define_op
+from . import _readings
+from ._coupling import Coupling, TiledCoupling
+from ._padding import TransportPadding
+from ._points import fits_whole
+from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings
+
+_PARTS = len(Problem._fields)
+
+
+@functools.cache
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"{__package__}.{'_cuda' if name == 'cuda' else name}")
+
+
+def _solve(
+    first: Tensor,
+    second: Tensor | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    start: Tensor | None,
+    *options: Any,
+) -> Tensor:
+    problem, settings = Problem(first, second, a, b), Settings._make(options)
+    implementation = choose_implementation(settings.backend, first.device)
+    if 0 in problem.shape:
+        return _fake_solve(first, second).zero_()
+    return _module(implementation).solve(problem, start, settings)
+
+
+def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
+    batch, n, m = Problem(first, second, None, None).shape
+    return first.new_empty(batch, n + m + 2, dtype=torch.float64)
+
+
+def _coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
+    large = (
+        problem.second is not None
+        and what != "plan"
+        and not fits_whole(problem.shape, problem.first.shape[2])
+    )
+    if large and choose_implementation(settings.backend, packed.device) == "cuda":
+        return _module("_cuda_coupling").FlashCoupling(problem, packed, settings)
+    return TiledCoupling(problem, packed, settings)
+
+
+def _read(*arguments: Any) -> Tensor:
+    problem, (packed, values, what, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
+    if 0 in problem.shape:
+        return _fake_read(*arguments).zero_()
+    with torch.autocast(packed.device.type, enabled=False):
+        return _readings.read(_coupling(problem, packed, Settings._make(options), what), values, what)
+
+
+def _fake_read(*arguments: Any) -> Tensor:
+    problem, (packed, values, what, *_) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
+    batch, n, m = problem.shape
+    if what == "plan":
+        return packed.new_empty(batch, n, m, dtype=problem.dtype)
+    if values is None:
+        return packed.new_empty(batch)
+    return packed.new_empty(batch, n if what == "product" else m, values.shape[2] + 1)
+
+
+def _pull_back(*arguments: Any) -> list[Tensor]:
+    problem, (packed, values, what, upstream, wanted, *options) = (
+        Problem._make(arguments[:_PARTS]),
+        arguments[_PARTS:],
+    )
+    if 0 in problem.shape:
+        return [gradient.zero_() for gradient in _fake_pull_back(*arguments)]
+    with torch.autocast(packed.device.type, enabled=False):
+        coupling = _coupling(problem, packed, Settings._make(options), what)
+        gradients = _readings.pull_back(coupling, values, what, upstream, wanted)
+    inputs = (*arguments[:_PARTS], values)
+    return [gradients[at].to(inputs[at].dtype).contiguous() for at in range(len(inputs)) if wanted[at]]
+
+
+def _fake_pull_back(*arguments: Any) -> list[Tensor]:
+    _, values, _, _, wanted, *_ = arguments[_PARTS:]
+    inputs = (*arguments[:_PARTS], values)
+    return [part.new_empty(part.shape) for part, want in zip(inputs, wanted, strict=True) if want]
+
+
+def _sample(*arguments: Any) -> Tensor:
+    problem, (packed, seed, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
+    batch, n, _ = problem.shape
+    if 0 in problem.shape:
+        return _fake_sample(*arguments).fill_(-1)
+    shares = uniforms(seed, torch.arange(batch * n, device=packed.device)).view(batch, n)
+    return _coupling(problem, packed, Settings._make(options), "sample").draw(shares)
+
+
+def _fake_sample(first: Tensor, *_: object) -> Tensor:
+    return first.new_empty(first.shape[:2], dtype=torch.int64)
+
+
+_READING = f"{PROBLEM_SCHEMA}, Tensor packed, Tensor? values, str what"
+solve_op = define_op(
+    f"_transport_solve({PROBLEM_SCHEMA}, Tensor? start, {SETTINGS_SCHEMA}) -> Tensor", _solve, _fake_solve
+)
+PADDINGS["_transport_solve"] = TransportPadding
+read_op = define_op(f"_transport_read({_READING}, {SETTINGS_SCHEMA}) -> Tensor", _read, _fake_read)
+pull_back_op = define_op(
+    f"_transport_pull_back({_READING}, Tensor upstream, bool[] wanted, {SETTINGS_SCHEMA}) -> Tensor[]",
+    _pull_back,
+    _fake_pull_back,
+)
+sample_op = define_op(
+    f"_transport_sample({PROBLEM_SCHEMA}, Tensor packed, int seed, {SETTINGS_SCHEMA}) -> Tensor",
+    _sample,
+    _fake_sample,
+)
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(*arguments: Any) -> Tensor:
+        *problem, values, packed, what, settings = arguments
+        values = None if values is None else values.detach()
+        return read_op(*Problem(*problem).detach(), packed, values, what, *settings)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:-2])
+        ctx.what, ctx.settings = inputs[-2:]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *problem, values, packed = [None if saved is None else saved.detach() for saved in ctx.saved_tensors]
+        wanted = tuple(ctx.needs_input_grad[: _PARTS + 1])
+        found = list(
+            pull_back_op(*problem, packed, values, ctx.what, upstream.detach(), wanted, *ctx.settings)
+        )
+        return *[found.pop(0) if want else None for want in wanted], None, None, None
+
+
+def read(problem: Problem, packed: Tensor, values: Tensor | None, what: str, settings: Settings) -> Tensor:
+    """Compute ``what`` from a solution, as ``_readings.read`` does, with its gradient."""
+    first, second, a, b = problem
+    # The compiler refuses a function that is given one tensor twice.
+    second = second.view_as(second) if second is not None and second is first else second
+    b = b.view_as(b) if b is not None and b is a else b
+    if values is not None and (values is first or values is second):
+        values = values.view_as(values)
+    return _Read.apply(first, second, a, b, values, packed, what, settings)

@@ -1,0 +1,126 @@
+"""What the operators take and give: a flat batch of problems, the settings, and the packed result."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ROWS, COLUMNS = 0, 1
+DEFAULT_TOLERANCE = 1e-3
+
+# The operators' schemas for the two tuples below.
+PROBLEM_SCHEMA = "Tensor first, Tensor? second, Tensor? a, Tensor? b"
+SETTINGS_SCHEMA = (
+    "bool quadratic, str metric, bool maximize, float[] epsilons, int max_iterations, "
+    "float? tolerance, float? relax, str? backend"
+)
+
+
+class Problem(NamedTuple):
+    """Stored costs [B, N, M] and None, or points [B, N, D] and [B, M, D]; then their weights."""
+
+    first: Tensor
+    second: Tensor | None
+    a: Tensor | None  # float64 and contiguous. Both are None for uniform weights.
+    b: Tensor | None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """B, N and M."""
+        batch, n, m = self.first.shape
+        return batch, n, m if self.second is None else self.second.shape[1]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the results: float64 for float64 costs or points, and float32 otherwise."""
+        wide = self.first.dtype == torch.float64 or (
+            self.second is not None and self.second.dtype == torch.float64
+        )
+        return torch.float64 if wide else torch.float32
+
+    def weights(self) -> tuple[Tensor, Tensor]:
+        """Return ``a`` and ``b``, uniform or not."""
+        if self.a is not None and self.b is not None:
+            return self.a, self.b
+        batch, n, m = self.shape
+        return uniform((batch, n), self.first.device), uniform((batch, m), self.first.device)
+
+    def detach(self) -> "Problem":
+        """Return it without its history."""
+        for part in self:
+            if part is not None and part.requires_grad:
+                return Problem(*[None if part is None else part.detach() for part in self])  # type: ignore[arg-type]
+        return self
+
+    def live(self) -> tuple[Tensor, Tensor] | None:
+        """Return which rows and columns take part, or None if all do."""
+        return None if self.a is None or self.b is None else (self.a != 0, self.b != 0)
+
+
+def uniform(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return float64 weights that sum to 1 along the last dimension."""
+    return torch.full(shape, 1 / max(shape[-1], 1), dtype=torch.float64, device=device)
+
+
+class Stage(NamedTuple):
+    """Rounds at one ε. Mirrors ``RoundsTask`` in ``kernels/state.cuh``.
+
+    A round updates f, measures the error, and then stops or updates g, so ``max_iterations`` updates
+    of g take one round more.
+    """
+
+    first_round: int
+    stop_round: int
+    may_stop: int
+    epsilon: float
+    next_epsilon: float
+
+
+class Settings(NamedTuple):
+    """A call's checked options."""
+
+    quadratic: bool  # dual ascent, or else Sinkhorn
+    metric: str
+    maximize: bool
+    epsilons: tuple[float, ...]  # of the first rounds; the last holds from then on
+    max_iterations: int
+    tolerance: float | None
+    relax: float | None
+    backend: str | None
+
+    @property
+    def epsilon(self) -> float:
+        """The ε of the result."""
+        return self.epsilons[-1]
+
+    def stages(self) -> Iterator[Stage]:
+        """Yield a stage for each ε."""
+        last = len(self.epsilons) - 1
+        for at in range(last):
+            yield Stage(at, at + 1, False, self.epsilons[at], self.epsilons[at + 1])
+        yield Stage(last, self.max_iterations + 1, True, self.epsilon, self.epsilon)
+
+    def rounds(self) -> Iterator[Stage]:
+        """Yield a stage for each round."""
+        for first, stop, *rest in self.stages():
+            for at in range(first, stop):
+                yield Stage._make((at, at + 1, *rest))
+
+
+def may_wait(device: torch.device, settings: Settings) -> bool:
+    """Whether a loop may ask if it is done: on a GPU, only to meet a tolerance, and not in a capture."""
+    return device.type != "cuda" or (
+        settings.tolerance is not None and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def pack(f: Tensor, g: Tensor, error: Tensor, iterations: Tensor) -> Tensor:
+    """Return a result: float64 [B, N + M + 2]. A failed problem has a NaN error, and NaN potentials."""
+    potentials = torch.where(error.isnan()[:, None], torch.nan, torch.cat([f, g], 1))
+    return torch.cat([potentials, error[:, None], iterations[:, None]], 1)
+
+
+def potentials(packed: Tensor, n: int) -> tuple[Tensor, Tensor]:
+    """Return views of a result's f and g."""
+    return packed[:, :n], packed[:, n:-2]

@@ -1,0 +1,73 @@
+"""A problem's costs in float64 tiles of whole lines, from a stored matrix or from points."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.costs import TILE_ELEMENTS
+from ._points import Points
+from ._problem import ROWS, Problem, Settings
+
+CPU_TILE_ELEMENTS = 1 << 18  # 2 MiB, which stays in a core's cache between operations
+MIN_LINES = 16  # of a tile, for a product of some depth to pay for reading the other side
+
+Window = tuple[slice, slice]  # some problems, and some of their lines
+
+
+class Tile(NamedTuple):
+    """Costs [problems, lines, length] that the receiver may overwrite."""
+
+    window: Window
+    costs: Tensor
+
+
+class Tiles:
+    """The costs that are minimised. A pair with a line that takes no part costs +inf."""
+
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        self.problem, self.live = problem, problem.live()
+        self.points = None if problem.second is None else Points.of(problem, settings, torch.float64)
+        if self.points is not None:
+            self.offsets = self.points.offsets(torch.linalg.vector_norm(self.points.vectors, dim=2))
+
+    def windows(self, side: int) -> Iterator[Window]:
+        """Cover the lines of ``side``."""
+        batch, *counts = self.problem.shape
+        count, length = counts[side], counts[1 - side]
+        most = CPU_TILE_ELEMENTS if self.problem.first.is_cpu else TILE_ELEMENTS
+        lines = min(count, max(MIN_LINES, most // length))
+        problems = max(1, most // (lines * length))
+        for problem in range(0, batch, problems):
+            for line in range(0, count, lines):
+                yield slice(problem, problem + problems), slice(line, line + lines)
+
+    def costs(self, side: int, window: Window = (slice(None), slice(None))) -> Tensor:
+        """Return a fresh tile, by default of everything."""
+        problems = window[0]
+        if self.points is None:
+            stored = self.problem.first if side == ROWS else self.problem.first.mT
+            tile = stored[window].to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        else:
+            vectors, offsets = self.points.split(self.points.vectors), self.points.split(self.offsets)
+            tile = offsets[side][window][:, :, None] + offsets[1 - side][problems, None]
+            tile.baddbmm_(vectors[side][window], vectors[1 - side][problems].mT, alpha=self.points.factor)
+        if self.live is not None:
+            tile.masked_fill_(~self.live[side][window][:, :, None], math.inf)
+            tile.masked_fill_(~self.live[1 - side][problems, None], math.inf)
+        return tile
+
+    def over(self, side: int) -> Iterator[Tile]:
+        """Yield tiles that cover the lines of ``side``."""
+        for window in self.windows(side):
+            yield Tile(window, self.costs(side, window))
+
+
+def exponentiate_(values: Tensor, epsilon: float) -> Tensor:
+    """Turn each line of ``values`` into ``exp((values − top) / ε)``, and return the greatest values."""
+    top = values.amax(2, keepdim=True).clamp_(min=torch.finfo(values.dtype).min)
+    # Denormal results are many times slower on a CPU, here and in whatever uses them.
+    torch.threshold_(values.sub_(top).mul_(math.log2(math.e) / epsilon), -900, -math.inf).exp2_()
+    return top[:, :, 0]

@@ -1,0 +1,96 @@
+"""The reference's loops on a CPU, with the costs totalled a cache-sized tile at a time."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import reference
+from ._points import fits_whole
+from ._problem import ROWS, Problem, Settings
+from ._tiles import Tiles, exponentiate_
+
+MAX_KERNEL_ELEMENTS = 1 << 25  # 256 MiB
+
+# A stored kernel has dropped terms below 2**-900 of their row's greatest, so a sum this far above
+# that has all its digits.
+_LEAST_SUM = 2.0**-800
+
+
+def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
+    """Solve a batch, and return the packed result."""
+    tiles, (a, b) = Tiles(problem, settings), problem.weights()
+    whole = problem.second is None or fits_whole(problem.shape, problem.first.shape[2])
+    if settings.quadratic:
+        return reference.dual_ascent(_SlackTotals(tiles, whole), a, b, start, settings)
+    keep_kernel = whole and math.prod(problem.shape) <= MAX_KERNEL_ELEMENTS
+    return reference.sinkhorn(
+        _KeptKernel(tiles) if keep_kernel else _SoftMaximum(tiles), a, b, start, settings
+    )
+
+
+class _SoftMaximum:
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles = tiles
+
+    def __call__(self, side: int, bias: Tensor, epsilon: float) -> Tensor:
+        totals = bias.new_empty(len(bias), self.tiles.problem.shape[1 + side])
+        for window, costs in self.tiles.over(side):
+            top = exponentiate_(torch.sub(bias[window[0], None], costs, out=costs), epsilon)
+            totals[window] = top + epsilon * costs.sum(2).log_()
+        return totals
+
+
+class _KeptKernel(_SoftMaximum):
+    """Keeps ``exp((anchors − cost) / ε)``, so that a total is a product with a vector (Schmitzer 2019).
+
+    The kernel is made again, about the current biases, when ε changes or a sum gets too small to trust.
+    """
+
+    epsilon = math.nan
+
+    def __call__(self, side: int, bias: Tensor, epsilon: float) -> Tensor:
+        if epsilon != self.epsilon:
+            self._make(side, bias, epsilon)
+        totals, trusted = self._multiply(side, bias)
+        if not trusted:
+            self._make(side, bias, epsilon)
+            totals, _ = self._multiply(side, bias)
+        return totals
+
+    def _make(self, side: int, bias: Tensor, epsilon: float) -> None:
+        self.kernel = kernel = self.tiles.costs(side)
+        own = -exponentiate_(torch.sub(bias[:, None], kernel, out=kernel), epsilon)
+        self.epsilon, self.side = epsilon, side
+        # A line with no terms has no anchor to speak of.
+        own[own == torch.finfo(own.dtype).max] = -math.inf
+        self.anchors = (own, bias) if side == ROWS else (bias, own)
+
+    def _multiply(self, side: int, bias: Tensor) -> tuple[Tensor, bool]:
+        own, other = self.anchors[side], self.anchors[1 - side]
+        moves = torch.where(bias == -math.inf, bias, bias - other)[:, None]
+        top = exponentiate_(moves, self.epsilon)
+        sums = torch.bmm(moves, self.kernel.mT if side == self.side else self.kernel)[:, 0]
+        empty = own == -math.inf
+        totals = torch.where(empty, own, top + self.epsilon * sums.log() - own)
+        return totals, bool(((sums > _LEAST_SUM) | empty).all())
+
+
+class _SlackTotals:
+    def __init__(self, tiles: Tiles, whole: bool) -> None:
+        self.tiles, stored = tiles, tiles.problem.first
+        if tiles.points is None and stored.dtype in (torch.float32, torch.float64):
+            self.whole: Tensor | None = stored
+        else:
+            self.whole = tiles.costs(ROWS) if whole else None
+
+    def __call__(self, side: int, own: Tensor, bias: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        from ._cpu_slacks import total_slacks
+
+        totals = own.new_empty(3, *own.shape)
+        if self.whole is not None:
+            total_slacks(self.whole if side == ROWS else self.whole.mT, own, bias, margin, totals)
+        else:
+            for window, costs in self.tiles.over(side):
+                total_slacks(costs, own[window], bias[window[0]], margin[window], totals[:, *window])
+        return totals[0], totals[1], totals[2]

@@ -1,0 +1,140 @@
+// What a solver keeps for one problem. Rows and columns are both "lines", numbered rows first.
+// A line belongs to one thread of the team for the whole solve, so its own numbers need no barrier.
+#include "_core/kernels/groups.cuh"
+
+#define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
+constexpr double LOG2_E = 1.4426950408889634;
+
+enum Side { ROWS, COLUMNS };
+DEVICE Side opposite(Side side) { return Side(1 - side); }
+
+struct SolveTask {
+  double* result;  // [B, N + M + 2]: f, g, the marginal error and the iterations
+  const double* a;  // null for uniform weights
+  const double* b;
+  const double* start;  // an earlier result, or null
+  double* workspace;  // `words` for each problem
+  u64* mailboxes;
+  i64 words;
+  i64 rows;
+  i64 cols;
+  i64 team;
+  i64 last_round;
+  double inverse_relax;
+  double tolerance;
+};
+
+// The rounds of one launch, which share an epsilon.
+struct RoundsTask {
+  i64 first_round;
+  i64 stop_round;
+  i64 may_stop;  // the schedule has reached its last epsilon
+  double epsilon;
+  double next_epsilon;
+};
+
+// What a launch leaves for the next, at the start of the problem's workspace.
+struct Progress {
+  double mass;
+  u64 seen, seen_other;
+  int turn;
+  int done;
+  int holding, momentum;  // dual ascent's
+};
+constexpr int PROGRESS_WORDS = 6;
+static_assert(sizeof(Progress) <= 8 * PROGRESS_WORDS);
+
+// A line's bias is what the other side adds to its negated costs: -inf if it takes no part.
+// The two methods name the arrays after these as they need.
+enum Array { WEIGHT, POTENTIAL, BIAS, PROPOSAL, METHOD_ARRAYS };
+
+struct Problem {
+  const SolveTask& task;
+  const RoundsTask& rounds;
+  Team team;
+  double* arrays;
+  Progress progress{};
+
+  // Without `on_chip`, the arrays are in the workspace, where they outlast the launch.
+  DEVICE Problem(const SolveTask& task, const RoundsTask& rounds, double* on_chip)
+      : task(task), rounds(rounds), team(task.team, task.mailboxes), arrays(on_chip ? on_chip : words() + PROGRESS_WORDS) {}
+
+  DEVICE i64 number() const { return blockIdx.x / u32(task.team); }
+  DEVICE double* words() const { return task.workspace + number() * task.words; }
+  DEVICE int count(Side side) const { return side == ROWS ? task.rows : task.cols; }
+  DEVICE int first(Side side) const { return side == ROWS ? 0 : task.rows; }
+  DEVICE i64 lines() const { return task.rows + task.cols; }
+  DEVICE Share share(Side side) { return team.share(count(side)); }
+  DEVICE double* array(int which, Side side = ROWS) const { return arrays + which * lines() + first(side); }
+
+  // Reads the weights and the start. An invalid weight becomes NaN, which ends the solve.
+  DEVICE void begin() {
+    double mass = 0;
+    for (int s = 0; s < 2; ++s) {
+      const Side side = Side(s);
+      const double* weights = side == ROWS ? task.a : task.b;
+      for (int line : share(side)) {
+        double weight = weights ? weights[number() * count(side) + line] : 1.0 / count(side);
+        if (!(weight >= 0 && weight < INF)) weight = NOT_A_NUMBER;
+        const double start = task.start ? task.start[number() * (lines() + 2) + first(side) + line] : 0;
+        array(WEIGHT, side)[line] = weight;
+        array(POTENTIAL, side)[line] = weight > 0 && fabs(start) < INF ? start : 0;
+        mass += side == COLUMNS ? weight : 0 * weight;
+      }
+    }
+    progress.mass = team.sum(mass);
+  }
+
+  DEVICE double relative(double error) const { return progress.mass == 0 ? 0 : error / progress.mass; }
+
+  DEVICE bool reached(double error, double tolerance) const { return rounds.may_stop && error <= tolerance; }
+
+  DEVICE void finish(i64 round, double error) {
+    double* result = task.result + number() * (lines() + 2);
+    for (int s = 0; s < 2; ++s)
+      for (int line : share(Side(s)))
+        result[first(Side(s)) + line] = error == error ? array(POTENTIAL, Side(s))[line] : NOT_A_NUMBER;
+    if (team.rank() == 0) {
+      result[lines()] = error;
+      result[lines() + 1] = round;
+    }
+    progress.done = true;
+  }
+
+  // The team must have met since `resume`, or a late block could read what this writes.
+  DEVICE void suspend() {
+    progress.seen = team.seen;
+    progress.seen_other = team.seen_other;
+    progress.turn = team.turn;
+    if (team.rank() == 0) *reinterpret_cast<Progress*>(words()) = progress;
+  }
+
+  DEVICE void resume() {
+    progress = *reinterpret_cast<const Progress*>(words());
+    team.seen = progress.seen;
+    team.seen_other = progress.seen_other;
+    team.turn = progress.turn;
+  }
+};
+
+// What a pass over the costs found for each piece of each line: [values, pieces, lines].
+template <class Number>
+struct Partials {
+  Number* numbers;
+  int pieces, lines;
+  DEVICE Number& at(int value, int piece, int line) const { return numbers[(i64(value) * pieces + piece) * lines + line]; }
+};
+
+// Returns the function that gives a line's total from its pieces.
+template <class Method, class Number>
+DEVICE auto merged(const Problem& problem, Side side, Partials<Number> partials, double unit = 1) {
+  return [&problem, side, partials, unit](int line) {
+    typename Method::Total total(problem, side, line);
+#pragma unroll 4
+    for (int piece = 0; piece < partials.pieces; ++piece) total.merge(partials, piece, line, unit);
+    return total;
+  };
+}
+
+template <class T>
+DEVICE T from_lane(T x, int distance) { return __shfl_xor_sync(ALL_LANES, x, distance); }

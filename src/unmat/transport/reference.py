@@ -1,0 +1,169 @@
+"""Both solvers in plain PyTorch.
+
+The loops see the costs only through one function that totals every row or every column, so the CPU
+path runs the same loops with its own. The kernels take the same steps.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._core.costs import paired_costs
+from ._problem import COLUMNS, ROWS, Problem, Settings, pack, potentials
+
+# (side, bias, ε) -> ε log Σ exp((bias − cost) / ε) along each line of that side
+SoftMaximum = Callable[[int, Tensor, float], Tensor]
+# (side, potential, bias, margin) -> of each line's slacks, potential + bias − cost: the sum of the
+# positive ones, how many are above −margin, and the greatest
+SlackTotals = Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
+    """Build the whole float64 matrix, and solve."""
+    if problem.second is None:
+        cost = problem.first.double()
+    else:
+        q, k = (side.nan_to_num(math.nan, math.nan, math.nan) for side in (problem.first, problem.second))
+        cost = torch.stack([paired_costs(row[:, None], k, settings.metric) for row in q.unbind(1)], 1)
+    a, b = problem.weights()
+    cost = torch.where(
+        (a != 0)[:, :, None] & (b != 0)[:, None], -cost if settings.maximize else cost, math.inf
+    )
+    if settings.quadratic:
+        return dual_ascent(dense_slack_totals(cost), a, b, start, settings)
+    return sinkhorn(dense_soft_maximum(cost), a, b, start, settings)
+
+
+def dense_soft_maximum(cost: Tensor) -> SoftMaximum:
+    """Total the lines of ``cost`` [B, N, M] for Sinkhorn."""
+
+    def soft_maximum(side: int, bias: Tensor, epsilon: float) -> Tensor:
+        lines = cost if side == ROWS else cost.mT
+        return epsilon * ((bias[:, None] - lines) / epsilon).logsumexp(2)
+
+    return soft_maximum
+
+
+def dense_slack_totals(cost: Tensor) -> SlackTotals:
+    """Total the lines of ``cost`` [B, N, M] for dual ascent, in its dtype."""
+
+    def slack_totals(side: int, own: Tensor, bias: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        own, bias, margin = (vector.to(cost.dtype) for vector in (own, bias, margin))
+        slack = own[:, :, None] + bias[:, None] - (cost if side == ROWS else cost.mT)
+        return slack.relu().sum(2), (slack > -margin[:, :, None]).sum(2), slack.amax(2)
+
+    return slack_totals
+
+
+class _Run:
+    """A batch on its way: each problem's result is kept from the round in which it ends."""
+
+    def __init__(self, a: Tensor, b: Tensor, start: Tensor | None, settings: Settings) -> None:
+        self.settings = settings
+        self.weights = [torch.where((w >= 0) & (w < math.inf), w, math.nan) for w in (a, b)]
+        self.live = [a != 0, b != 0]
+        self.mass = self.weights[COLUMNS].sum(1) + 0 * self.weights[ROWS].sum(1)
+        self.result = a.new_zeros(len(a), a.shape[1] + b.shape[1] + 2)
+        self.running = torch.ones_like(self.mass, dtype=torch.bool)
+        given = potentials(self.result if start is None else start.nan_to_num(0, 0, 0), a.shape[1])
+        self.start = [torch.where(live, value, 0) for live, value in zip(self.live, given, strict=True)]
+
+    def relative(self, error: Tensor) -> Tensor:
+        return torch.where(self.mass == 0, 0, error / self.mass)
+
+    def reached(self, error: Tensor, may_stop: int) -> Tensor:
+        tolerance = self.settings.tolerance
+        return error <= (tolerance if may_stop and tolerance is not None else -1)
+
+    def ends(self, at: int, reached: Tensor, f: Tensor, g: Tensor, error: Tensor) -> bool:
+        """Record the problems that end in round ``at``, and say whether the loop can stop."""
+        last = at == self.settings.max_iterations
+        ending = self.running if last else self.running & (reached | error.isnan())
+        if error.is_cpu and not ending.any():
+            return False
+        self.result = torch.where(ending[:, None], pack(f, g, error, torch.full_like(error, at)), self.result)
+        self.running = self.running & ~ending
+        may_wait = error.is_cpu or (self.settings.tolerance is not None and at % 4 == 3)
+        return last or (may_wait and not self.running.any())
+
+
+def sinkhorn(
+    soft_maximum: SoftMaximum, a: Tensor, b: Tensor, start: Tensor | None, settings: Settings
+) -> Tensor:
+    """Balance the rows and the columns in turn, in the log domain (Cuturi 2013; Chizat et al. 2018)."""
+    run, relax = _Run(a, b, start, settings), settings.relax
+    log_weights = [weights.log() for weights in run.weights]
+
+    def best_reply(side: int, other: Tensor, epsilon: float) -> Tensor:
+        bias = torch.where(other == math.inf, -math.inf, other + epsilon * log_weights[1 - side])
+        balancing = -soft_maximum(side, bias, epsilon)
+        if relax is None:  # A line that can reach no other is infeasible.
+            return torch.where(run.live[side], balancing + 0 * balancing, 0)
+        return torch.where(run.live[side], balancing / (1 + epsilon / relax), 0)
+
+    g = run.start[COLUMNS]
+    for at, _, may_stop, epsilon, _ in settings.rounds():
+        f = best_reply(ROWS, g, epsilon)
+        next_g = best_reply(COLUMNS, f, epsilon)
+        # The log of a column's sum over what it should be
+        excess = torch.where(next_g == g, 0, (g - next_g) * (1 / epsilon + 1 / (relax or math.inf)))
+        error = run.relative((b * excess.clamp(max=80).expm1().abs()).sum(1))
+        if run.ends(at, run.reached(error, may_stop), f, g, error):
+            break
+        g = next_g
+        if relax is not None:
+            # The best move along (f + c, g − c), which the updates take relax / ε rounds to find
+            # (Séjourné et al. 2022). A gap that is only rounding is left alone.
+            wanted = b * (-g / relax).exp()
+            gap = (torch.where(wanted == 0, 0, wanted * excess.exp()).sum(1) / wanted.sum(1)).log()
+            gap = torch.where(gap.abs() > 1e-14, gap, 0).nan_to_num(0, 0, 0)
+            g = torch.where(run.live[COLUMNS], g - relax / 2 * gap[:, None], 0)
+    return run.result
+
+
+def dual_ascent(
+    slack_totals: SlackTotals, a: Tensor, b: Tensor, start: Tensor | None, settings: Settings
+) -> Tensor:
+    """Maximise the dual of Blondel et al. (2018) by safe Newton steps on each line, with momentum."""
+    run = _Run(a, b, start, settings)
+    # Each line's margin, as a share of the sum that its positive slacks should have
+    reach = [(1 / run.live[1 - side].sum(1, keepdim=True).clamp(min=1).double()) for side in (ROWS, COLUMNS)]
+
+    def step(side: int, own: Tensor, other: Tensor, epsilon: float, cold: bool) -> tuple[Tensor, Tensor]:
+        wanted = epsilon * run.weights[side]
+        margin = reach[side] * wanted
+        total, count, top = slack_totals(side, own, torch.where(run.live[1 - side], other, -math.inf), margin)
+        shortfall = wanted - total + 0 * top  # NaN for a line that can reach no other
+        move = margin - top
+        if not cold:
+            # No slack outside the margin turns positive in a move of at most the margin, so the
+            # count bounds the slope and the move cannot overshoot.
+            newton = torch.minimum(torch.minimum(shortfall / count, wanted - top), margin)
+            move = torch.where(count == 0, move, newton)
+            reach[side] = torch.maximum(0.5 / count.clamp(min=1).double(), 2 * move.abs() / wanted).clamp(
+                max=1
+            )
+        return own + torch.where(run.live[side], move, 0), torch.where(run.live[side], shortfall, 0)
+
+    f, g = last_f, last_g = run.start
+    momentum = torch.zeros_like(run.mass)
+    holding = ~run.running
+    for at, _, may_stop, epsilon, next_epsilon in settings.rounds():
+        # A round that holds f measures both marginals at one point, so only it can end the solve.
+        next_f, row_shortfall = step(ROWS, f, g, epsilon, cold=at == 0 and start is None)
+        f = torch.where(holding[:, None], f, next_f)
+        next_g, column_shortfall = step(COLUMNS, g, f, epsilon, cold=False)
+        error = run.relative(row_shortfall.abs().sum(1) + column_shortfall.abs().sum(1)) / epsilon
+        reached = run.reached(error, may_stop)
+        if run.ends(at, reached & holding, f, g, error):
+            break
+        holding = reached | (at + 1 == settings.max_iterations)
+        # Nesterov's momentum, which starts again when it points downhill or ε changes
+        uphill = ((column_shortfall * (next_g - last_g)).sum(1) > 0) & (next_epsilon == epsilon)
+        momentum = torch.where(uphill, momentum + 1, 0)
+        share = ((momentum - 1).clamp(min=0) / (momentum + 2))[:, None]
+        f, last_f = f + share * (f - last_f), f
+        g, last_g = next_g + share * (next_g - last_g), next_g
+    return run.result

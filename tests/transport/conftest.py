@@ -1,0 +1,87 @@
+"""Fixtures that run one test through every solver, whatever size would normally choose it."""
+
+import zlib
+
+import pytest
+
+from tests import shim
+from unmat.transport import _cuda, _cuda_plans, _ops, _points, _route, _tiles, cpu
+
+
+def _params(*names):
+    return [pytest.param(name, marks=pytest.mark.cuda if name.startswith("cuda") else ()) for name in names]
+
+
+def _select(request, monkeypatch):
+    _cuda.planned.cache_clear()
+    request.addfinalizer(_cuda.planned.cache_clear)
+    place, *methods = request.param.split("-")
+    if place == "reference":
+        monkeypatch.setenv("UNMAT_BACKEND", "reference")
+    elif place == "shim":
+        shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+        for module in (_ops, _route):
+            monkeypatch.setattr(module, "choose_implementation", _kernels_unless_asked)
+        monkeypatch.setattr(_cuda_plans, "block_threads", _few_threads)
+        monkeypatch.setattr(_route, "_THREADS", 64)
+    if "team" in methods:
+        monkeypatch.setattr(_cuda_plans, "_team", lambda batch, costs, limits: max(1, min(3, 6 // batch)))
+        monkeypatch.setattr(_route, "_THREADS", 32)
+    if "passes" in methods:
+        monkeypatch.setattr(_cuda_plans, "_sweep_groups", lambda *_: None)
+    if "tiles" in methods:
+        monkeypatch.setattr(cpu, "MAX_KERNEL_ELEMENTS", 0)
+        monkeypatch.setattr(_tiles, "CPU_TILE_ELEMENTS", 200)
+    if "tiles" in methods or "flash" in methods:
+        monkeypatch.setattr(_points, "MAX_WHOLE_COSTS", 0)
+    if place == "shim" and "flash" in methods:
+        shim.require_interpreter()
+    return "cuda" if place == "cuda" else "cpu"
+
+
+def _kernels_unless_asked(backend, device):
+    return "reference" if backend == "reference" else "cuda"
+
+
+def _few_threads(batch, n, m, team, groups, limits):
+    """The shim's time grows with the threads, and two warps reach all the code."""
+    return max(64, groups[1] if groups else 0)
+
+
+KERNELS = [f"{place}{method}" for place in ("shim", "cuda") for method in ("", "-team", "-passes-team")]
+
+
+@pytest.fixture(params=_params("reference", "cpu", "cpu-tiles", *KERNELS))
+def solver(request, monkeypatch):
+    """The device for a test's tensors, with one solver of stored costs forced."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("reference", "cpu", "cpu-tiles", "shim", "shim-flash", "cuda", "cuda-flash"))
+def implicit_solver(request, monkeypatch):
+    """The same for the solvers of implicit costs."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("shim", "shim-team", "cuda", "cuda-team"))
+def kernel_solver(request, monkeypatch):
+    """The same for the CUDA kernels alone."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("shim-flash", "cuda-flash"))
+def flash_solver(request, monkeypatch):
+    """The same for the Triton kernels alone."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("cpu", "cpu-tiles", "cuda", "cuda-flash"))
+def quick_solver(request, monkeypatch):
+    """The same without the shim, for tests that solve hundreds of times."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("cpu", "shim", "shim-team", "cuda", "cuda-team"))
+def router(request, monkeypatch):
+    """The same for ``route``."""
+    return _select(request, monkeypatch)
