@@ -23,6 +23,7 @@ KERNELS = [
     *tasks.SOLVE_BY_PATHS.values(),
     *tasks.SOLVE_BY_LISTS.values(),
     *(tasks.ADVANCE_LISTS, tasks.RELIST_FROM_TILE, tasks.RELIST_FROM_SCREEN),
+    *transport_tasks.IN_REGISTERS.values(),
     *transport_tasks.BY_SWEEPS.values(),
     *transport_tasks.BY_PASSES.values(),
     *transport_tasks.ADVANCE.values(),

@@ -24,6 +24,8 @@ def _select(request, monkeypatch):
             monkeypatch.setattr(module, "choose_implementation", _kernels_unless_asked)
         monkeypatch.setattr(_cuda_plans, "block_threads", _few_threads)
         monkeypatch.setattr(_route, "_THREADS", 64)
+    if methods:
+        monkeypatch.setattr(_cuda_plans, "plan_in_registers", lambda *_: None)
     if "team" in methods:
         monkeypatch.setattr(_cuda_plans, "_team", lambda batch, costs, limits: max(1, min(3, 6 // batch)))
         monkeypatch.setattr(_route, "_THREADS", 32)
@@ -48,7 +50,7 @@ def _few_threads(batch, n, m, team, groups, limits):
     return max(64, groups[1] if groups else 0)
 
 
-KERNELS = [f"{place}{method}" for place in ("shim", "cuda") for method in ("", "-team", "-passes-team")]
+KERNELS = [f"{place}{method}" for place in ("shim", "cuda") for method in ("", "-solo", "-team", "-passes-team")]
 
 
 @pytest.fixture(params=_params("reference", "cpu", "cpu-tiles", *KERNELS))
@@ -63,7 +65,7 @@ def implicit_solver(request, monkeypatch):
     return _select(request, monkeypatch)
 
 
-@pytest.fixture(params=_params("shim", "shim-team", "cuda", "cuda-team"))
+@pytest.fixture(params=_params("shim", "shim-solo", "shim-team", "cuda", "cuda-solo", "cuda-team"))
 def kernel_solver(request, monkeypatch):
     """The same for the CUDA kernels alone."""
     return _select(request, monkeypatch)

@@ -51,7 +51,9 @@ DEVICE float reciprocal(float x) {
   return inverse;
 }
 
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// The compiler forgets what it has computed from x.
+DEVICE void keep_in_register(float& x) { asm volatile("" : "+f"(x)); }
+DEVICE void keep_in_register(int& x) { asm volatile("" : "+r"(x)); }
 
 #else
 
@@ -60,7 +62,8 @@ DEVICE float to_float(Half x) { return host::bit_cast<_Float16>(x.bits); }
 DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2(x); }
 DEVICE float reciprocal(float x) { return 1 / x; }
-DEVICE void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
+DEVICE void keep_in_register(float&) {}
+DEVICE void keep_in_register(int&) {}
 
 DEVICE u64 load_acquire(const u64* counter) {
   host::yield();  // The caller spins, so the other blocks must get their turn.

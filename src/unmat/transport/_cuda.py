@@ -20,12 +20,13 @@ def planned(
     contiguous_side: int | None,
     quadratic: bool,
     one_launch: bool,
+    balanced: bool,
     device: torch.device,
 ) -> _cuda_plans.Plan:
     """Return the plan of a solve, which is worth keeping when the kernel takes microseconds."""
-    return _cuda_plans.plan_for(
-        shape, dtype, contiguous_side, quadratic, one_launch, launch.device_limits(device)
-    )
+    limits = launch.device_limits(device)
+    small = _cuda_plans.plan_in_registers(shape, dtype) if balanced and one_launch and not quadratic else None
+    return small or _cuda_plans.plan_for(shape, dtype, contiguous_side, quadratic, one_launch, limits)
 
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
@@ -43,8 +44,8 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     batch_stride, row_stride, col_stride = cost.stride()
     contiguous_side = ROWS if col_stride == 1 or m == 1 else COLUMNS if row_stride == 1 else None
     device, costs = cost.device, cost.data_ptr()
-    kernel, team, threads, shared_bytes, words, layout = planned(
-        shape, cost.dtype, contiguous_side, settings.quadratic, len(settings.epsilons) == 1, device
+    kernel, blocks, team, threads, shared_bytes, words, layout = planned(
+        shape, cost.dtype, contiguous_side, settings.quadratic, len(settings.epsilons) == 1, settings.relax is None, device
     )
     aligned = col_stride == 1 and not (costs & 15 or (batch_stride | row_stride | m) & 3)
     result = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device)
@@ -56,5 +57,5 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
         *(costs, batch_stride, row_stride, col_stride, aligned, *layout),
     )
     for stage in settings.stages():
-        kernel.launch(device, batch * team, threads, shared_bytes, fields + stage, team > 1)
+        kernel.launch(device, blocks, threads, shared_bytes, fields + stage, team > 1)
     return result

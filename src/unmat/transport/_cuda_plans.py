@@ -8,20 +8,20 @@ from .._runtime.launch import Kernel, Limits
 from . import _cuda_tasks as tasks
 
 MAX_PIECES = 128  # one thread merges a line's pieces
-SOLO_COSTS = 1 << 16  # A team's barriers cost more than one block's pass over this many.
-COSTS_PER_MEMBER = 1 << 13
-AHEAD = 2
+SOLO_COSTS = 1 << 15  # A team's barriers cost more than one block's pass over this many.
+COSTS_PER_MEMBER = 1 << 12
 
 
 class Plan(NamedTuple):
     """One launch, apart from its addresses."""
 
     kernel: Kernel
+    blocks: int
     team: int
     threads: int
     shared_bytes: int
     words: int  # of workspace for each problem
-    layout: tuple[int, ...]  # the fields of StoredTask from arrays_at on, and a sweep's GroupsTask
+    layout: tuple[float, ...]  # the fields of StoredTask from arrays_at on, and of the kernel's own struct
 
 
 def power_of_two_above(count: int) -> int:
@@ -66,8 +66,23 @@ def _sweep_groups(m: int, dtype: torch.dtype, limits: Limits) -> tuple[int, int]
     for width in tasks.WIDTHS[dtype]:
         lanes = power_of_two_above(-(-m // width))
         biases = 2 * lanes * width * max(4, dtype.itemsize)
-        if lanes <= tasks.MAX_SWEEP_THREADS and tasks.BIASES_AT + biases <= limits.shared_bytes:
+        if lanes <= tasks.MAX_THREADS and tasks.BIASES_AT + biases <= limits.shared_bytes:
             return width, lanes
+    return None
+
+
+def plan_in_registers(shape: tuple[int, int, int], dtype: torch.dtype) -> Plan | None:
+    """Plan balanced Sinkhorn at one ε, if a block's registers can hold a problem."""
+    batch, n, m = shape
+    for tile in tasks.TILES if dtype != torch.float64 else ():
+        height, width = (power_of_two_above(-(-side // tile)) for side in (n, m))
+        size = height * width
+        # Within a warp, small tiles are quicker to start. Beyond it, large ones need fewer exchanges.
+        if width <= 32 and size <= (tasks.MAX_GRID if tile == tasks.TILES[-1] else 32):
+            threads = max(32, size)
+            shared_bytes = 16 * tile * (threads + (size // 32 * width if size > 32 else 0))
+            layout = (0,) * 7 + tasks.GridTask(batch, height, width, 1 / n, 1 / m)
+            return Plan(tasks.IN_REGISTERS[dtype, tile], -(-batch * size // threads), 1, threads, shared_bytes, 0, layout)
     return None
 
 
@@ -96,10 +111,10 @@ def block_threads(
     """Give a thread about 16 costs, or 64 when other problems keep the multiprocessor busy."""
     crowded = batch > limits.multiprocessors
     if groups is None:
-        return max(32, min(1024, power_of_two_above(n * m // team // (64 if crowded else 16))))
+        return max(32, min(tasks.MAX_THREADS, power_of_two_above(n * m // team // (64 if crowded else 16))))
     lanes = groups[1]
     wanted = power_of_two_above(n * lanes // team // (4 if crowded else 1))
-    return max(32, lanes, min(tasks.MAX_SWEEP_THREADS, wanted))
+    return max(32, lanes, min(tasks.MAX_THREADS, wanted))
 
 
 def _lay_out(
@@ -130,7 +145,7 @@ def _lay_out(
     words = 0 if arrays_at else tasks.PROGRESS_WORDS + array_words + array_words % 2
     layout: tuple[int, ...] = (arrays_at, costs_at, pitch, *row_cut, *col_cut)
     if groups is None:
-        return Plan(tasks.BY_PASSES[dtype, quadratic], team, threads, shared.used, words, layout)
+        return Plan(tasks.BY_PASSES[dtype, quadratic], batch * team, team, threads, shared.used, words, layout)
     block_sums = 0 if team == 1 and sums_at else team * lanes * width * real // 8
-    layout += tasks.GroupsTask(lanes, sums_at, words, 0 if costs_at else AHEAD)
-    return Plan(tasks.BY_SWEEPS[dtype, width], team, threads, shared.used, words + block_sums, layout)
+    layout += tasks.GroupsTask(lanes, sums_at, words)
+    return Plan(tasks.BY_SWEEPS[dtype, width], batch * team, team, threads, shared.used, words + block_sums, layout)

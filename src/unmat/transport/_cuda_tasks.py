@@ -11,7 +11,8 @@ from ._problem import Stage
 # These mirror constants in the kernels.
 GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM = 1024, 2 + 2 * 255, 255
 PROGRESS_WORDS = 6
-BIASES_AT, MAX_SWEEP_THREADS = GROUP_BYTES + 512, 512
+BIASES_AT, MAX_THREADS = GROUP_BYTES + 512, 512
+TILES, MAX_GRID = (4, 8), 256
 ARRAYS = {False: 5, True: 6}  # for each line, by whether the method is dual ascent
 VALUES = {False: 2, True: 3}  # in a partial total
 
@@ -57,7 +58,16 @@ class GroupsTask(NamedTuple):
     lanes: int
     sums_at: int
     block_sums_at: int
-    ahead: int
+
+
+class GridTask(NamedTuple):
+    """Mirrors the struct in ``kernels/small.cu``."""
+
+    problems: int
+    height: int
+    width: int
+    row_weight: float
+    col_weight: float
 
 
 class FlashTask(NamedTuple):
@@ -121,10 +131,21 @@ BY_SWEEPS = {
         COST=cost,
         WIDTH=str(width),
         REAL=_REALS[dtype],
-        EARLY=str(int(width < 32)),
     )
     for dtype, cost in COSTS.items()
     for width in WIDTHS[dtype]
+}
+IN_REGISTERS = {
+    (dtype, tile): Kernel(
+        "transport/kernels/small.cu",
+        "sinkhorn_in_registers",
+        (SolveTask, StoredTask, GridTask, Stage),
+        COST=cost,
+        TILE=str(tile),
+    )
+    for dtype, cost in COSTS.items()
+    for tile in TILES
+    if dtype != torch.float64
 }
 BY_PASSES = {
     (dtype, quadratic): Kernel(

@@ -19,6 +19,9 @@ SoftMaximum = Callable[[int, Tensor, float], Tensor]
 # positive ones, how many are above −margin, and the greatest
 SlackTotals = Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
 
+# A slope this slight is level ground, so that its rounding does not decide the next step.
+_LEVEL = 1e-12
+
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Build the whole float64 matrix, and solve."""
@@ -161,7 +164,9 @@ def dual_ascent(
             break
         holding = reached | (at + 1 == settings.max_iterations)
         # Nesterov's momentum, which starts again when it points downhill or ε changes
-        uphill = ((column_shortfall * (next_g - last_g)).sum(1) > 0) & (next_epsilon == epsilon)
+        heading = next_g - last_g
+        slope = (column_shortfall * heading - _LEVEL * epsilon * b * heading.abs()).sum(1)
+        uphill = (slope > 0) & (next_epsilon == epsilon)
         momentum = torch.where(uphill, momentum + 1, 0)
         share = ((momentum - 1).clamp(min=0) / (momentum + 2))[:, None]
         f, last_f = f + share * (f - last_f), f

@@ -6,6 +6,7 @@
 struct Ascent {
   enum { PREVIOUS = METHOD_ARRAYS, REACH, ARRAYS };
   static constexpr bool LOGARITHMIC = false;
+  static constexpr double LEVEL = 1e-12;
 
   static DEVICE double target(const Problem& problem, Side side, int line, double epsilon) {
     return epsilon * problem.array(WEIGHT, side)[line];
@@ -124,7 +125,8 @@ struct Ascent {
       const double next = problem.array(POTENTIAL, COLUMNS)[column] + found.move;
       problem.array(PROPOSAL, COLUMNS)[column] = next;
       error += fabs(found.shortfall);
-      slope += found.shortfall * (next - problem.array(PREVIOUS, COLUMNS)[column]);
+      const double heading = next - problem.array(PREVIOUS, COLUMNS)[column];
+      slope += found.shortfall * heading - LEVEL * target(problem, COLUMNS, column, problem.rounds.epsilon) * fabs(heading);
     }
     error = problem.relative(problem.team.sum(error)) / problem.rounds.epsilon;
     Progress& progress = problem.progress;

@@ -57,12 +57,12 @@ DEVICE Partials<double> partials_of(const Problem& problem, Side side, int piece
   return {problem.array(Method::ARRAYS), pieces, problem.count(side)};
 }
 
-constexpr int IN_FLIGHT = 8;  // loads per thread
-
-template <class Total>
+// A thread has IN_FLIGHT loads under way, and fewer for what is left at the end.
+template <int IN_FLIGHT = sizeof(Cost) == 8 ? 8 : 16, class Total>
 DEVICE void total_piece(Total& total, const Cost* cost, i64 stride, const double* bias, int step, int count) {
   // A line that takes no part may hold NaN costs, and they must not count.
   const auto value_of = [](double bias, Cost cost) { return bias == -INF ? bias : bias - widened(cost); };
+#pragma unroll 1
   for (; count >= IN_FLIGHT; count -= IN_FLIGHT) {
     Cost costs[IN_FLIGHT];
     double values[IN_FLIGHT];
@@ -70,10 +70,7 @@ DEVICE void total_piece(Total& total, const Cost* cost, i64 stride, const double
     for (int k = 0; k < IN_FLIGHT; ++k, bias += step) values[k] = value_of(*bias, costs[k]);
     total.add(values);
   }
-  for (; count > 0; --count, cost += stride, bias += step) {
-    const double values[1] = {value_of(*bias, *cost)};
-    total.add(values);
-  }
+  if constexpr (IN_FLIGHT > 1) total_piece<(IN_FLIGHT > 8 ? 4 : 1)>(total, cost, stride, bias, step, count);
 }
 
 // Ends with a barrier, and returns the function that gives a line's total.

@@ -10,7 +10,7 @@ struct PassesTask {
   RoundsTask rounds;
 };
 
-extern "C" __global__ void __launch_bounds__(1024) transport_by_passes(const __grid_constant__ PassesTask task) {
+extern "C" __global__ void __launch_bounds__(512, 1) transport_by_passes(const __grid_constant__ PassesTask task) {
   Problem problem(task.solve, task.rounds, on_chip<double>(task.stored.arrays_at));
   const Matrix matrix = place_costs(problem, task.stored);
   if (!enter<METHOD>(problem)) return;

@@ -9,7 +9,6 @@ struct GroupsTask {
   i64 lanes;
   i64 sums_at;  // the byte offset of the groups' column sums in shared memory
   i64 block_sums_at;  // the word offset of the blocks' in the workspace
-  i64 ahead;  // how many steps before its turn a row is fetched to the L2 cache
 };
 
 struct SweepsTask {
@@ -21,6 +20,7 @@ struct SweepsTask {
 
 constexpr int QUADS = WIDTH / 4, MAX_WARPS = 16;
 constexpr bool BIAS_IN_REGISTERS = WIDTH * sizeof(Real) <= 64;
+constexpr bool EARLY = BIAS_IN_REGISTERS;  // There are registers to load the next row during this one.
 constexpr Real LOWEST = sizeof(Real) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
 constexpr Real LEAST_SUM = sizeof(Real) == 4 ? 1e-28 : 1e-290;
 
@@ -40,7 +40,7 @@ struct Path {
   double* totals;  // [2, rows]: each row's top and sum
   Real* sums;  // for the group's column sums
   Real rate, relaxed_share;
-  int rows, cols, lanes, first_row, stride, steps, ahead;
+  int rows, cols, lanes, first_row, stride, steps;
   bool aligned;
 };
 
@@ -73,10 +73,6 @@ struct Walk {
       for (int k = 0; k < WIDTH; ++k)
         if (k / 4 * QUAD_STEP + k % 4 < columns_left) loaded.quads[k / 4].at[k % 4] = costs[k / 4 * QUAD_STEP + k % 4];
     }
-  }
-
-  DEVICE void prefetch(int row) const {
-    if (u32(row) < u32(path.rows) && place * WIDTH < path.cols) prefetch_to_l2(path.costs + row * path.row_stride + place * WIDTH);
   }
 
   DEVICE Real term(Real value, Real top) const { return power_of_two((value - top) * rate); }
@@ -149,7 +145,6 @@ struct Walk {
       }
       const Real weight = next.weight;
       if (EARLY) load(next, row + path.stride);
-      if (path.ahead) prefetch(row + path.ahead * path.stride);
       const Scaled own = exponentiate(terms, own_lows), total = across_group(own, step);
       if (place == 0 && row < path.rows) {
         path.totals[row] = total.top;
@@ -202,7 +197,7 @@ struct Sweep {
     const Real relaxed_share = task.solve.inverse_relax == 0 ? 0 : 1 - Sinkhorn::damping(problem);
     return {matrix.costs, matrix.row_stride, problem.array(WEIGHT), problem.array(Sinkhorn::ARRAYS),
             sums + group * padded, rate, relaxed_share, rows, int(task.solve.cols), lanes, first_row,
-            upwards ? -per_step : per_step, steps, int(task.groups.ahead), matrix.aligned};
+            upwards ? -per_step : per_step, steps, matrix.aligned};
   }
 
   DEVICE Real sum_down(const Real* sums, int count, int column) const {
