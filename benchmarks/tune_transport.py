@@ -16,7 +16,7 @@ from unmat._runtime.launch import device_limits
 from unmat.transport import _cuda_planes
 from unmat.transport._cuda_planes import Kind, Planes, Shape
 from unmat.transport._cuda_points import Pass
-from unmat.transport._points import Points
+from unmat.transport._problem import Problem, Settings
 
 from .harness import Call, device_time
 
@@ -41,25 +41,26 @@ def candidates(kind: Kind) -> Iterator[Shape]:
 @functools.lru_cache(1)
 def _planes(kind: Kind, lines: int) -> Planes:
     depth = kind.step * (1 if kind.one_step else 4)
-    dtype = torch.float64 if kind.format == "double" else torch.float32
-    vectors = torch.randn(1, 2 * lines, depth, device="cuda", dtype=dtype)
-    return Planes(Points(vectors, lines, -2.0, "sqeuclidean", kind.format == "half"))
+    dtype = {"half": torch.float16, "split": torch.float32, "double": torch.float64}[kind.format]
+    problem = Problem(*torch.randn(2, 1, lines, depth, device="cuda", dtype=dtype), None, None)
+    return Planes(problem, Settings(False, "dot", False, (1.0,), 1, None, None, None), problem.dtype)
 
 
 def passes(kind: Kind, quadratic: bool, lines: int, shape: Shape) -> Call:
-    """Return a call of two passes: a precise one, and a coarse one if the kind has that."""
+    """Return a call of two steady passes: a precise one, and a coarse one if the kind has that."""
     planes, real = _planes(kind, lines), torch.float64 if kind.format == "double" else torch.float32
-    vectors, factors = torch.rand(1, 2, 2 * lines, device="cuda", dtype=real), planes.factors.to(real)
+    vectors, factors = (
+        torch.zeros(1, 2, 2 * lines, device="cuda", dtype=real),
+        planes.scales[:, 0].to(real) / 4,
+    )
+    guesses = kind.one_step and not quadratic
+    bias_planes = vectors.new_zeros(1, 2 * lines, 16, dtype=torch.bfloat16) if guesses else None
     calls = []
-    for mode in (0, 1):
+    for mode in (2, 3):
         one = Pass(planes, 0, quadratic, shape, device_limits(vectors.device))
-        modes, partials = (
-            vectors.new_full((1,), mode, dtype=torch.int32),
-            vectors.new_empty(one.partial_words),
-        )
-        calls.append(
-            functools.partial(one, planes.points, vectors, factors, modes, partials, one.partial_words)
-        )
+        modes, partials = vectors.new_full((1,), mode, dtype=torch.int32), vectors.new_ones(one.partial_words)
+        buffers = (planes.points, vectors, bias_planes, factors, modes, partials, one.partial_words)
+        calls.append(functools.partial(one, *buffers))
     return lambda: [call() for call in calls]
 
 

@@ -26,6 +26,7 @@ KERNELS = [
     *transport_tasks.IN_REGISTERS.values(),
     *transport_tasks.BY_SWEEPS.values(),
     *transport_tasks.BY_PASSES.values(),
+    *transport_tasks.LAY_OUT.values(),
     *transport_tasks.ADVANCE.values(),
     transport_tasks.ROUTE,
 ]

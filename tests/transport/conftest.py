@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from tests import shim
-from unmat.transport import _cuda, _cuda_plans, _ops, _points, _route, _tiles, cpu
+from unmat.transport import _cuda, _cuda_planes, _cuda_plans, _ops, _points, _route, _tiles, cpu
 
 
 def _params(*names):
@@ -24,6 +24,7 @@ def _select(request, monkeypatch):
             monkeypatch.setattr(module, "choose_implementation", _kernels_unless_asked)
         monkeypatch.setattr(_cuda_plans, "block_threads", _few_threads)
         monkeypatch.setattr(_route, "_THREADS", 64)
+        monkeypatch.setattr(_cuda_planes, "_THREADS", 64)
     if methods:
         monkeypatch.setattr(_cuda_plans, "plan_in_registers", lambda *_: None)
     if "team" in methods:
@@ -50,7 +51,9 @@ def _few_threads(batch, n, m, team, groups, limits):
     return max(64, groups[1] if groups else 0)
 
 
-KERNELS = [f"{place}{method}" for place in ("shim", "cuda") for method in ("", "-solo", "-team", "-passes-team")]
+KERNELS = [
+    f"{place}{method}" for place in ("shim", "cuda") for method in ("", "-solo", "-team", "-passes-team")
+]
 
 
 @pytest.fixture(params=_params("reference", "cpu", "cpu-tiles", *KERNELS))

@@ -208,3 +208,25 @@ def test_the_relaxed_divergence_of_unequal_masses_is_that_of_pots_values(device)
     across, left, right = (oracle.entropic(point_costs(p, r), *w, 0.5, 1.0)[1] for p, r, *w in pairs)
     ours = sinkhorn_divergence(x, y, a, b, epsilon=0.5, relax=1.0, tolerance=1e-10)
     assert ours.item() == pytest.approx(across - (left + right) / 2 + 0.25)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("epsilon", [1e25, 0.3, 2e-3])
+def test_totals_are_right_whether_or_not_the_last_round_was_a_good_guess(
+    flash_solver, dtype, maximize, epsilon
+):
+    q, k = clouds(40, 600, 2, flash_solver, dtype)
+    q, k = ((side * 64).round() / 64 for side in (q, k + 1))  # so that one plane holds them too
+    b = weights(600, device=flash_solver) * (torch.arange(600, device=flash_solver) >= 300)
+    options = {
+        "b": b / b.sum(),
+        "metric": "dot",
+        "maximize": maximize,
+        "epsilon": epsilon,
+        "tolerance": None,
+        "max_iterations": 4,
+    }
+    result, expected = (sinkhorn_implicit(q, k, **options, backend=name) for name in ("kernel", "reference"))
+    error = 2e-5 + 5e-6 * epsilon
+    torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=error, rtol=0)

@@ -228,9 +228,13 @@ def test_rows_of_every_width(kernel_solver, m):
     torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=2e-6, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(70, 3, 4), (5, 9, 14), (3, 30, 17), (2, 50, 64), (1, 128, 125), (1, 900, 7)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(70, 3, 4), (5, 9, 14), (3, 30, 17), (2, 50, 64), (1, 128, 125), (1, 900, 7)], ids=str
+)
 @pytest.mark.parametrize("epsilon", [0.1, 2e-4])
-def test_small_problems_take_the_references_steps_as_their_scalings_leave_float32(kernel_solver, shape, epsilon):
+def test_small_problems_take_the_references_steps_as_their_scalings_leave_float32(
+    kernel_solver, shape, epsilon
+):
     batch, n, m = shape
     x, y = torch.rand(batch, n, 1, device=kernel_solver), torch.rand(batch, 1, m, device=kernel_solver)
     cost = (x - y - 0.3).square()

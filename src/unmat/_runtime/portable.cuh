@@ -27,6 +27,12 @@ DEVICE float to_float(Half x) {
   return value;
 }
 
+DEVICE Half to_half(float x) {
+  Half half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+  return half;
+}
+
 // Publishes the writes that are ordered before it to whoever sees the sum with load_acquire.
 DEVICE void add_release(u64* counter, u64 amount) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(amount) : "memory");
@@ -59,6 +65,7 @@ DEVICE void keep_in_register(int& x) { asm volatile("" : "+r"(x)); }
 
 DEVICE char* shared_memory() { return host::shared_memory(); }
 DEVICE float to_float(Half x) { return host::bit_cast<_Float16>(x.bits); }
+DEVICE Half to_half(float x) { return host::bit_cast<Half>(_Float16(x)); }
 DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2(x); }
 DEVICE float reciprocal(float x) { return 1 / x; }

@@ -45,7 +45,13 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     contiguous_side = ROWS if col_stride == 1 or m == 1 else COLUMNS if row_stride == 1 else None
     device, costs = cost.device, cost.data_ptr()
     kernel, blocks, team, threads, shared_bytes, words, layout = planned(
-        shape, cost.dtype, contiguous_side, settings.quadratic, len(settings.epsilons) == 1, settings.relax is None, device
+        shape,
+        cost.dtype,
+        contiguous_side,
+        settings.quadratic,
+        len(settings.epsilons) == 1,
+        settings.relax is None,
+        device,
     )
     aligned = col_stride == 1 and not (costs & 15 or (batch_stride | row_stride | m) & 3)
     result = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device)

@@ -1,5 +1,6 @@
 """Sums over the plan of a large implicit problem, on Tensor Cores."""
 
+import functools
 import math
 from typing import Any
 
@@ -47,27 +48,26 @@ class FlashCoupling(Coupling):
         if may_refine and self._needs_doubles(tolerance or 0):
             self._lay_out(torch.float64)
         self.rate = 1 if settings.quadratic else math.log2(math.e) / settings.epsilon
-        self.offsets = self._points.split(self.planes.offsets)
+        self.offsets = self.planes.offsets.split(list(self.planes.counts), 1)
         self.own_biases = [(self.bias(side) - self.offsets[side]) * self.rate for side in (ROWS, COLUMNS)]
         self.biases = self._padded(self.own_biases, -math.inf)
 
     def _lay_out(self, real: torch.dtype) -> None:
-        self.real, self._points = real, Points.of(self.problem, self.settings, real)
-        self.planes = Planes(self._points)
+        self.real, self.planes = real, Planes(self.problem, self.settings, real)
 
     def _needs_doubles(self, tolerance: float) -> bool:
         unit: Tensor | float = self.settings.epsilon
         if self.settings.quadratic:  # as in kernels/advance.cu
             unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
-        noisy = self.planes.scales(self.problem.a, self.problem.b)[:, 2] > tolerance * unit
+        noisy = self.planes.scales[:, 2] > tolerance * unit
         if self.problem.a is not None or self.settings.relax is not None:
             masses = torch.cat([self.weights[side] * self.kept_share(side) for side in (ROWS, COLUMNS)], 1)
             noisy |= ((masses > 0) & (masses < _LEAST_MASS)).any(1)
         return bool(noisy.any())
 
-    @property
+    @functools.cached_property
     def points(self) -> Points:
-        return self._points
+        return Points.of(self.problem, self.settings)
 
     @property
     def rounding(self) -> float:
@@ -87,7 +87,8 @@ class FlashCoupling(Coupling):
         return padded.clamp_(-1e30, 1e30) if self.real == torch.float32 else padded
 
     def _factors(self, cost: float) -> Tensor:
-        return torch.stack([self.planes.factors * -self.rate, self.planes.factors * cost], 1).to(self.real)
+        factors = self.planes.scales[:, 0]
+        return torch.stack([factors * -self.rate, factors * cost], 1).to(self.real)
 
     def _weigh(
         self, side: int, of_plan: bool, field: Field | None, values: Tensor | None

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._runtime import launch
-from ._points import Points
-from ._problem import ROWS
+from . import _cuda_tasks as tasks
+from ._points import product_factor
+from ._problem import ROWS, Problem, Settings
 
 PAD = 256  # as in kernels/flash.py
 TABLE_FILE = Path(__file__).with_name("launch_shapes.json")
@@ -20,8 +20,9 @@ TABLE_FILE = Path(__file__).with_name("launch_shapes.json")
 ONE_STEP_DEPTHS = (16, 32, 64, 128)  # Deeper points, and float64 ones, are read in steps.
 DEEP_STEP, DOUBLE_STEP = 64, 16
 
-# The typical error of a product, over the root mean squares of the two sets' lengths
-_HALF_ROUNDING, _FLOAT_ROUNDING = 2.0**-12, 2.0**-22
+# In the order of the enums in kernels/planes.cu
+_METRICS, _FORMATS = ("dot", "sqeuclidean", "cosine"), ("half", "split", "double")
+_THREADS = 1024
 
 
 class Shape(NamedTuple):
@@ -42,12 +43,13 @@ class Kind(NamedTuple):
     one_step: bool
 
     @staticmethod
-    def of(points: Points) -> "Kind":
-        """Choose the least that holds ``points`` exactly, or to float32's precision."""
-        if points.vectors.dtype == torch.float64:
+    def of(dtype: torch.dtype, depth: int, metric: str, real: torch.dtype) -> "Kind":
+        """Choose the least that holds the points exactly, or to the precision of ``real``."""
+        if real == torch.float64:
             return Kind("double", DOUBLE_STEP, False)
-        step = next((step for step in ONE_STEP_DEPTHS if step >= points.vectors.shape[2]), None)
-        return Kind("half" if points.short else "split", step or DEEP_STEP, step is not None)
+        step = next((step for step in ONE_STEP_DEPTHS if step >= depth), None)
+        short = dtype.itemsize == 2 and metric != "cosine"
+        return Kind("half" if short else "split", step or DEEP_STEP, step is not None)
 
     def constants(self) -> dict[str, Any]:
         """Return the kernels' arguments for it."""
@@ -72,7 +74,7 @@ def fits(kind: Kind, shape: Shape, limits: launch.Limits) -> bool:
     """Whether the shape's tiles fit in the card's shared memory."""
     cell = kind.step * {"half": 2, "split": 4, "double": 8}[kind.format]
     needed = cell * (shape.rows * (1 if kind.one_step else shape.stages) + shape.cols * shape.stages)
-    return needed + 4096 <= limits.shared_bytes
+    return needed + 32 * shape.cols * shape.stages + 4096 <= limits.shared_bytes
 
 
 def shape_for(kind: Kind, quadratic: bool, costs: int, limits: launch.Limits) -> Shape:
@@ -97,35 +99,34 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 class Planes:
     """``points`` [B, padded lines, planes × depth], scaled by a power of two to suit float16."""
 
-    def __init__(self, points: Points) -> None:
-        self.kind = kind = Kind.of(points)
-        batch, lines, depth = points.vectors.shape
-        self.counts = n, m = points.n, lines - points.n
-        self.padded = n + -n % PAD, m + -m % PAD
+    def __init__(self, problem: Problem, settings: Settings, real: torch.dtype) -> None:
+        q, k, a, b = problem
+        assert k is not None
+        (batch, n, m), depth, device = problem.shape, q.shape[2], q.device
+        if q.dtype != k.dtype or q.dtype not in tasks.COSTS:
+            q, k = q.double(), k.double()
+        q, k = q.contiguous(), k.contiguous()
+        self.kind = kind = Kind.of(q.dtype, depth, settings.metric, real)
+        self.counts, self.padded = (n, m), (n + -n % PAD, m + -m % PAD)
         self.steps = max(1, -(-depth // kind.step))
-        vectors = points.vectors
-        self.scale = vectors.new_ones(batch, 1, 1)
-        if kind.format != "double" and depth:
-            # With the largest entry near 2**14, even the low planes of small ones stay clear of underflow.
-            largest = torch.linalg.vector_norm(vectors, math.inf, dim=(1, 2), keepdim=True).clamp_(
-                min=2.0**-100
-            )
-            self.scale = largest / torch.frexp(largest).mantissa * 2.0**-14
-            vectors = vectors / self.scale
-        self.points = vectors.new_zeros(
+        self.points = q.new_empty(
             (batch, sum(self.padded), 2 if kind.format == "split" else 1, self.steps * kind.step),
             dtype=torch.float64 if kind.format == "double" else torch.float16,
         )
-        for side, own in enumerate(points.split(vectors)):
-            planes = self.points[:, self.start(side) : self.start(side) + own.shape[1], :, :depth]
-            planes[:, :, 0] = own
-            if kind.format == "split":
-                torch.sub(own, planes[:, :, 0], out=planes[:, :, 1])
-        unit = self.scale[:, 0].double()
-        self.norms = torch.linalg.vector_norm(vectors, dim=2) * unit
-        self.offsets = points.offsets(self.norms)
-        self.factors = points.factor * unit[:, 0].square()  # of the planes' products
-        self._factor, self._depth = abs(points.factor), max(depth, 1)
+        self.offsets = q.new_empty(batch, n + m, dtype=torch.float64)
+        # A product's factor, and a cost's typical error from one plane and from all
+        self.scales = self.offsets.new_empty(batch, 3)
+        spare = launch.device_limits(device).multiprocessors // batch
+        team = max(1, min(spare, (n + m) // 64, tasks.MAX_TEAM))
+        workspace = self.offsets.new_empty(batch, team + 1, depth, 3)
+        mailboxes = self.offsets.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
+        fields = (
+            *map(tasks.address, (q, k, a, b, self.points, self.offsets, self.scales, workspace, mailboxes)),
+            *(n, m, depth, *self.padded, self.steps * kind.step, team),
+            *(_METRICS.index(settings.metric), _FORMATS.index(kind.format), product_factor(settings)),
+        )
+        shared_bytes = tasks.GROUP_BYTES + 24 * _THREADS
+        tasks.LAY_OUT[q.dtype].launch(device, batch * team, _THREADS, shared_bytes, fields, team > 1)
 
     def start(self, side: int) -> int:
         """Return where a side's lines begin."""
@@ -135,17 +136,3 @@ class Planes:
         """Return the kernels' ``own_at``, ``other_at``, ``padded``, ``lines`` and ``length``."""
         starts = (self.start(side), self.start(1 - side), sum(self.padded))
         return *(at // PAD for at in starts), self.counts[side], self.counts[1 - side]
-
-    def scales(self, a: Tensor | None, b: Tensor | None) -> Tensor:
-        """Return [B, 3]: a product's factor, and a cost's typical error from one plane and from all."""
-        squares = self.norms.square()
-        if a is None or b is None:
-            size = squares.mean(1)
-        else:
-            weights = torch.cat([a, b], 1)
-            size = (squares * weights).sum(1) / weights.sum(1)
-        size *= self._factor
-        # The roundings of a product's terms mostly cancel.
-        return torch.stack(
-            [self.factors, size * (_HALF_ROUNDING / self._depth**0.5), size * _FLOAT_ROUNDING], 1
-        )

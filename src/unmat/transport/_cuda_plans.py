@@ -82,7 +82,15 @@ def plan_in_registers(shape: tuple[int, int, int], dtype: torch.dtype) -> Plan |
             threads = max(32, size)
             shared_bytes = 16 * tile * (threads + (size // 32 * width if size > 32 else 0))
             layout = (0,) * 7 + tasks.GridTask(batch, height, width, 1 / n, 1 / m)
-            return Plan(tasks.IN_REGISTERS[dtype, tile], -(-batch * size // threads), 1, threads, shared_bytes, 0, layout)
+            return Plan(
+                tasks.IN_REGISTERS[dtype, tile],
+                -(-batch * size // threads),
+                1,
+                threads,
+                shared_bytes,
+                0,
+                layout,
+            )
     return None
 
 
@@ -145,7 +153,11 @@ def _lay_out(
     words = 0 if arrays_at else tasks.PROGRESS_WORDS + array_words + array_words % 2
     layout: tuple[int, ...] = (arrays_at, costs_at, pitch, *row_cut, *col_cut)
     if groups is None:
-        return Plan(tasks.BY_PASSES[dtype, quadratic], batch * team, team, threads, shared.used, words, layout)
+        return Plan(
+            tasks.BY_PASSES[dtype, quadratic], batch * team, team, threads, shared.used, words, layout
+        )
     block_sums = 0 if team == 1 and sums_at else team * lanes * width * real // 8
     layout += tasks.GroupsTask(lanes, sums_at, words)
-    return Plan(tasks.BY_SWEEPS[dtype, width], batch * team, team, threads, shared.used, words + block_sums, layout)
+    return Plan(
+        tasks.BY_SWEEPS[dtype, width], batch * team, team, threads, shared.used, words + block_sums, layout
+    )

@@ -9,10 +9,9 @@ from torch import Tensor
 from .._runtime import launch
 from . import _cuda_tasks as tasks
 from ._cuda_planes import Planes, Shape, on_device, pieces_for, shape_for
-from ._points import Points
 from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
 
-_DONE = 2  # as in kernels/advance.cu
+_DONE = 4  # as in kernels/advance.cu
 _THREADS = 256
 ROUNDS_PER_WAIT = 8
 
@@ -65,7 +64,7 @@ class Pass:
         self.sizes = (*planes.sizes(side), self.pieces, planes.steps, *constants)
         self.again: Callable[[], object] | None = None
 
-    def __call__(self, *buffers: Tensor | int) -> None:
+    def __call__(self, *buffers: Tensor | int | None) -> None:
         if self.again is not None:
             self.again()
             return
@@ -82,38 +81,41 @@ def _run(
 ) -> Tensor:
     (batch, n, m), device, quadratic = problem.shape, problem.first.device, settings.quadratic
     limits = launch.device_limits(device)
-    planes = Planes(Points.of(problem, settings, real))
+    planes = Planes(problem, settings, real)
     shape = shape_for(planes.kind, quadratic, batch * n * m, limits)
     passes = [Pass(planes, side, quadratic, shape, limits) for side in (ROWS, COLUMNS)]
     team = max(1, min(limits.multiprocessors // batch, max(n, m) // _THREADS, tasks.MAX_TEAM))
     words = tasks.PROGRESS_WORDS + tasks.ARRAYS[quadratic] * (n + m)
     partial_words = max(one.partial_words for one in passes)
+    partial_words += -partial_words % 4  # which keeps both sides aligned
 
     result = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device)
     workspace = result.new_empty(batch, words)
     mailboxes = result.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
-    scales = planes.scales(problem.a, problem.b)
-    partials = result.new_empty(batch, partial_words, dtype=real)
+    partials = result.new_empty(batch, 2, partial_words, dtype=real)  # Each side's pass reads its last.
     vectors = result.new_empty(batch, 2, sum(planes.padded), dtype=real)
+    guesses = planes.kind.one_step and not quadratic
+    bias_planes = result.new_empty(batch, sum(planes.padded), 16, dtype=torch.bfloat16) if guesses else None
     factors, modes = result.new_empty(batch, dtype=real), result.new_empty(batch, dtype=torch.int32)
     # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
     coarse_rounds = settings.max_iterations // 2 if planes.kind.format == "split" else 0
     fields = (
         *map(tasks.address, (result, problem.a, problem.b, start, workspace, mailboxes)),
         *(words, n, m, team, *stopping_fields(settings)),
-        *map(tasks.address, (planes.offsets, scales, partials, vectors, factors, modes)),
+        *map(tasks.address, (planes.offsets, planes.scales, partials, vectors, bias_planes, factors, modes)),
         *(partial_words, *planes.padded, *(one.pieces for one in passes), coarse_rounds, refinable),
     )
     advance = partial(
         tasks.ADVANCE[real, quadratic].launch, device, batch * team, _THREADS, tasks.GROUP_BYTES
     )
+    of_sides = partials.unbind(1)
     waits = settings.tolerance is not None and may_wait(device, settings)
 
     with on_device(device):
         advance((*fields, *next(settings.rounds()), -1), team > 1)
         for stage in settings.rounds():
             for side, one in enumerate(passes):
-                one(planes.points, vectors, factors, modes, partials, partial_words)
+                one(planes.points, vectors, bias_planes, factors, modes, of_sides[side], 2 * partial_words)
                 advance((*fields, *stage, side), team > 1 and side == COLUMNS)
             if waits and stage.stop_round % ROUNDS_PER_WAIT == 0 and int(modes.min()) == _DONE:
                 break

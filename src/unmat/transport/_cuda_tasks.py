@@ -70,6 +70,30 @@ class GridTask(NamedTuple):
     col_weight: float
 
 
+class PlanesTask(NamedTuple):
+    """Mirrors the struct in ``kernels/planes.cu``."""
+
+    q: int
+    k: int
+    a: int
+    b: int
+    planes: int
+    offsets: int
+    scales: int
+    workspace: int
+    mailboxes: int
+    rows: int
+    cols: int
+    depth: int
+    padded_rows: int
+    padded_cols: int
+    padded_depth: int
+    team: int
+    metric: int
+    format: int
+    factor: float
+
+
 class FlashTask(NamedTuple):
     """Mirrors the struct in ``kernels/advance.cu``."""
 
@@ -77,6 +101,7 @@ class FlashTask(NamedTuple):
     scales: int
     partials: int
     vectors: int
+    bias_planes: int
     factors: int
     modes: int
     partial_words: int
@@ -158,6 +183,10 @@ BY_PASSES = {
     )
     for dtype, cost in COSTS.items()
     for quadratic, method in _METHODS.items()
+}
+LAY_OUT = {
+    dtype: Kernel("transport/kernels/planes.cu", "lay_out_planes", (PlanesTask,), COORDINATE=name)
+    for dtype, name in COSTS.items()
 }
 ADVANCE = {
     (dtype, quadratic): Kernel(

@@ -29,9 +29,9 @@ class Tiles:
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
         self.problem, self.live = problem, problem.live()
-        self.points = None if problem.second is None else Points.of(problem, settings, torch.float64)
+        self.points = None if problem.second is None else Points.of(problem, settings)
         if self.points is not None:
-            self.offsets = self.points.offsets(torch.linalg.vector_norm(self.points.vectors, dim=2))
+            self.offsets = self.points.offsets()
 
     def windows(self, side: int) -> Iterator[Window]:
         """Cover the lines of ``side``."""

@@ -3,14 +3,18 @@
 #include "transport/kernels/ascent.cuh"
 #include "transport/kernels/sinkhorn.cuh"
 
-// What the next pass does for a problem. flash.py has the same numbers.
-enum Mode { PRECISE, COARSE, DONE };
+// Flags for a problem's next passes: one plane will do; the last totals are a good guess; skip it.
+// flash.py has the same numbers.
+enum Mode { COARSE = 1, STEADY = 2, DONE = 4 };
+
+struct alignas(16) BiasPlanes { u32 pairs[8]; };  // 16 bfloat16 numbers
 
 struct FlashTask {
   const double* offsets;  // [B, N + M]: a cost is its row's offset, its column's, and factor times a product
   const double* scales;  // [B, 3]: that factor, then the error of a coarse product and of a precise one
-  const Real* partials;  // [B, `partial_words`]
+  const Real* partials;  // [B, 2 sides, `partial_words`]
   Real* vectors;  // [B, 2, padded_rows + padded_cols]: biases, then dual ascent's margins
+  BiasPlanes* bias_planes;  // [B, padded_rows + padded_cols], or null
   Real* factors;  // [B]
   int* modes;  // [B]
   i64 partial_words;
@@ -47,7 +51,8 @@ struct Exchange {
 
   DEVICE auto totals(Side side) const {
     const int pieces = side == ROWS ? task.row_pieces : task.col_pieces;
-    const Partials<const Real> partials{task.partials + problem.number() * task.partial_words, pieces, problem.count(side)};
+    const i64 place = 2 * problem.number() + side;
+    const Partials<const Real> partials{task.partials + place * task.partial_words, pieces, problem.count(side)};
     const auto total_of = merged<METHOD>(problem, side, partials, unit(problem.rounds.epsilon));
     return [total_of, own_offsets = offsets(side)](int line) {
       auto total = total_of(line);
@@ -57,13 +62,23 @@ struct Exchange {
     };
   }
 
+  // Three bfloat16 numbers that add up to x exactly, so that a Tensor Core can add it.
+  static DEVICE BiasPlanes in_planes(float x) {
+    const auto leading = [](float x) { return u32(__float_as_int(x)) & 0xffff0000u; };
+    const float rest = fabsf(x) < float(INF) ? x - __uint_as_float(leading(x)) : 0;
+    return {leading(x) | leading(rest) >> 16, leading(rest - __uint_as_float(leading(rest)))};
+  }
+
   DEVICE void publish(Side side, double epsilon) const {
     const i64 padded = task.padded_rows + task.padded_cols;
-    Real* biases = task.vectors + 2 * padded * problem.number() + (side == ROWS ? 0 : task.padded_rows);
-    const double rate = 1 / unit(epsilon);
+    const i64 first = padded * problem.number() + (side == ROWS ? 0 : task.padded_rows);
+    Real* biases = task.vectors + padded * problem.number() + first;
+    const double rate = 1 / unit(epsilon), per_product = -1 / scale(0);
     for (int line : problem.team.share(side == ROWS ? task.padded_rows : task.padded_cols)) {
       const bool present = line < problem.count(side);
-      biases[line] = present ? (problem.array(BIAS, side)[line] - offsets(side)[line]) * rate : -INF;
+      const double bias = present ? problem.array(BIAS, side)[line] - offsets(side)[line] : -INF;
+      biases[line] = bias * rate;
+      if (task.bias_planes) task.bias_planes[first + line] = in_planes(bias * per_product);
       if (!METHOD::LOGARITHMIC) biases[padded + line] = present ? Ascent::margin(problem, side, line, epsilon) : 0;
     }
   }
@@ -80,7 +95,7 @@ struct Exchange {
     return tolerance < 0 ? coarse_noise < greater(error, HARMLESS_ERROR) : error > greater(coarse_noise, 2 * tolerance);
   }
 
-  DEVICE void prepare_round(Mode mode, double epsilon) const {
+  DEVICE void prepare_round(int mode, double epsilon) const {
     if (!METHOD::LOGARITHMIC) publish(ROWS, epsilon);
     publish(COLUMNS, epsilon);
     if (problem.team.rank() == 0) {
@@ -98,7 +113,7 @@ extern "C" __global__ void __launch_bounds__(256) advance_transport(const __grid
   const double epsilon = task.rounds.epsilon, next_epsilon = task.rounds.next_epsilon;
   if (task.now.stage < 0) {
     METHOD::begin(problem);
-    exchange.prepare_round(exchange.coarse_will_do(0, 1, epsilon) ? COARSE : PRECISE, epsilon);
+    exchange.prepare_round(exchange.coarse_will_do(0, 1, epsilon) ? COARSE : 0, epsilon);
     return;
   }
   const int mode = task.flash.modes[problem.number()];
@@ -110,8 +125,9 @@ extern "C" __global__ void __launch_bounds__(256) advance_transport(const __grid
     return;
   }
   const double floor = task.flash.refinable ? exchange.noise(2, epsilon) : -1;
-  const double tolerance = mode == COARSE ? -1 : greater(task.solve.tolerance, floor);
+  const double tolerance = mode & COARSE ? -1 : greater(task.solve.tolerance, floor);
   const double error = METHOD::update_columns(problem, round, tolerance, exchange.totals(COLUMNS));
-  const bool coarse = mode == COARSE && exchange.coarse_will_do(round + 1, error, next_epsilon);
-  exchange.prepare_round(problem.progress.done ? DONE : coarse ? COARSE : PRECISE, next_epsilon);
+  const bool coarse = mode & COARSE && exchange.coarse_will_do(round + 1, error, next_epsilon);
+  const int next_mode = (coarse ? COARSE : 0) | (next_epsilon == epsilon ? STEADY : 0);
+  exchange.prepare_round(problem.progress.done ? DONE : next_mode, next_epsilon);
 }

@@ -1,0 +1,163 @@
+// Lays points out for the Tensor Cores, in the form that _points.py describes and flash.py reads.
+// One team of blocks takes a problem, a warp to a point. It works in doubles, so only the planes round.
+#include "_core/kernels/groups.cuh"
+
+using Coordinate = COORDINATE;
+
+enum Metric { DOT, SQUARED_DISTANCE, COSINE };
+enum Format { ONE_PLANE, TWO_PLANES, DOUBLES };
+
+struct PlanesTask {
+  const Coordinate* q;  // contiguous
+  const Coordinate* k;
+  const double* a;  // null for uniform weights
+  const double* b;
+  void* planes;  // [B, padded_rows + padded_cols, planes, padded_depth]
+  double* offsets;  // [B, N + M]
+  double* scales;  // [B, 3]: a product's factor, and a cost's typical error from one plane and from all
+  double* workspace;  // [B, team + 1, depth] Ranges
+  u64* mailboxes;
+  i64 rows;
+  i64 cols;
+  i64 depth;
+  i64 padded_rows;
+  i64 padded_cols;
+  i64 padded_depth;
+  i64 team;
+  i64 metric;
+  i64 format;
+  double factor;
+};
+
+// Of one coordinate, over some of the points.
+struct Range {
+  double sum = 0, least = INF, most = -INF;
+  DEVICE void add(const Range& other) {
+    sum += other.sum, least = lesser(least, other.least), most = greater(most, other.most);
+  }
+};
+
+struct Layout {
+  const PlanesTask& task;
+  Team team{int(task.team), task.mailboxes};
+  const i64 problem = blockIdx.x / u32(task.team);
+  const int lines = task.rows + task.cols, depth = task.depth;
+  Range* const of_blocks = reinterpret_cast<Range*>(task.workspace) + problem * (task.team + 1) * depth;
+  double* const centre = reinterpret_cast<double*>(of_blocks + task.team * depth);
+
+  DEVICE double weight(int line) const {
+    if (!task.a) return 1;
+    return line < task.rows ? task.a[problem * task.rows + line] : task.b[problem * task.cols + line - task.rows];
+  }
+
+  DEVICE const Coordinate* point(int line) const {
+    if (line < task.rows) return task.q + (problem * task.rows + line) * depth;
+    return task.k + (problem * task.cols + line - task.rows) * depth;
+  }
+
+  DEVICE void find_block_ranges() {
+    Range* of_warps = reinterpret_cast<Range*>(shared_memory() + GROUP_BYTES);
+    for (int first = 0; first < depth; first += 32) {
+      const int along = first + lane();
+      Range range;
+#pragma unroll 4
+      for (int line = team.warp(); line < lines; line += team.warps()) {
+        const double x = along < depth ? widened(point(line)[along]) : 0;
+        if (weight(line) != 0) range.add({x, x, x});
+      }
+      of_warps[threadIdx.x] = range;
+      __syncthreads();
+      if (threadIdx.x < 32 && along < depth) {
+        for (int other = 32 + lane(); other < blockDim.x; other += 32) range.add(of_warps[other]);
+        of_blocks[i64(team.member) * depth + along] = range;
+      }
+      __syncthreads();
+    }
+  }
+
+  // One plane must hold a centred coordinate exactly. The difference of two numbers within a factor of
+  // two needs no more digits than they have, and a coordinate that ranges wider gains little from centring.
+  DEVICE double centre_of(const Range& range, int count) const {
+    const double mean = task.metric == SQUARED_DISTANCE && count ? range.sum / count : 0;
+    if (task.format != ONE_PLANE) return mean;
+    const double short_mean = __longlong_as_double(__double_as_longlong(mean) >> 45 << 45);
+    const double half = short_mean / 2, twice = short_mean * 2;
+    return range.least >= lesser(half, twice) && range.most <= greater(half, twice) ? short_mean : 0;
+  }
+
+  // Sets the centre, and returns the largest entry of a centred point.
+  DEVICE double find_centre() {
+    find_block_ranges();
+    int count = 0;
+    for (int line : team.share(lines)) count += weight(line) != 0;
+    count = team.count(count);
+    double largest = 0;
+    for (int along = team.warp(); along < depth; along += team.warps()) {
+      Range range;
+      for (int member : Warp().share(team.blocks)) range.add(of_blocks[i64(member) * depth + along]);
+      range = {Warp().sum(range.sum), Warp().least(range.least), Warp().greatest(range.most)};
+      const double middle = centre_of(range, count);
+      if (lane() == 0) centre[along] = middle;
+      largest = greater(largest, greater(range.most - middle, middle - range.least));
+    }
+    return team.greatest(largest);
+  }
+
+  // Dividing by the largest entry first keeps the squares of huge or tiny vectors in range.
+  DEVICE double length(const Coordinate* x) const {
+    double largest = 0, squares = 0;
+    for (int along : Warp().share(depth)) largest = greater(largest, fabs(double(widened(x[along]))));
+    largest = Warp().greatest(largest);
+    if (largest == 0) return 1;
+    for (int along : Warp().share(depth)) squares += widened(x[along]) / largest * (widened(x[along]) / largest);
+    return largest * sqrt(Warp().sum(squares));
+  }
+
+  // Returns the value that the planes hold.
+  DEVICE double store(i64 padded_line, int along, double value) const {
+    if (task.format == DOUBLES) return static_cast<double*>(task.planes)[padded_line * task.padded_depth + along] = value;
+    Half* high = static_cast<Half*>(task.planes) + padded_line * (1 + task.format) * task.padded_depth + along;
+    const double held = widened(*high = to_half(value));
+    return task.format == ONE_PLANE ? held : held + widened(high[task.padded_depth] = to_half(value - held));
+  }
+
+  DEVICE void write(double unit) {
+    const int padded = task.padded_rows + task.padded_cols;
+    const double inverse_unit = 1 / unit;
+    double size = 0, mass = 0;
+    for (int place = team.warp(); place < padded; place += team.warps()) {
+      const int column = place - task.padded_rows, line = column < 0 ? place : task.rows + column;
+      const bool present = column < 0 ? place < task.rows : column < task.cols;
+      const double share = present ? weight(line) : 0;
+      const double divisor = share != 0 && task.metric == COSINE ? length(point(line)) : 1;
+      double squares = 0;
+      for (int along : Warp().share(task.padded_depth)) {
+        double value = share != 0 && along < depth ? widened(point(line)[along]) : 0;
+        if (share != 0 && along < depth) value = task.metric == COSINE ? value / divisor : value - centre[along];
+        value = store(problem * padded + place, along, value * inverse_unit);
+        squares += value * value;
+      }
+      squares = Warp().sum(squares) * unit * unit;
+      if (!present || lane() > 0) continue;
+      const double offset = task.metric == SQUARED_DISTANCE ? squares : task.metric == COSINE;
+      task.offsets[problem * lines + line] = offset * -task.factor / 2 + 0 * squares;  // NaN unless finite
+      size += share * squares, mass += share;
+    }
+    size = team.sum(size);
+    mass = team.sum(mass);
+    size = mass == 0 ? 0 : fabs(task.factor) * size / mass;
+    if (team.rank() > 0) return;
+    double* scales = task.scales + 3 * problem;
+    scales[0] = task.factor * unit * unit;
+    scales[1] = size * 0x1p-12 / sqrt(double(max(depth, 1)));  // The roundings of the terms mostly cancel.
+    scales[2] = size * 0x1p-22;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(1024) lay_out_planes(const __grid_constant__ PlanesTask task) {
+  Layout layout{task};
+  const double largest = task.metric == COSINE ? 1 : greater(layout.find_centre(), 0x1p-300);
+  // With the largest entry near 2^14, even the low planes of small ones stay clear of underflow.
+  const double power = __longlong_as_double(__double_as_longlong(largest) >> 52 << 52);
+  layout.write(task.format == DOUBLES ? 1 : power * 0x1p-13);
+}
