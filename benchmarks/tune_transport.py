@@ -14,14 +14,15 @@ import torch
 
 from unmat._runtime.launch import device_limits
 from unmat.transport import _cuda_planes
+from unmat.transport._cuda_passes import Buffers, TritonPass
 from unmat.transport._cuda_planes import Kind, Planes, Shape
-from unmat.transport._cuda_points import Pass
+from unmat.transport._cuda_tasks import ONE_STEP_DEPTHS
 from unmat.transport._problem import Problem, Settings
 
 from .harness import Call, device_time
 
 KINDS = [
-    *(Kind(form, step, True) for form in ("half", "split") for step in _cuda_planes.ONE_STEP_DEPTHS),
+    *(Kind(form, step, True) for form in ("half", "split") for step in ONE_STEP_DEPTHS),
     *(Kind(form, _cuda_planes.DEEP_STEP, False) for form in ("half", "split")),
     Kind("double", _cuda_planes.DOUBLE_STEP, False),
 ]
@@ -43,24 +44,20 @@ def _planes(kind: Kind, lines: int) -> Planes:
     depth = kind.step * (1 if kind.one_step else 4)
     dtype = {"half": torch.float16, "split": torch.float32, "double": torch.float64}[kind.format]
     problem = Problem(*torch.randn(2, 1, lines, depth, device="cuda", dtype=dtype), None, None)
-    return Planes(problem, Settings(False, "dot", False, (1.0,), 1, None, None, None), problem.dtype)
+    return Planes(problem, Settings(False, "dot", False, (1.0,), 1, None, None, None), kind)
 
 
 def passes(kind: Kind, quadratic: bool, lines: int, shape: Shape) -> Call:
-    """Return a call of two steady passes: a precise one, and a coarse one if the kind has that."""
+    """Return a call of two passes: a precise one, and a coarse one if the kind has that."""
     planes, real = _planes(kind, lines), torch.float64 if kind.format == "double" else torch.float32
     vectors, factors = (
         torch.zeros(1, 2, 2 * lines, device="cuda", dtype=real),
         planes.scales[:, 0].to(real) / 4,
     )
-    guesses = kind.one_step and not quadratic
-    bias_planes = vectors.new_zeros(1, 2 * lines, 16, dtype=torch.bfloat16) if guesses else None
-    calls = []
-    for mode in (2, 3):
-        one = Pass(planes, 0, quadratic, shape, device_limits(vectors.device))
-        modes, partials = vectors.new_full((1,), mode, dtype=torch.int32), vectors.new_ones(one.partial_words)
-        buffers = (planes.points, vectors, bias_planes, factors, modes, partials, one.partial_words)
-        calls.append(functools.partial(one, *buffers))
+    one = TritonPass(planes, 0, quadratic, shape, device_limits(vectors.device))
+    partials = vectors.new_empty(1, 3 * one.pieces * lines)
+    modes = torch.arange(2, device="cuda", dtype=torch.int32)
+    calls = [one.bind(Buffers(vectors, None, factors, mode.clone(), partials)) for mode in modes]
     return lambda: [call() for call in calls]
 
 

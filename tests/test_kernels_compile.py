@@ -27,6 +27,7 @@ KERNELS = [
     *transport_tasks.BY_SWEEPS.values(),
     *transport_tasks.BY_PASSES.values(),
     *transport_tasks.LAY_OUT.values(),
+    *transport_tasks.ON_HOPPER.values(),
     *transport_tasks.ADVANCE.values(),
     transport_tasks.ROUTE,
 ]
@@ -43,9 +44,12 @@ def test_the_list_of_kernels_is_complete():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability):
     require(importlib.util.find_spec("cuda"), "cuda-bindings")
+    if variant.startswith("hopper") and capability != 90:
+        pytest.skip("only Hopper runs it")
     cubin, log = nvrtc.compile_source(VARIANTS[variant].source(), capability, "--ptxas-options=-v")
     assert VARIANTS[variant].name.encode() in cubin
     assert "warning" not in log
+    assert "serialized" not in log  # which would undo the overlap of asynchronous products
     # The list solver parks a few words of its progress on the stack; a row's list would take 192.
     assert all(int(size) < 192 for size in re.findall(r"(\d+) bytes stack frame", log))
 

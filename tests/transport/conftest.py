@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from tests import shim
-from unmat.transport import _cuda, _cuda_planes, _cuda_plans, _ops, _points, _route, _tiles, cpu
+from unmat.transport import _cuda, _cuda_passes, _cuda_planes, _cuda_plans, _ops, _points, _route, _tiles, cpu
 
 
 def _params(*names):
@@ -35,9 +35,13 @@ def _select(request, monkeypatch):
     if "tiles" in methods:
         monkeypatch.setattr(cpu, "MAX_KERNEL_ELEMENTS", 0)
         monkeypatch.setattr(_tiles, "CPU_TILE_ELEMENTS", 200)
-    if "tiles" in methods or "flash" in methods:
+    if "flash" in methods:
+        monkeypatch.setattr(_cuda_passes.HopperPass, "takes", lambda *_: False)
+    if "hopper" in methods:
+        monkeypatch.setattr(shim, "LIMITS", shim.LIMITS._replace(shared_bytes=227 * 1024))
+    if {"tiles", "flash", "hopper"} & {*methods}:
         monkeypatch.setattr(_points, "MAX_WHOLE_COSTS", 0)
-    if place == "shim" and "flash" in methods:
+    if place == "shim" and {"flash", "hopper"} & {*methods}:
         shim.require_interpreter()
     return "cuda" if place == "cuda" else "cpu"
 
@@ -51,6 +55,7 @@ def _few_threads(batch, n, m, team, groups, limits):
     return max(64, groups[1] if groups else 0)
 
 
+ON_TENSOR_CORES = ("shim-flash", "shim-hopper", "cuda-flash", "cuda-hopper")
 KERNELS = [
     f"{place}{method}" for place in ("shim", "cuda") for method in ("", "-solo", "-team", "-passes-team")
 ]
@@ -62,7 +67,7 @@ def solver(request, monkeypatch):
     return _select(request, monkeypatch)
 
 
-@pytest.fixture(params=_params("reference", "cpu", "cpu-tiles", "shim", "shim-flash", "cuda", "cuda-flash"))
+@pytest.fixture(params=_params("reference", "cpu", "cpu-tiles", "shim", "cuda", *ON_TENSOR_CORES))
 def implicit_solver(request, monkeypatch):
     """The same for the solvers of implicit costs."""
     return _select(request, monkeypatch)
@@ -74,13 +79,13 @@ def kernel_solver(request, monkeypatch):
     return _select(request, monkeypatch)
 
 
-@pytest.fixture(params=_params("shim-flash", "cuda-flash"))
+@pytest.fixture(params=_params(*ON_TENSOR_CORES))
 def flash_solver(request, monkeypatch):
-    """The same for the Triton kernels alone."""
+    """The same for the Tensor Core kernels alone."""
     return _select(request, monkeypatch)
 
 
-@pytest.fixture(params=_params("cpu", "cpu-tiles", "cuda", "cuda-flash"))
+@pytest.fixture(params=_params("cpu", "cpu-tiles", "cuda", "cuda-hopper"))
 def quick_solver(request, monkeypatch):
     """The same without the shim, for tests that solve hundreds of times."""
     return _select(request, monkeypatch)

@@ -8,6 +8,7 @@ import torch
 from scipy.stats import chisquare
 
 from unmat.transport import (
+    _cuda_passes,
     dual_ascent,
     dual_ascent_implicit,
     epsilon_schedule,
@@ -230,3 +231,12 @@ def test_totals_are_right_whether_or_not_the_last_round_was_a_good_guess(
     result, expected = (sinkhorn_implicit(q, k, **options, backend=name) for name in ("kernel", "reference"))
     error = 2e-5 + 5e-6 * epsilon
     torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=error, rtol=0)
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(40, torch.bfloat16), (128, torch.float32)], ids=str)
+def test_lines_longer_than_the_pipeline_of_copies(flash_solver, depth, dtype, monkeypatch):
+    monkeypatch.setattr(_cuda_passes, "_quickest_pieces", lambda *_: 1)
+    q, k = clouds(3, 1100, depth, flash_solver, dtype)
+    options = {"epsilon": 0.3, "tolerance": None, "max_iterations": 1}
+    result, expected = (sinkhorn_implicit(q, k, **options, backend=name) for name in ("kernel", "reference"))
+    torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=1e-5, rtol=0)

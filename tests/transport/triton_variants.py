@@ -23,7 +23,6 @@ KINDS = [
 def build(kernel, kind, pointers, constants, shape, limits):
     real = "*fp64" if kind.format == "double" else "*fp32"
     kinds = {"points": "*fp64" if kind.format == "double" else "*fp16", "modes": "*i32", "drawn": "*i64"}
-    kinds["bias_planes"] = "*bf16"
     signature = {
         name: "constexpr" if name in constants else kinds.get(name, real if at < pointers else "i32")
         for at, name in enumerate(kernel.arg_names)
@@ -46,8 +45,7 @@ def build_all(capability, kind):
     for quadratic in (False, True):
         shape = _cuda_planes.shape_for(kind, quadratic, 16384**2, limits)
         constants = {**kind.constants(), "QUADRATIC": quadratic, "ROWS": shape.rows, "COLS": shape.cols}
-        constants |= {} if kind.one_step and not quadratic else {"bias_planes": None}
-        build(total_lines, kind, 6, constants, shape, limits)
+        build(total_lines, kind, 5, constants, shape, limits)
     shape, constants = launch_constants(kind, 1000, limits)
     build(weigh_lines, kind, 8, {**constants, "QUADRATIC": False, "OF_PLAN": False}, shape, limits)
     constants = {**kind.constants(), "QUADRATIC": False, "ROWS": shape.rows, "COLS": shape.cols}

@@ -57,7 +57,10 @@ def expand_source(path: str, defines: Mapping[str, str]) -> str:
 def compile_source(source: str, capability: int, *options: str) -> tuple[bytes, str]:
     """Compile for ``sm_<capability>``; return the cubin and the compiler's log. Needs no GPU."""
     nvrtc = cuda_binding("nvrtc")
-    flags = [flag.encode() for flag in (f"--gpu-architecture=sm_{capability}", "--std=c++17", *options)]
+    target = (
+        "sm_90a" if capability == 90 else f"sm_{capability}"
+    )  # The suffix adds Hopper's own instructions.
+    flags = [flag.encode() for flag in (f"--gpu-architecture={target}", "--std=c++17", *options)]
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"unmat.cu", 0, [], []))
     try:
         (failure,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)

@@ -1,5 +1,5 @@
-// The only file with inline PTX. Each use has a host twin, so the tests can run kernels on a CPU.
-// Kernels take all their shared memory from shared_memory(), for the same reason.
+// Inline PTX is only here and in warpgroup.cuh. Each use has a host twin, so the tests can run kernels
+// on a CPU. Kernels take all their shared memory from shared_memory(), for the same reason.
 
 using u8 = unsigned char;
 using u32 = unsigned int;

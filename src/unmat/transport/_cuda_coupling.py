@@ -53,7 +53,10 @@ class FlashCoupling(Coupling):
         self.biases = self._padded(self.own_biases, -math.inf)
 
     def _lay_out(self, real: torch.dtype) -> None:
-        self.real, self.planes = real, Planes(self.problem, self.settings, real)
+        self.real, self.planes = (
+            real,
+            Planes(self.problem, self.settings, Kind.of(self.problem, self.settings.metric, real)),
+        )
 
     def _needs_doubles(self, tolerance: float) -> bool:
         unit: Tensor | float = self.settings.epsilon

@@ -17,7 +17,6 @@ from ._problem import ROWS, Problem, Settings
 PAD = 256  # as in kernels/flash.py
 TABLE_FILE = Path(__file__).with_name("launch_shapes.json")
 
-ONE_STEP_DEPTHS = (16, 32, 64, 128)  # Deeper points, and float64 ones, are read in steps.
 DEEP_STEP, DOUBLE_STEP = 64, 16
 
 # In the order of the enums in kernels/planes.cu
@@ -43,13 +42,14 @@ class Kind(NamedTuple):
     one_step: bool
 
     @staticmethod
-    def of(dtype: torch.dtype, depth: int, metric: str, real: torch.dtype) -> "Kind":
+    def of(problem: Problem, metric: str, real: torch.dtype) -> "Kind":
         """Choose the least that holds the points exactly, or to the precision of ``real``."""
         if real == torch.float64:
             return Kind("double", DOUBLE_STEP, False)
-        step = next((step for step in ONE_STEP_DEPTHS if step >= depth), None)
-        short = dtype.itemsize == 2 and metric != "cosine"
-        return Kind("half" if short else "split", step or DEEP_STEP, step is not None)
+        q, k, _, _ = problem
+        step = next((step for step in tasks.ONE_STEP_DEPTHS if step >= q.shape[2]), None)
+        short = k is not None and q.dtype == k.dtype and q.dtype in (torch.float16, torch.bfloat16)
+        return Kind("half" if short and metric != "cosine" else "split", step or DEEP_STEP, step is not None)
 
     def constants(self) -> dict[str, Any]:
         """Return the kernels' arguments for it."""
@@ -74,7 +74,7 @@ def fits(kind: Kind, shape: Shape, limits: launch.Limits) -> bool:
     """Whether the shape's tiles fit in the card's shared memory."""
     cell = kind.step * {"half": 2, "split": 4, "double": 8}[kind.format]
     needed = cell * (shape.rows * (1 if kind.one_step else shape.stages) + shape.cols * shape.stages)
-    return needed + 32 * shape.cols * shape.stages + 4096 <= limits.shared_bytes
+    return needed + 4096 <= limits.shared_bytes
 
 
 def shape_for(kind: Kind, quadratic: bool, costs: int, limits: launch.Limits) -> Shape:
@@ -97,16 +97,19 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 
 class Planes:
-    """``points`` [B, padded lines, planes × depth], scaled by a power of two to suit float16."""
+    """``points`` [B, padded lines, planes × depth], scaled by a power of two to suit float16.
 
-    def __init__(self, problem: Problem, settings: Settings, real: torch.dtype) -> None:
+    ``in_tiles`` orders them for ``kernels/hopper.cu`` instead.
+    """
+
+    def __init__(self, problem: Problem, settings: Settings, kind: Kind, in_tiles: bool = False) -> None:
         q, k, a, b = problem
         assert k is not None
         (batch, n, m), depth, device = problem.shape, q.shape[2], q.device
         if q.dtype != k.dtype or q.dtype not in tasks.COSTS:
             q, k = q.double(), k.double()
         q, k = q.contiguous(), k.contiguous()
-        self.kind = kind = Kind.of(q.dtype, depth, settings.metric, real)
+        self.kind = kind
         self.counts, self.padded = (n, m), (n + -n % PAD, m + -m % PAD)
         self.steps = max(1, -(-depth // kind.step))
         self.points = q.new_empty(
@@ -123,7 +126,12 @@ class Planes:
         fields = (
             *map(tasks.address, (q, k, a, b, self.points, self.offsets, self.scales, workspace, mailboxes)),
             *(n, m, depth, *self.padded, self.steps * kind.step, team),
-            *(_METRICS.index(settings.metric), _FORMATS.index(kind.format), product_factor(settings)),
+            *(
+                _METRICS.index(settings.metric),
+                _FORMATS.index(kind.format),
+                in_tiles,
+                product_factor(settings),
+            ),
         )
         shared_bytes = tasks.GROUP_BYTES + 24 * _THREADS
         tasks.LAY_OUT[q.dtype].launch(device, batch * team, _THREADS, shared_bytes, fields, team > 1)

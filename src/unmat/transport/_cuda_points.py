@@ -1,6 +1,5 @@
-"""Solves implicit problems on Tensor Cores: a Triton pass and a vector update for each side of each round."""
+"""Solves implicit problems on Tensor Cores: a pass and a vector update for each side of each round."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tensor
 
 from .._runtime import launch
 from . import _cuda_tasks as tasks
-from ._cuda_planes import Planes, Shape, on_device, pieces_for, shape_for
+from ._cuda_passes import Buffers, HopperPass, TritonPass
+from ._cuda_planes import Kind, Planes, on_device, shape_for
 from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
 
-_DONE = 4  # as in kernels/advance.cu
+_DONE = 4  # as in kernels/operands.cuh
 _THREADS = 256
 ROUNDS_PER_WAIT = 8
 
@@ -40,53 +40,22 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     return result
 
 
-class Pass:
-    """Launches the pass over one side, without Triton's look-up of the kernel after the first time."""
-
-    def __init__(
-        self, planes: Planes, side: int, quadratic: bool, shape: Shape, limits: launch.Limits
-    ) -> None:
-        batch, lines, length = len(planes.points), planes.counts[side], planes.counts[1 - side]
-        self.shape = shape
-        bundles = batch * -(-lines // self.shape.rows)
-        self.pieces = pieces_for(bundles, length, self.shape, limits)
-        self.partial_words = tasks.VALUES[quadratic] * self.pieces * lines
-        self.grid = (bundles * self.pieces, 1, 1)
-        kind = planes.kind
-        constants = (
-            quadratic,
-            kind.format == "split",
-            kind.one_step,
-            self.shape.rows,
-            self.shape.cols,
-            kind.step,
-        )
-        self.sizes = (*planes.sizes(side), self.pieces, planes.steps, *constants)
-        self.again: Callable[[], object] | None = None
-
-    def __call__(self, *buffers: Tensor | int | None) -> None:
-        if self.again is not None:
-            self.again()
-            return
-        from .kernels.flash import total_lines
-
-        options = {"num_warps": self.shape.warps, "num_stages": self.shape.stages}
-        compiled = total_lines[self.grid](*buffers, *self.sizes, **options)
-        if compiled is not None:  # as it is, outside the interpreter
-            self.again = partial(compiled[self.grid], *buffers, *self.sizes)
-
-
 def _run(
     problem: Problem, start: Tensor | None, settings: Settings, real: torch.dtype, refinable: bool
 ) -> Tensor:
     (batch, n, m), device, quadratic = problem.shape, problem.first.device, settings.quadratic
     limits = launch.device_limits(device)
-    planes = Planes(problem, settings, real)
+    kind = Kind.of(problem, settings.metric, real)
+    on_hopper = HopperPass.takes(kind, quadratic, limits)
+    planes = Planes(problem, settings, kind, in_tiles=on_hopper)
     shape = shape_for(planes.kind, quadratic, batch * n * m, limits)
-    passes = [Pass(planes, side, quadratic, shape, limits) for side in (ROWS, COLUMNS)]
+    passes = [
+        HopperPass(planes, side, limits) if on_hopper else TritonPass(planes, side, quadratic, shape, limits)
+        for side in (ROWS, COLUMNS)
+    ]
     team = max(1, min(limits.multiprocessors // batch, max(n, m) // _THREADS, tasks.MAX_TEAM))
     words = tasks.PROGRESS_WORDS + tasks.ARRAYS[quadratic] * (n + m)
-    partial_words = max(one.partial_words for one in passes)
+    partial_words = tasks.VALUES[quadratic] * max(passes[ROWS].pieces * n, passes[COLUMNS].pieces * m)
     partial_words += -partial_words % 4  # which keeps both sides aligned
 
     result = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device)
@@ -94,11 +63,10 @@ def _run(
     mailboxes = result.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
     partials = result.new_empty(batch, 2, partial_words, dtype=real)  # Each side's pass reads its last.
     vectors = result.new_empty(batch, 2, sum(planes.padded), dtype=real)
-    guesses = planes.kind.one_step and not quadratic
-    bias_planes = result.new_empty(batch, sum(planes.padded), 16, dtype=torch.bfloat16) if guesses else None
+    bias_planes = result.new_empty(batch, sum(planes.padded), 8, dtype=torch.bfloat16) if on_hopper else None
     factors, modes = result.new_empty(batch, dtype=real), result.new_empty(batch, dtype=torch.int32)
     # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
-    coarse_rounds = settings.max_iterations // 2 if planes.kind.format == "split" else 0
+    coarse_rounds = settings.max_iterations * 3 // 4 if planes.kind.format == "split" else 0
     fields = (
         *map(tasks.address, (result, problem.a, problem.b, start, workspace, mailboxes)),
         *(words, n, m, team, *stopping_fields(settings)),
@@ -108,14 +76,17 @@ def _run(
     advance = partial(
         tasks.ADVANCE[real, quadratic].launch, device, batch * team, _THREADS, tasks.GROUP_BYTES
     )
-    of_sides = partials.unbind(1)
     waits = settings.tolerance is not None and may_wait(device, settings)
 
     with on_device(device):
+        launches = [
+            one.bind(Buffers(vectors, bias_planes, factors, modes, partials[:, side]))
+            for side, one in enumerate(passes)
+        ]
         advance((*fields, *next(settings.rounds()), -1), team > 1)
         for stage in settings.rounds():
-            for side, one in enumerate(passes):
-                one(planes.points, vectors, bias_planes, factors, modes, of_sides[side], 2 * partial_words)
+            for side, total_lines in enumerate(launches):
+                total_lines()
                 advance((*fields, *stage, side), team > 1 and side == COLUMNS)
             if waits and stage.stop_round % ROUNDS_PER_WAIT == 0 and int(modes.min()) == _DONE:
                 break

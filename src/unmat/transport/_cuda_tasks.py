@@ -12,6 +12,8 @@ from ._problem import Stage
 GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM = 1024, 2 + 2 * 255, 255
 PROGRESS_WORDS = 6
 BIASES_AT, MAX_THREADS = GROUP_BYTES + 512, 512
+HOPPER_COLUMNS = 128
+ONE_STEP_DEPTHS = (16, 32, 64, 128)  # Deeper points, and float64 ones, are read in steps.
 TILES, MAX_GRID = (4, 8), 256
 ARRAYS = {False: 5, True: 6}  # for each line, by whether the method is dual ascent
 VALUES = {False: 2, True: 3}  # in a partial total
@@ -91,6 +93,7 @@ class PlanesTask(NamedTuple):
     team: int
     metric: int
     format: int
+    in_tiles: int
     factor: float
 
 
@@ -111,6 +114,24 @@ class FlashTask(NamedTuple):
     col_pieces: int
     coarse_rounds: int
     refinable: int
+
+
+class HopperTask(NamedTuple):
+    """Mirrors the struct in ``kernels/hopper.cu``."""
+
+    points: int
+    vectors: int
+    bias_planes: int
+    factors: int
+    modes: int
+    partials: int
+    partial_words: int
+    own_at: int
+    other_at: int
+    padded: int
+    lines: int
+    length: int
+    pieces: int
 
 
 class StageTask(NamedTuple):
@@ -187,6 +208,20 @@ BY_PASSES = {
 LAY_OUT = {
     dtype: Kernel("transport/kernels/planes.cu", "lay_out_planes", (PlanesTask,), COORDINATE=name)
     for dtype, name in COSTS.items()
+}
+ON_HOPPER = {
+    (split, depth): Kernel(
+        "transport/kernels/hopper.cu",
+        "total_lines_on_hopper",
+        (HopperTask,),
+        DEPTH=str(depth),
+        PLANES=str(1 + split),
+        # The deepest points need more of each thread's registers, and more shared memory for a stage.
+        LINES="128" if split and depth > 64 else "256",
+        STAGES="3" if split and depth > 64 else "4",
+    )
+    for split in (False, True)
+    for depth in ONE_STEP_DEPTHS
 }
 ADVANCE = {
     (dtype, quadratic): Kernel(

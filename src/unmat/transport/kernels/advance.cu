@@ -1,13 +1,8 @@
-// The vector work between two Tensor Core passes (flash.py): merges the last pass's partial totals,
+// The vector work between two Tensor Core passes (flash.py or hopper.cu): merges the last pass's partial totals,
 // updates that side, and writes what the next pass reads.
 #include "transport/kernels/ascent.cuh"
+#include "transport/kernels/operands.cuh"
 #include "transport/kernels/sinkhorn.cuh"
-
-// Flags for a problem's next passes: one plane will do; the last totals are a good guess; skip it.
-// flash.py has the same numbers.
-enum Mode { COARSE = 1, STEADY = 2, DONE = 4 };
-
-struct alignas(16) BiasPlanes { u32 pairs[8]; };  // 16 bfloat16 numbers
 
 struct FlashTask {
   const double* offsets;  // [B, N + M]: a cost is its row's offset, its column's, and factor times a product
@@ -62,13 +57,6 @@ struct Exchange {
     };
   }
 
-  // Three bfloat16 numbers that add up to x exactly, so that a Tensor Core can add it.
-  static DEVICE BiasPlanes in_planes(float x) {
-    const auto leading = [](float x) { return u32(__float_as_int(x)) & 0xffff0000u; };
-    const float rest = fabsf(x) < float(INF) ? x - __uint_as_float(leading(x)) : 0;
-    return {leading(x) | leading(rest) >> 16, leading(rest - __uint_as_float(leading(rest)))};
-  }
-
   DEVICE void publish(Side side, double epsilon) const {
     const i64 padded = task.padded_rows + task.padded_cols;
     const i64 first = padded * problem.number() + (side == ROWS ? 0 : task.padded_rows);
@@ -78,7 +66,7 @@ struct Exchange {
       const bool present = line < problem.count(side);
       const double bias = present ? problem.array(BIAS, side)[line] - offsets(side)[line] : -INF;
       biases[line] = bias * rate;
-      if (task.bias_planes) task.bias_planes[first + line] = in_planes(bias * per_product);
+      if (task.bias_planes) task.bias_planes[first + line] = BiasPlanes::of(bias * per_product);
       if (!METHOD::LOGARITHMIC) biases[padded + line] = present ? Ascent::margin(problem, side, line, epsilon) : 0;
     }
   }

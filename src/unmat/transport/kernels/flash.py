@@ -9,10 +9,7 @@ import triton
 import triton.language as tl
 
 PAD = tl.constexpr(256)
-COARSE, STEADY, DONE = tl.constexpr(1), tl.constexpr(2), tl.constexpr(4)  # as in advance.cu
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-# A total this near its guess has lost no term that matters, here or when pieces are merged.
-MOST_SURPRISE = tl.constexpr(2.0**40)
+COARSE, DONE = tl.constexpr(1), tl.constexpr(4)  # as in operands.cuh
 
 
 @triton.jit
@@ -96,31 +93,6 @@ def _total_piece(  # type: ignore[no-untyped-def]
     return top, total, count
 
 
-@triton.jit
-def _total_from_guess(x, y, width, factor, bias_planes, guess, tiles, REFINED: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Sum ``2 ** (value − guess)``. With no maximum to find, and the bias added by the Tensor Cores, a
-    term takes three instructions and not six."""
-    cols: tl.constexpr = y.shape[1]
-    x_high = tl.load(x)
-    x_low = tl.load(x + x.shape[1]) if REFINED else x_high
-    ones = tl.full((x.shape[0], 16), 1, tl.float32)
-    total = tl.zeros(guess.shape, tl.float32)
-    for tile in range(tiles):
-        first = tl.cast(tile * cols, tl.int64)
-        biases = tl.load(bias_planes + first * 16)
-        if INTERPRETED:  # It cannot multiply bfloat16.
-            biases = (biases.to(tl.int16, bitcast=True).to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        product = products(x, y + first * width, x_high, x_low, 1, REFINED, True)
-        product = tl.dot(ones.to(biases.dtype), biases, product)
-        total += tl.sum(tl.exp2(product * factor - guess[:, None]), 1)
-    return total
-
-
-@triton.jit
-def _all(flags):  # type: ignore[no-untyped-def]
-    return tl.min(flags.to(tl.int32)) > 0
-
-
 _SIZES = ["partial_words", "own_at", "other_at", "padded", "lines", "length", "pieces", "steps"]
 
 
@@ -128,7 +100,6 @@ _SIZES = ["partial_words", "own_at", "other_at", "padded", "lines", "length", "p
 def total_lines(  # type: ignore[no-untyped-def]
     points,
     vectors,  # [B, 2, padded]: biases and margins
-    bias_planes,  # [B, padded, 16] that add up to the biases over the factor, or None
     factors,  # [B]: what a product is multiplied by
     modes,  # [B]
     partials,  # [B, partial_words], each [values, pieces, lines]
@@ -167,19 +138,6 @@ def total_lines(  # type: ignore[no-untyped-def]
     factor = tl.load(factors + problem)
     out, plane = partials + problem * partial_words + piece * lines + line, pieces * lines
     present, refined = line < lines, mode & COARSE == 0
-    # Below this factor, a bias over it could overflow.
-    if bias_planes is not None and (mode & STEADY != 0) & (tl.abs(factor) > 2.0**-60):
-        guess = tl.load(out, mask=present, other=0) + tl.log2(tl.load(out + plane, mask=present, other=1))
-        if _all(tl.abs(guess) < 3e38):
-            planes = bias_planes + (base + other)[None, :] * 16 + tl.arange(0, 16)[:, None]
-            if SPLIT and refined:
-                total = _total_from_guess(x, y, width, factor, planes, guess, tiles, SPLIT)
-            else:
-                total = _total_from_guess(x, y, width, factor, planes, guess, tiles, False)
-            if _all(((total < MOST_SURPRISE) & (total > 1 / MOST_SURPRISE)) | ~present):
-                tl.store(out, guess, mask=present)
-                tl.store(out + plane, total, mask=present)
-                return
     operands = (x, y, width, steps, factor, vectors + own, vectors + other, padded * PAD, tiles)
     if SPLIT and refined:
         top, total, count = _total_piece(*operands, QUADRATIC, SPLIT, ONE_STEP)

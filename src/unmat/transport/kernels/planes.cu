@@ -1,6 +1,7 @@
-// Lays points out for the Tensor Cores, in the form that _points.py describes and flash.py reads.
+// Lays points out for the Tensor Cores, in the form that _points.py describes.
 // One team of blocks takes a problem, a warp to a point. It works in doubles, so only the planes round.
 #include "_core/kernels/groups.cuh"
+#include "transport/kernels/operands.cuh"
 
 using Coordinate = COORDINATE;
 
@@ -12,7 +13,7 @@ struct PlanesTask {
   const Coordinate* k;
   const double* a;  // null for uniform weights
   const double* b;
-  void* planes;  // [B, padded_rows + padded_cols, planes, padded_depth]
+  void* planes;  // [B, padded_rows + padded_cols, planes, padded_depth], unless `in_tiles`
   double* offsets;  // [B, N + M]
   double* scales;  // [B, 3]: a product's factor, and a cost's typical error from one plane and from all
   double* workspace;  // [B, team + 1, depth] Ranges
@@ -26,6 +27,7 @@ struct PlanesTask {
   i64 team;
   i64 metric;
   i64 format;
+  i64 in_tiles;
   double factor;
 };
 
@@ -115,10 +117,15 @@ struct Layout {
 
   // Returns the value that the planes hold.
   DEVICE double store(i64 padded_line, int along, double value) const {
-    if (task.format == DOUBLES) return static_cast<double*>(task.planes)[padded_line * task.padded_depth + along] = value;
-    Half* high = static_cast<Half*>(task.planes) + padded_line * (1 + task.format) * task.padded_depth + along;
-    const double held = widened(*high = to_half(value));
-    return task.format == ONE_PLANE ? held : held + widened(high[task.padded_depth] = to_half(value - held));
+    const int depth = task.padded_depth, planes = task.format == TWO_PLANES ? 2 : 1;
+    if (task.format == DOUBLES) return static_cast<double*>(task.planes)[padded_line * depth + along] = value;
+    double held = 0;
+    for (int plane = 0; plane < planes; ++plane) {
+      const i64 at = task.in_tiles ? place_in_tiles(padded_line, plane, along, planes, depth)
+                                   : (padded_line * planes + plane) * depth + along;
+      held += widened(static_cast<Half*>(task.planes)[at] = to_half(value - held));
+    }
+    return held;
   }
 
   DEVICE void write(double unit) {

@@ -1,0 +1,105 @@
+// Hopper's asynchronous products and copies, each with a host twin, as in portable.cuh.
+// A warpgroup is four warps. It multiplies 64 x 16 numbers in its registers by 16 x 64 in shared memory.
+// Lane l of warp w holds rows 16 w + l / 4 and that + 8, and of each 8 columns, 2 (l % 4) and the next.
+#include "_runtime/portable.cuh"
+
+struct Fragment { u32 pairs[4]; };  // the first row, the second, and both again for columns 8 to 15
+struct Product { float at[32]; };  // for each 8 columns: two of the first row, then two of the second
+
+// The right operand is made of cores: 8 of its columns, 16 bytes of each, in 128 bytes.
+struct Cores {
+  u32 first;  // from the start of shared memory, in units of 16 bytes
+  u32 to_deeper, to_next;  // bytes to the core of the same columns' next 8 numbers, and of the next 8 columns
+};
+
+// In shared memory. A phase ends when `arrivals` have come, with the bytes that they announced.
+struct alignas(8) Gate { unsigned short arrivals, pending, phase, unused; };
+
+#ifdef __CUDACC__
+
+DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE void set_up(Gate& gate, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1; fence.proxy.async.shared::cta;"
+               ::"r"(shared_address(&gate)), "r"(arrivals) : "memory");
+}
+
+DEVICE void arrive(Gate& gate) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&gate)) : "memory");
+}
+
+// Counts as an arrival once the bytes are there.
+DEVICE void start_copy(char* shared, const void* global, u32 bytes, Gate& gate) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&gate)) : "memory");
+}
+
+DEVICE void wait_for_end_of(u32 phase, Gate& gate) {
+  asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+               "@!ended bra again; }" ::"r"(shared_address(&gate)), "r"(phase & 1) : "memory");
+}
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+DEVICE void finish_products(Product& product) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  for (float& entry : product.at) keep_in_register(entry);
+}
+
+#define FOUR(k) "+f"(product.at[k]), "+f"(product.at[k + 1]), "+f"(product.at[k + 2]), "+f"(product.at[k + 3])
+#define START_PRODUCT(type)                                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, "   \
+               "%7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, " \
+               "%26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, %37, 1, 1, 0;"                      \
+               : FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28)                  \
+               : "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]), "l"(descriptor), "n"(int(ADD)))
+
+template <bool ADD, bool BFLOAT = false>
+DEVICE void start_product(Product& product, const Fragment& x, Cores y) {
+  const u32 start = shared_address(shared_memory()) / 16 + y.first;
+  const u64 descriptor = u64(y.to_next / 16) << 32 | ((y.to_deeper / 16 << 16) + start);
+  if (BFLOAT) START_PRODUCT("bf16");
+  else START_PRODUCT("f16");
+}
+
+#else
+
+DEVICE void set_up(Gate& gate, u32 arrivals) { gate.arrivals = gate.pending = arrivals, gate.phase = 0; }
+
+DEVICE void arrive(Gate& gate) {
+  if (--gate.pending == 0) gate.pending = gate.arrivals, ++gate.phase;
+}
+
+DEVICE void start_copy(char* shared, const void* global, u32 bytes, Gate& gate) {
+  memcpy(shared, global, bytes);
+  arrive(gate);
+}
+
+DEVICE void wait_for_end_of(u32 phase, Gate& gate) {
+  while (gate.phase % 2 == phase % 2) host::yield();
+}
+
+DEVICE void begin_products() {}
+DEVICE void commit_products() {}
+DEVICE void finish_products(Product&) { __syncwarp(); }
+
+template <bool ADD, bool BFLOAT = false>
+DEVICE void start_product(Product& product, const Fragment& x, Cores y) {
+  const auto number = [](unsigned short bits) { return BFLOAT ? widened(BFloat16{bits}) : widened(Half{bits}); };
+  float rows[2][16];
+  for (int row = 0; row < 2; ++row) {
+    const uint64_t* of_lanes = host::exchange(u64(x.pairs[row + 2]) << 32 | x.pairs[row]) + threadIdx.x % 32 / 4 * 4;
+    for (int k = 0; k < 16; ++k) rows[row][k] = number(of_lanes[k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16));
+  }
+  for (int at = 0; at < 32; ++at) {
+    const char* column = shared_memory() + at / 4 * y.to_next + (y.first + threadIdx.x % 4 * 2 + at % 2) * 16;
+    double sum = ADD ? product.at[at] : 0;
+    for (int k = 0; k < 16; ++k)
+      sum += rows[at / 2 % 2][k] * number(reinterpret_cast<const unsigned short*>(column + k / 8 * y.to_deeper)[k % 8]);
+    product.at[at] = sum;
+  }
+}
+
+#endif

@@ -1,0 +1,92 @@
+"""Launches the pass that totals one side's lines of an implicit problem: in Triton, or Hopper's own."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._runtime import launch
+from . import _cuda_tasks as tasks
+from ._cuda_planes import Kind, Planes, Shape, pieces_for
+
+
+class Buffers(NamedTuple):
+    """What a pass shares with ``kernels/advance.cu``."""
+
+    vectors: Tensor
+    bias_planes: Tensor | None
+    factors: Tensor
+    modes: Tensor
+    partials: Tensor  # [B, words], for this side
+
+
+class TritonPass:
+    """Works on any card, for either method and any kind of points."""
+
+    def __init__(
+        self, planes: Planes, side: int, quadratic: bool, shape: Shape, limits: launch.Limits
+    ) -> None:
+        self.planes, self.shape, kind = planes, shape, planes.kind
+        bundles = len(planes.points) * -(-planes.counts[side] // shape.rows)
+        self.pieces = pieces_for(bundles, planes.counts[1 - side], shape, limits)
+        self.grid = (bundles * self.pieces, 1, 1)
+        constants = (quadratic, kind.format == "split", kind.one_step, shape.rows, shape.cols, kind.step)
+        self.sizes = (*planes.sizes(side), self.pieces, planes.steps, *constants)
+
+    def bind(self, buffers: Buffers) -> Callable[[], object]:
+        """Return the launch, which skips Triton's look-up of the kernel."""
+        from .kernels.flash import total_lines
+
+        vectors, _, factors, modes, partials = buffers
+        arguments = (self.planes.points, vectors, factors, modes, partials, partials.stride(0), *self.sizes)
+        options = {"num_warps": self.shape.warps, "num_stages": self.shape.stages}
+        kernel = total_lines  # as it is, in the interpreter
+        if partials.is_cuda:
+            kernel = total_lines.warmup(*arguments, grid=self.grid, **options)
+        return functools.partial(kernel[self.grid], *arguments)
+
+
+@functools.lru_cache(256)
+def _quickest_pieces(bundles: int, tiles: int, multiprocessors: int) -> int:
+    """One block fills a multiprocessor, so the time is the count of waves times a block's tiles and start."""
+    counts = {-(-tiles // -(-tiles // wanted)) for wanted in range(1, multiprocessors + 1)}
+    return min(
+        sorted(counts), key=lambda count: -(-bundles * count // multiprocessors) * (-(-tiles // count) + 3)
+    )
+
+
+class HopperPass:
+    """Sinkhorn's, with the products and the exponentials overlapped."""
+
+    @staticmethod
+    def shared_bytes(kind: Kind) -> int:
+        """Count the stages of ``kernels/hopper.cu``."""
+        split = kind.format == "split"
+        stages = int(tasks.ON_HOPPER[split, kind.step].defines["STAGES"])
+        return 256 + stages * tasks.HOPPER_COLUMNS * (kind.step * (4 if split else 2) + 16)
+
+    @staticmethod
+    def takes(kind: Kind, quadratic: bool, limits: launch.Limits) -> bool:
+        """Whether it can run a problem on a card."""
+        suits = limits.capability == 90 and kind.one_step and not quadratic
+        return suits and HopperPass.shared_bytes(kind) <= limits.shared_bytes
+
+    def __init__(self, planes: Planes, side: int, limits: launch.Limits) -> None:
+        self.planes, self.side = planes, side
+        self.kernel = tasks.ON_HOPPER[planes.kind.format == "split", planes.kind.step]
+        self.lines = int(self.kernel.defines["LINES"])
+        self.bundles = len(planes.points) * -(-planes.counts[side] // self.lines)
+        tiles = -(-planes.counts[1 - side] // tasks.HOPPER_COLUMNS)
+        self.pieces = _quickest_pieces(self.bundles, tiles, limits.multiprocessors)
+
+    def bind(self, buffers: Buffers) -> Callable[[], object]:
+        """Return the launch."""
+        planes, side = self.planes, self.side
+        fields = (
+            *map(tasks.address, (planes.points, *buffers)),
+            *(buffers.partials.stride(0), planes.start(side), planes.start(1 - side), sum(planes.padded)),
+            *(planes.counts[side], planes.counts[1 - side], self.pieces),
+        )
+        shape = (self.bundles * self.pieces, 2 * self.lines, self.shared_bytes(planes.kind))
+        return functools.partial(self.kernel.launch, planes.points.device, *shape, fields)
