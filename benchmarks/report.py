@@ -26,6 +26,10 @@ def speedup(row: Row) -> float | None:
     return min(times) / row["ours"] if times else None
 
 
+def _percent(share: float) -> str:
+    return f"{100 * share:{'.0f' if share > 0.1 else '.2g'}}%"
+
+
 def _cells(row: Row) -> dict[str, str]:
     ratio, target = speedup(row), row["target"]
     return {
@@ -34,7 +38,7 @@ def _cells(row: Row) -> dict[str, str]:
         **{name: duration(time) for name, time in row["peers"].items()},
         "Speed-up": f"{ratio:,.{0 if ratio >= 100 else 1}f}×" if ratio else "",
         "Target": f"{target:g}×" + (", missed" if ratio and ratio < target else "") if target else "",
-        "Share of ceiling": f"{100 * row['floor'] / row['ours']:.2g}%" if row["floor"] else "",
+        "Share of ceiling": _percent(row["floor"] / row["ours"]) if row["floor"] else "",
         "Note": row["note"],
     }
 

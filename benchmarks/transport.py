@@ -24,7 +24,8 @@ from unmat.transport import (
 )
 from unmat.transport._problem import Settings, uniform
 
-from .harness import Call, Row, copy_bandwidth, matmul_rate, optional, wall_time, wall_times
+from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, optional, wall_time, wall_times
+from .report import duration
 
 PACKAGES = ("triton", "numba", "pot", "flash-sinkhorn")
 ITERATIONS = 20
@@ -80,6 +81,11 @@ def timed(
     return Row(name, group, times["unmat"], {peer: times.get(peer, "missing") for peer in peers}, **rest)
 
 
+def in_graphs(ours: Call, eager: Call) -> str:
+    """Word both times without Python's share, which is most of an eager loop's on a small problem."""
+    return f"in CUDA graphs, {duration(graph_time([ours]))} against {duration(graph_time([eager], 3))}"
+
+
 def _implicit_floor(n: int, depth: int) -> float:
     """Two passes an iteration, each bound by its exponentials or by one float16 product."""
     card = torch.cuda.get_device_properties()
@@ -108,8 +114,8 @@ def implicit_against_eager(name: str, device: torch.device) -> Row:
     q, k = unit_vectors(16384, 64, device, torch.bfloat16)
     cost = torch.cdist(q.float(), k.float()).square_()
     ours = partial(sinkhorn_implicit, q, k, epsilon=0.05, **FIXED)
-    peers = {"eager PyTorch": partial(eager_sinkhorn, cost, 0.05)}
-    return timed(name, "Against eager PyTorch, 20 iterations", device, ours, peers, target=25)
+    eager, group = partial(eager_sinkhorn, cost, 0.05), "Against eager PyTorch, 20 iterations"
+    return timed(name, group, device, ours, {"eager PyTorch": eager}, target=25, note=in_graphs(ours, eager))
 
 
 def million(name: str, device: torch.device) -> Row:
@@ -137,7 +143,16 @@ def stored(shape: tuple[int, int, int], target: float | None, name: str, device:
         return timed(name, "20 iterations", device, ours, {"eager PyTorch": eager, "POT": pot(cost, 0.1)})
     floor = ITERATIONS * cost.nbytes / copy_bandwidth() if cost.nbytes > 2**28 else None
     group = "Against eager PyTorch, 20 iterations"
-    return timed(name, group, device, ours, {"eager PyTorch": eager}, target=target, floor=floor)
+    return timed(
+        name,
+        group,
+        device,
+        ours,
+        {"eager PyTorch": eager},
+        target=target,
+        floor=floor,
+        note=in_graphs(ours, eager),
+    )
 
 
 def pot(cost: Tensor, epsilon: float) -> Call | None:
@@ -161,6 +176,7 @@ def ascent(n: int, depth: int | None, target: float | None, name: str, device: t
     errors = float(ours().marginal_error), float(eager()[0, -2])
     group = "20 iterations" if device.type == "cpu" else "Against eager PyTorch, 20 iterations"
     note = "marginal error {:.1e} against {:.1e}".format(*errors)
+    note += f"; {in_graphs(ours, eager)}" if device.type == "cuda" else ""
     return timed(name, group, device, ours, {"eager PyTorch": eager}, target=target, note=note)
 
 

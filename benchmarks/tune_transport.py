@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from unmat._runtime.launch import device_limits
+from unmat._runtime.memory import allocate
 from unmat.transport import _cuda_planes
 from unmat.transport._cuda_passes import Buffers, TritonPass
 from unmat.transport._cuda_planes import Kind, Planes, Shape
@@ -49,15 +50,15 @@ def _planes(kind: Kind, lines: int) -> Planes:
 
 def passes(kind: Kind, quadratic: bool, lines: int, shape: Shape) -> Call:
     """Return a call of two passes: a precise one, and a coarse one if the kind has that."""
-    planes, real = _planes(kind, lines), torch.float64 if kind.format == "double" else torch.float32
-    vectors, factors = (
-        torch.zeros(1, 2, 2 * lines, device="cuda", dtype=real),
-        planes.scales[:, 0].to(real) / 4,
-    )
-    one = TritonPass(planes, 0, quadratic, shape, device_limits(vectors.device))
-    partials = vectors.new_empty(1, 3 * one.pieces * lines)
-    modes = torch.arange(2, device="cuda", dtype=torch.int32)
-    calls = [one.bind(Buffers(vectors, None, factors, mode.clone(), partials)) for mode in modes]
+    planes = _planes(kind, lines)
+    one = TritonPass(planes, 0, quadratic, shape, device_limits(planes.device))
+    words, size, calls = 3 * one.pieces * lines, kind.real.itemsize, []
+    for mode in (0, 1):
+        buffers = Buffers(*allocate(planes.device, 4 * lines * size, 0, size, 4, words * size))
+        buffers.vectors.view(kind.real).uniform_()
+        buffers.factors.view(kind.real).copy_(planes.scales.view(torch.float64)[:1] / 4)
+        buffers.modes.view(torch.int32).fill_(mode)
+        calls.append(one.bind(buffers, words))
     return lambda: [call() for call in calls]
 
 

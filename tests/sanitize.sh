@@ -2,10 +2,27 @@
 # Runs tests that reach every kernel under compute-sanitizer. Needs a GPU and the CUDA toolkit.
 set -eu
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor has bounds of its own
+
 # API errors are left out because cuda-bindings makes some as it probes the driver for newer functions.
+sanitize() {
+    kernels=$1 tests=$2
+    shift 2
+    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --kernel-name "regex=$kernels" \
+        "${PYTHON:-python}" -m pytest -q -m cuda -k "$tests" "$@"
+}
+
+assignment() {
+    sanitize 'solve_by_|advance_lists|relist_from_|screen_columns|finish_distances|transpose' \
+        'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots' \
+        tests/assignment/test_solve.py tests/assignment/test_implicit.py
+}
+
+transport() {
+    sanitize 'transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_lines|draw_columns|route_tokens' \
+        'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens' \
+        tests/transport
+}
+
 for tool in ${*:-memcheck racecheck}; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
-        --kernel-name 'regex=solve_by_|advance_lists|relist_from_|screen_columns|finish_distances|transpose' \
-        "${PYTHON:-python}" -m pytest -q -m cuda tests/assignment/test_solve.py tests/assignment/test_implicit.py \
-        -k 'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots'
+    for family in ${FAMILIES:-assignment transport}; do "$family"; done
 done

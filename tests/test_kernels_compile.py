@@ -31,7 +31,7 @@ KERNELS = [
     *transport_tasks.ADVANCE.values(),
     transport_tasks.ROUTE,
 ]
-VARIANTS = {"-".join([Path(k.path).stem, *list(k.defines.values())[:2]]): k for k in KERNELS}
+VARIANTS = {"-".join([Path(k.path).stem, *k.defines.values()]): k for k in KERNELS}
 ROOT = Path(__file__).parents[1]
 
 

@@ -240,3 +240,12 @@ def test_lines_longer_than_the_pipeline_of_copies(flash_solver, depth, dtype, mo
     options = {"epsilon": 0.3, "tolerance": None, "max_iterations": 1}
     result, expected = (sinkhorn_implicit(q, k, **options, backend=name) for name in ("kernel", "reference"))
     torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("distance", [30, 3000])
+def test_clouds_far_from_each_other_reach_the_tolerance(implicit_solver, distance):
+    q, k = clouds(12, 14, 3, implicit_solver)
+    result = sinkhorn_implicit(
+        q, k + distance, epsilon=epsilon_schedule(4 * distance, 1, decay=0.8), tolerance=1e-4
+    )
+    assert marginal_error(result.plan()) <= 1.1e-4

@@ -245,3 +245,12 @@ def test_small_problems_take_the_references_steps_as_their_scalings_leave_float3
     result, expected = sinkhorn(*given, **options), sinkhorn(*given, **options, backend="reference")
     torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=2e-6, rtol=0)
     torch.testing.assert_close(result.marginal_error, expected.marginal_error, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("side", [0, 1, None])
+def test_costs_far_larger_than_epsilon_reach_the_tolerance(solver, side):
+    offsets = 1 if side is None else torch.rand(30, device=solver).unsqueeze(side)
+    cost = torch.rand(30, 30, device=solver) + 1e5 * offsets
+    result = sinkhorn(cost, epsilon=epsilon_schedule(1e5, 0.1), tolerance=1e-4)
+    assert marginal_error(sinkhorn(cost, epsilon=0.1, tolerance=1e-4).plan()) <= 1.1e-4
+    assert marginal_error(result.plan()) <= 1.1e-4

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime import launch
 from . import _cuda_plans, _cuda_points
-from ._cuda_tasks import COSTS, MAILBOX_WORDS, address
+from ._cuda_tasks import COSTS, MAILBOX_WORDS, Numbers, address
 from ._points import fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings
 from ._tiles import Tiles
@@ -16,7 +16,7 @@ from ._tiles import Tiles
 @functools.lru_cache(1024)
 def planned(
     shape: tuple[int, int, int],
-    dtype: torch.dtype,
+    numbers: Numbers,
     contiguous_side: int | None,
     quadratic: bool,
     one_launch: bool,
@@ -25,8 +25,12 @@ def planned(
 ) -> _cuda_plans.Plan:
     """Return the plan of a solve, which is worth keeping when the kernel takes microseconds."""
     limits = launch.device_limits(device)
-    small = _cuda_plans.plan_in_registers(shape, dtype) if balanced and one_launch and not quadratic else None
-    return small or _cuda_plans.plan_for(shape, dtype, contiguous_side, quadratic, one_launch, limits)
+    small = (
+        _cuda_plans.plan_in_registers(shape, numbers[0])
+        if balanced and one_launch and not quadratic
+        else None
+    )
+    return small or _cuda_plans.plan_for(shape, numbers, contiguous_side, quadratic, one_launch, limits)
 
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
@@ -35,8 +39,8 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     if second is not None:
         if not fits_whole(problem.shape, problem.first.shape[2]):
             return _cuda_points.solve(problem, start, settings)
-        # Dual ascent's slacks can be smaller than the rounding of a float32 cost.
-        cost = Tiles(problem, settings).costs(ROWS).to(torch.float64 if settings.quadratic else problem.dtype)
+        # Rounded to float32, the costs could be off by more than ε, or than dual ascent's slacks.
+        cost = Tiles(problem, settings).costs(ROWS)
     elif cost.dtype not in COSTS:
         cost = cost.to(torch.float32 if cost.element_size() <= 2 else torch.float64)
 
@@ -46,7 +50,7 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     device, costs = cost.device, cost.data_ptr()
     kernel, blocks, team, threads, shared_bytes, words, layout = planned(
         shape,
-        cost.dtype,
+        (cost.dtype, problem.dtype),
         contiguous_side,
         settings.quadratic,
         len(settings.epsilons) == 1,

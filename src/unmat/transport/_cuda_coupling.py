@@ -48,7 +48,9 @@ class FlashCoupling(Coupling):
         if may_refine and self._needs_doubles(tolerance or 0):
             self._lay_out(torch.float64)
         self.rate = 1 if settings.quadratic else math.log2(math.e) / settings.epsilon
-        self.offsets = self.planes.offsets.split(list(self.planes.counts), 1)
+        self.offsets = (
+            self.planes.offsets.view(torch.float64).view(len(packed), -1).split(list(self.planes.counts), 1)
+        )
         self.own_biases = [(self.bias(side) - self.offsets[side]) * self.rate for side in (ROWS, COLUMNS)]
         self.biases = self._padded(self.own_biases, -math.inf)
 
@@ -57,12 +59,13 @@ class FlashCoupling(Coupling):
             real,
             Planes(self.problem, self.settings, Kind.of(self.problem, self.settings.metric, real)),
         )
+        self.scales = self.planes.scales.view(torch.float64).view(-1, 3)
 
     def _needs_doubles(self, tolerance: float) -> bool:
         unit: Tensor | float = self.settings.epsilon
         if self.settings.quadratic:  # as in kernels/advance.cu
             unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
-        noisy = self.planes.scales[:, 2] > tolerance * unit
+        noisy = self.scales[:, 2] > tolerance * unit
         if self.problem.a is not None or self.settings.relax is not None:
             masses = torch.cat([self.weights[side] * self.kept_share(side) for side in (ROWS, COLUMNS)], 1)
             noisy |= ((masses > 0) & (masses < _LEAST_MASS)).any(1)
@@ -90,7 +93,7 @@ class FlashCoupling(Coupling):
         return padded.clamp_(-1e30, 1e30) if self.real == torch.float32 else padded
 
     def _factors(self, cost: float) -> Tensor:
-        factors = self.planes.scales[:, 0]
+        factors = self.scales[:, 0]
         return torch.stack([factors * -self.rate, factors * cost], 1).to(self.real)
 
     def _weigh(
@@ -123,7 +126,7 @@ class FlashCoupling(Coupling):
         with on_device(self.packed.device):
             weigh_lines[(bundles * pieces,)](
                 *(
-                    planes.points,
+                    planes.coordinates(),
                     self.biases,
                     self._factors(0 if field is None else field.cost),
                     terms,
@@ -177,7 +180,7 @@ class FlashCoupling(Coupling):
         with on_device(shares.device):
             draw_columns[(len(drawn) * -(-planes.counts[ROWS] // shape.rows),)](
                 *(
-                    planes.points,
+                    planes.coordinates(),
                     self.biases,
                     self._factors(0),
                     goals,

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
 from .._runtime import launch
+from .._runtime.memory import Region
 from . import _cuda_tasks as tasks
 from ._cuda_planes import Kind, Planes, Shape, pieces_for
 
@@ -14,11 +15,11 @@ from ._cuda_planes import Kind, Planes, Shape, pieces_for
 class Buffers(NamedTuple):
     """What a pass shares with ``kernels/advance.cu``."""
 
-    vectors: Tensor
-    bias_planes: Tensor | None
-    factors: Tensor
-    modes: Tensor
-    partials: Tensor  # [B, words], for this side
+    vectors: Region
+    bias_planes: Region
+    factors: Region
+    modes: Region
+    partials: Region  # from this side's first
 
 
 class TritonPass:
@@ -28,21 +29,24 @@ class TritonPass:
         self, planes: Planes, side: int, quadratic: bool, shape: Shape, limits: launch.Limits
     ) -> None:
         self.planes, self.shape, kind = planes, shape, planes.kind
-        bundles = len(planes.points) * -(-planes.counts[side] // shape.rows)
+        bundles = planes.batch * -(-planes.counts[side] // shape.rows)
         self.pieces = pieces_for(bundles, planes.counts[1 - side], shape, limits)
         self.grid = (bundles * self.pieces, 1, 1)
         constants = (quadratic, kind.format == "split", kind.one_step, shape.rows, shape.cols, kind.step)
         self.sizes = (*planes.sizes(side), self.pieces, planes.steps, *constants)
 
-    def bind(self, buffers: Buffers) -> Callable[[], object]:
+    def bind(self, buffers: Buffers, partial_words: int) -> Callable[[], object]:
         """Return the launch, which skips Triton's look-up of the kernel."""
         from .kernels.flash import total_lines
 
-        vectors, _, factors, modes, partials = buffers
-        arguments = (self.planes.points, vectors, factors, modes, partials, partials.stride(0), *self.sizes)
+        real = self.planes.kind.real
+        arguments = (
+            *(self.planes.coordinates(), buffers.vectors.view(real), buffers.factors.view(real)),
+            *(buffers.modes.view(torch.int32), buffers.partials.view(real), partial_words, *self.sizes),
+        )
         options = {"num_warps": self.shape.warps, "num_stages": self.shape.stages}
         kernel = total_lines  # as it is, in the interpreter
-        if partials.is_cuda:
+        if self.planes.device.type == "cuda":
             kernel = total_lines.warmup(*arguments, grid=self.grid, **options)
         return functools.partial(kernel[self.grid], *arguments)
 
@@ -62,9 +66,8 @@ class HopperPass:
     @staticmethod
     def shared_bytes(kind: Kind) -> int:
         """Count the stages of ``kernels/hopper.cu``."""
-        split = kind.format == "split"
-        stages = int(tasks.ON_HOPPER[split, kind.step].defines["STAGES"])
-        return 256 + stages * tasks.HOPPER_COLUMNS * (kind.step * (4 if split else 2) + 16)
+        stages = int(tasks.ON_HOPPER[kind.format == "split", kind.step].defines["STAGES"])
+        return 256 + stages * tasks.HOPPER_COLUMNS * (kind.step_bytes() + 16)
 
     @staticmethod
     def takes(kind: Kind, quadratic: bool, limits: launch.Limits) -> bool:
@@ -76,17 +79,17 @@ class HopperPass:
         self.planes, self.side = planes, side
         self.kernel = tasks.ON_HOPPER[planes.kind.format == "split", planes.kind.step]
         self.lines = int(self.kernel.defines["LINES"])
-        self.bundles = len(planes.points) * -(-planes.counts[side] // self.lines)
+        self.bundles = planes.batch * -(-planes.counts[side] // self.lines)
         tiles = -(-planes.counts[1 - side] // tasks.HOPPER_COLUMNS)
         self.pieces = _quickest_pieces(self.bundles, tiles, limits.multiprocessors)
 
-    def bind(self, buffers: Buffers) -> Callable[[], object]:
+    def bind(self, buffers: Buffers, partial_words: int) -> Callable[[], object]:
         """Return the launch."""
         planes, side = self.planes, self.side
         fields = (
-            *map(tasks.address, (planes.points, *buffers)),
-            *(buffers.partials.stride(0), planes.start(side), planes.start(1 - side), sum(planes.padded)),
+            *[region.address for region in (planes.points, *buffers)],
+            *(partial_words, planes.start(side), planes.start(1 - side), sum(planes.padded)),
             *(planes.counts[side], planes.counts[1 - side], self.pieces),
         )
         shape = (self.bundles * self.pieces, 2 * self.lines, self.shared_bytes(planes.kind))
-        return functools.partial(self.kernel.launch, planes.points.device, *shape, fields)
+        return functools.partial(self.kernel.launch, planes.device, *shape, fields)

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import allocate
 from . import _cuda_tasks as tasks
 from ._points import product_factor
 from ._problem import ROWS, Problem, Settings
@@ -51,6 +53,15 @@ class Kind(NamedTuple):
         short = k is not None and q.dtype == k.dtype and q.dtype in (torch.float16, torch.bfloat16)
         return Kind("half" if short and metric != "cosine" else "split", step or DEEP_STEP, step is not None)
 
+    def step_bytes(self) -> int:
+        """Count a point's bytes in one step."""
+        return self.step * {"half": 2, "split": 4, "double": 8}[self.format]
+
+    @property
+    def real(self) -> torch.dtype:
+        """The dtype of its products."""
+        return torch.float64 if self.format == "double" else torch.float32
+
     def constants(self) -> dict[str, Any]:
         """Return the kernels' arguments for it."""
         return {"SPLIT": self.format == "split", "ONE_STEP": self.one_step, "STEP": self.step}
@@ -72,8 +83,9 @@ def _table() -> dict[tuple[Kind, bool], list[tuple[int, Shape]]]:
 
 def fits(kind: Kind, shape: Shape, limits: launch.Limits) -> bool:
     """Whether the shape's tiles fit in the card's shared memory."""
-    cell = kind.step * {"half": 2, "split": 4, "double": 8}[kind.format]
-    needed = cell * (shape.rows * (1 if kind.one_step else shape.stages) + shape.cols * shape.stages)
+    needed = kind.step_bytes() * (
+        shape.rows * (1 if kind.one_step else shape.stages) + shape.cols * shape.stages
+    )
     return needed + 4096 <= limits.shared_bytes
 
 
@@ -112,19 +124,26 @@ class Planes:
         self.kind = kind
         self.counts, self.padded = (n, m), (n + -n % PAD, m + -m % PAD)
         self.steps = max(1, -(-depth // kind.step))
-        self.points = q.new_empty(
-            (batch, sum(self.padded), 2 if kind.format == "split" else 1, self.steps * kind.step),
-            dtype=torch.float64 if kind.format == "double" else torch.float16,
+        self.batch, self.device = batch, device
+        team = max(
+            1, min(launch.device_limits(device).multiprocessors // batch, (n + m) // 64, tasks.MAX_TEAM)
         )
-        self.offsets = q.new_empty(batch, n + m, dtype=torch.float64)
-        # A product's factor, and a cost's typical error from one plane and from all
-        self.scales = self.offsets.new_empty(batch, 3)
-        spare = launch.device_limits(device).multiprocessors // batch
-        team = max(1, min(spare, (n + m) // 64, tasks.MAX_TEAM))
-        workspace = self.offsets.new_empty(batch, team + 1, depth, 3)
-        mailboxes = self.offsets.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
+        # The scales are a product's factor, and a cost's typical error from one plane and from all.
+        self.points, self.offsets, self.scales, _, mailboxes = regions = allocate(
+            device,
+            batch * sum(self.padded) * self.steps * kind.step_bytes(),
+            *(
+                8 * batch * (n + m),
+                24 * batch,
+                24 * batch * (team + 1) * depth,
+                8 * batch * tasks.MAILBOX_WORDS,
+            ),
+        )
+        if team > 1:
+            mailboxes.clear()
         fields = (
-            *map(tasks.address, (q, k, a, b, self.points, self.offsets, self.scales, workspace, mailboxes)),
+            *map(tasks.address, (q, k, a, b)),
+            *[region.address for region in regions],
             *(n, m, depth, *self.padded, self.steps * kind.step, team),
             *(
                 _METRICS.index(settings.metric),
@@ -135,6 +154,10 @@ class Planes:
         )
         shared_bytes = tasks.GROUP_BYTES + 24 * _THREADS
         tasks.LAY_OUT[q.dtype].launch(device, batch * team, _THREADS, shared_bytes, fields, team > 1)
+
+    def coordinates(self) -> Tensor:
+        """Return ``points`` for Triton."""
+        return self.points.view(torch.float64 if self.kind.format == "double" else torch.float16)
 
     def start(self, side: int) -> int:
         """Return where a side's lines begin."""

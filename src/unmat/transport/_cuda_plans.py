@@ -61,11 +61,11 @@ class _Shared:
         return start
 
 
-def _sweep_groups(m: int, dtype: torch.dtype, limits: Limits) -> tuple[int, int] | None:
+def _sweep_groups(m: int, numbers: tasks.Numbers, limits: Limits) -> tuple[int, int] | None:
     """Return the columns of a thread and the threads of a row, if a row fits in a block."""
-    for width in tasks.WIDTHS[dtype]:
+    for width in tasks.WIDTHS[numbers[0]]:
         lanes = power_of_two_above(-(-m // width))
-        biases = 2 * lanes * width * max(4, dtype.itemsize)
+        biases = 2 * lanes * width * numbers[1].itemsize
         if lanes <= tasks.MAX_THREADS and tasks.BIASES_AT + biases <= limits.shared_bytes:
             return width, lanes
     return None
@@ -96,7 +96,7 @@ def plan_in_registers(shape: tuple[int, int, int], dtype: torch.dtype) -> Plan |
 
 def plan_for(
     shape: tuple[int, int, int],
-    dtype: torch.dtype,
+    numbers: tasks.Numbers,
     contiguous_side: int | None,
     quadratic: bool,
     one_launch: bool,
@@ -105,12 +105,12 @@ def plan_for(
     """Plan a solve. ``contiguous_side`` is the side whose lines are contiguous, if either's are."""
     batch, n, m = shape
     team = _team(batch, n * m, limits)
-    groups = None if quadratic else _sweep_groups(m, dtype, limits)
+    groups = None if quadratic else _sweep_groups(m, numbers, limits)
     if groups is not None:
-        plan = _lay_out(shape, dtype, contiguous_side, False, one_launch, limits, team, groups)
+        plan = _lay_out(shape, numbers, contiguous_side, False, one_launch, limits, team, groups)
         if contiguous_side == 0 or plan.layout[1]:
             return plan
-    return _lay_out(shape, dtype, contiguous_side, quadratic, one_launch, limits, team, None)
+    return _lay_out(shape, numbers, contiguous_side, quadratic, one_launch, limits, team, None)
 
 
 def block_threads(
@@ -127,7 +127,7 @@ def block_threads(
 
 def _lay_out(
     shape: tuple[int, int, int],
-    dtype: torch.dtype,
+    numbers: tasks.Numbers,
     contiguous_side: int | None,
     quadratic: bool,
     one_launch: bool,
@@ -136,7 +136,7 @@ def _lay_out(
     groups: tuple[int, int] | None,
 ) -> Plan:
     batch, n, m = shape
-    threads, real = block_threads(batch, n, m, team, groups, limits), max(4, dtype.itemsize)
+    threads, real = block_threads(batch, n, m, team, groups, limits), numbers[1].itemsize
     if groups is None:
         # An odd count of words puts the threads of different rows in different banks.
         shared, pitch = _Shared(tasks.GROUP_BYTES, limits.shared_bytes), m | 1
@@ -144,7 +144,7 @@ def _lay_out(
         width, lanes = groups
         shared, pitch = _Shared(tasks.BIASES_AT + 2 * lanes * width * real, limits.shared_bytes), m + -m % 4
         sums_at = shared.take(threads * width * real, wanted=threads > lanes)
-    costs_at = shared.take(n * pitch * dtype.itemsize, wanted=team == 1)
+    costs_at = shared.take(n * pitch * numbers[0].itemsize, wanted=team == 1)
     row_cut = _cut(n, m, contiguous_side == 0, team * threads, bool(costs_at))
     col_cut = _cut(m, n, contiguous_side == 1, team * threads, bool(costs_at))
     partials = tasks.VALUES[quadratic] * max(n * row_cut[1], m * col_cut[1])
@@ -154,10 +154,10 @@ def _lay_out(
     layout: tuple[int, ...] = (arrays_at, costs_at, pitch, *row_cut, *col_cut)
     if groups is None:
         return Plan(
-            tasks.BY_PASSES[dtype, quadratic], batch * team, team, threads, shared.used, words, layout
+            tasks.BY_PASSES[*numbers, quadratic], batch * team, team, threads, shared.used, words, layout
         )
     block_sums = 0 if team == 1 and sums_at else team * lanes * width * real // 8
     layout += tasks.GroupsTask(lanes, sums_at, words)
     return Plan(
-        tasks.BY_SWEEPS[dtype, width], batch * team, team, threads, shared.used, words + block_sums, layout
+        tasks.BY_SWEEPS[*numbers, width], batch * team, team, threads, shared.used, words + block_sums, layout
     )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import allocate
 from . import _cuda_tasks as tasks
 from ._cuda_passes import Buffers, HopperPass, TritonPass
 from ._cuda_planes import Kind, Planes, on_device, shape_for
@@ -48,29 +49,35 @@ def _run(
     kind = Kind.of(problem, settings.metric, real)
     on_hopper = HopperPass.takes(kind, quadratic, limits)
     planes = Planes(problem, settings, kind, in_tiles=on_hopper)
-    shape = shape_for(planes.kind, quadratic, batch * n * m, limits)
-    passes = [
-        HopperPass(planes, side, limits) if on_hopper else TritonPass(planes, side, quadratic, shape, limits)
-        for side in (ROWS, COLUMNS)
-    ]
+    passes: list[HopperPass | TritonPass]
+    if on_hopper:
+        passes = [HopperPass(planes, side, limits) for side in (ROWS, COLUMNS)]
+    else:
+        shape = shape_for(kind, quadratic, batch * n * m, limits)
+        passes = [TritonPass(planes, side, quadratic, shape, limits) for side in (ROWS, COLUMNS)]
     team = max(1, min(limits.multiprocessors // batch, max(n, m) // _THREADS, tasks.MAX_TEAM))
     words = tasks.PROGRESS_WORDS + tasks.ARRAYS[quadratic] * (n + m)
     partial_words = tasks.VALUES[quadratic] * max(passes[ROWS].pieces * n, passes[COLUMNS].pieces * m)
     partial_words += -partial_words % 4  # which keeps both sides aligned
 
     result = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device)
-    workspace = result.new_empty(batch, words)
-    mailboxes = result.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
-    partials = result.new_empty(batch, 2, partial_words, dtype=real)  # Each side's pass reads its last.
-    vectors = result.new_empty(batch, 2, sum(planes.padded), dtype=real)
-    bias_planes = result.new_empty(batch, sum(planes.padded), 8, dtype=torch.bfloat16) if on_hopper else None
-    factors, modes = result.new_empty(batch, dtype=real), result.new_empty(batch, dtype=torch.int32)
+    padded, size = batch * sum(planes.padded), real.itemsize
+    workspace, mailboxes, partials, vectors, bias_planes, factors, modes = allocate(
+        device,
+        8 * batch * words,
+        8 * batch * tasks.MAILBOX_WORDS,
+        2 * size * batch * partial_words,  # Each side's pass reads its last.
+        *(2 * size * padded, 16 * padded * on_hopper, size * batch, 4 * batch),
+    )
+    if team > 1:
+        mailboxes.clear()
     # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
     coarse_rounds = settings.max_iterations * 3 // 4 if planes.kind.format == "split" else 0
     fields = (
-        *map(tasks.address, (result, problem.a, problem.b, start, workspace, mailboxes)),
-        *(words, n, m, team, *stopping_fields(settings)),
-        *map(tasks.address, (planes.offsets, planes.scales, partials, vectors, bias_planes, factors, modes)),
+        *map(tasks.address, (result, problem.a, problem.b, start)),
+        *(workspace.address, mailboxes.address, words, n, m, team, *stopping_fields(settings)),
+        *(planes.offsets.address, planes.scales.address, partials.address, vectors.address),
+        *(bias_planes.address, factors.address, modes.address),
         *(partial_words, *planes.padded, *(one.pieces for one in passes), coarse_rounds, refinable),
     )
     advance = partial(
@@ -80,7 +87,10 @@ def _run(
 
     with on_device(device):
         launches = [
-            one.bind(Buffers(vectors, bias_planes, factors, modes, partials[:, side]))
+            one.bind(
+                Buffers(vectors, bias_planes, factors, modes, partials.skip(side * size * partial_words)),
+                2 * partial_words,
+            )
             for side, one in enumerate(passes)
         ]
         advance((*fields, *next(settings.rounds()), -1), team > 1)
@@ -88,6 +98,10 @@ def _run(
             for side, total_lines in enumerate(launches):
                 total_lines()
                 advance((*fields, *stage, side), team > 1 and side == COLUMNS)
-            if waits and stage.stop_round % ROUNDS_PER_WAIT == 0 and int(modes.min()) == _DONE:
+            if (
+                waits
+                and stage.stop_round % ROUNDS_PER_WAIT == 0
+                and int(modes.view(torch.int32).min()) == _DONE
+            ):
                 break
     return result

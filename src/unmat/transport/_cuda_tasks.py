@@ -164,21 +164,23 @@ def address(tensor: Tensor | None) -> int:
 
 
 COSTS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
-_REALS = {dtype: "double" if dtype == torch.float64 else "float" for dtype in COSTS}
+# The dtypes of the costs and of Sinkhorn's exponentials. Points give float64 costs at any precision.
+Numbers = tuple[torch.dtype, torch.dtype]
+_NUMBERS = [*((dtype, torch.float32) for dtype in COSTS), (torch.float64, torch.float64)]
 _METHODS = {False: "Sinkhorn", True: "Ascent"}
 # The columns that a thread can hold in a sweep
 WIDTHS = {dtype: (8,) if dtype == torch.float64 else (16, 32) for dtype in COSTS}
 
 BY_SWEEPS = {
-    (dtype, width): Kernel(
+    (dtype, real, width): Kernel(
         "transport/kernels/sweeps.cu",
         "transport_by_sweeps",
         (SolveTask, StoredTask, GroupsTask, Stage),
-        COST=cost,
+        COST=COSTS[dtype],
+        REAL=COSTS[real],
         WIDTH=str(width),
-        REAL=_REALS[dtype],
     )
-    for dtype, cost in COSTS.items()
+    for dtype, real in _NUMBERS
     for width in WIDTHS[dtype]
 }
 IN_REGISTERS = {
@@ -194,15 +196,15 @@ IN_REGISTERS = {
     if dtype != torch.float64
 }
 BY_PASSES = {
-    (dtype, quadratic): Kernel(
+    (dtype, real, quadratic): Kernel(
         "transport/kernels/passes.cu",
         "transport_by_passes",
         (SolveTask, StoredTask, Stage),
-        COST=cost,
+        COST=COSTS[dtype],
+        REAL=COSTS[real],
         METHOD=method,
-        REAL=_REALS[dtype],
     )
-    for dtype, cost in COSTS.items()
+    for dtype, real in _NUMBERS
     for quadratic, method in _METHODS.items()
 }
 LAY_OUT = {
@@ -228,7 +230,7 @@ ADVANCE = {
         "transport/kernels/advance.cu",
         "advance_transport",
         (SolveTask, FlashTask, Stage, StageTask),
-        REAL=_REALS[dtype],
+        REAL=COSTS[dtype],
         METHOD=method,
     )
     for dtype in (torch.float32, torch.float64)

@@ -115,6 +115,8 @@ extern "C" __global__ void __launch_bounds__(256) advance_transport(const __grid
   const double floor = task.flash.refinable ? exchange.noise(2, epsilon) : -1;
   const double tolerance = mode & COARSE ? -1 : greater(task.solve.tolerance, floor);
   const double error = METHOD::update_columns(problem, round, tolerance, exchange.totals(COLUMNS));
+  // An error below that of the products proves nothing, so the host is told of the larger.
+  if (problem.progress.done && error < floor && problem.team.rank() == 0) problem.result()[problem.lines()] = floor;
   const bool coarse = mode & COARSE && exchange.coarse_will_do(round + 1, error, next_epsilon);
   const int next_mode = (coarse ? COARSE : 0) | (next_epsilon == epsilon ? STEADY : 0);
   exchange.prepare_round(problem.progress.done ? DONE : next_mode, next_epsilon);

@@ -64,6 +64,7 @@ struct Problem {
   DEVICE int count(Side side) const { return side == ROWS ? task.rows : task.cols; }
   DEVICE int first(Side side) const { return side == ROWS ? 0 : task.rows; }
   DEVICE i64 lines() const { return task.rows + task.cols; }
+  DEVICE double* result() const { return task.result + number() * (lines() + 2); }
   DEVICE Share share(Side side) { return team.share(count(side)); }
   DEVICE double* array(int which, Side side = ROWS) const { return arrays + which * lines() + first(side); }
 
@@ -90,7 +91,7 @@ struct Problem {
   DEVICE bool reached(double error, double tolerance) const { return rounds.may_stop && error <= tolerance; }
 
   DEVICE void finish(i64 round, double error) {
-    double* result = task.result + number() * (lines() + 2);
+    double* result = this->result();
     for (int s = 0; s < 2; ++s)
       for (int line : share(Side(s)))
         result[first(Side(s)) + line] = error == error ? array(POTENTIAL, Side(s))[line] : NOT_A_NUMBER;

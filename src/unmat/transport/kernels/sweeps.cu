@@ -2,6 +2,7 @@
 // A group of `lanes` threads holds a row in registers, WIDTH columns a thread. It scales the row to its
 // weight, and adds it to running column sums that also stay in registers. A column whose sum leaves
 // Real's range has lost digits, and then the round's columns are totalled again in the log domain.
+// Costs so large that Real's rounding of them would show in the error get two such passes a round.
 #include "transport/kernels/lines.cuh"
 #include "transport/kernels/sinkhorn.cuh"
 
@@ -238,20 +239,45 @@ DEVICE void finish_rows(Problem& problem) {
   Sinkhorn::update_rows(problem, 0, merged<Sinkhorn>(problem, ROWS, partials_of<Sinkhorn>(problem, ROWS, 1)));
 }
 
+// The columns' biases go back to g first, since a sweep may have set them for the next round.
+DEVICE double propose_by_passes(Problem& problem, const StoredTask& task, const Matrix& matrix, bool rows_too) {
+  if (rows_too) {
+    for (int column : problem.share(COLUMNS))
+      Sinkhorn::set_bias(problem, COLUMNS, column, problem.array(POTENTIAL, COLUMNS)[column], problem.rounds.epsilon);
+    problem.team.sync();
+    Sinkhorn::update_rows(problem, 0, total_lines<Sinkhorn>(problem, task, matrix, ROWS));
+  } else {
+    finish_rows(problem);
+  }
+  problem.team.sync();
+  return Sinkhorn::propose_from_totals(problem, total_lines<Sinkhorn>(problem, task, matrix, COLUMNS));
+}
+
+// A sweep rounds each bias minus cost, which for the terms that matter is about the row's top.
+DEVICE bool rounding_shows(Problem& problem) {
+  const double* tops = problem.array(Sinkhorn::ARRAYS);
+  double size = 0;
+  for (int row : problem.share(ROWS))
+    if (problem.array(WEIGHT)[row] > 0 && tops[row] > LOWEST) size += problem.array(WEIGHT)[row] * fabs(tops[row]);
+  const double allowed = problem.task.tolerance < 0 ? 1e-3 : greater(problem.task.tolerance, 2e-6);
+  return problem.relative(problem.team.sum(size)) * 0x1p-24 > allowed * problem.rounds.epsilon;
+}
+
 extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1) transport_by_sweeps(const __grid_constant__ SweepsTask task) {
   Problem problem(task.solve, task.rounds, on_chip<double>(task.stored.arrays_at));
   const Matrix matrix = place_costs(problem, task.stored);
   if (!enter<Sinkhorn>(problem)) return;
+  bool careful = false;
   for (i64 round = task.rounds.first_round; round < task.rounds.stop_round; ++round) {
-    double error = Sweep{problem, task, matrix}.propose(round);
-    const bool out_of_range = error != error;
-    if (out_of_range) {
-      finish_rows(problem);
-      problem.team.sync();
-      error = Sinkhorn::propose_from_totals(problem, total_lines<Sinkhorn>(problem, task.stored, matrix, COLUMNS));
+    double error = careful ? 0 : Sweep{problem, task, matrix}.propose(round);
+    const bool due = sizeof(Real) == 4 && !careful && (round - task.rounds.first_round) % 16 == 0;
+    careful = careful || (due && rounding_shows(problem));
+    const bool by_passes = careful || error != error;
+    if (by_passes) {
+      error = propose_by_passes(problem, task.stored, matrix, careful);
     }
     if (Sinkhorn::ends(problem, round, error, task.solve.tolerance)) {
-      if (!out_of_range) finish_rows(problem);
+      if (!by_passes) finish_rows(problem);
       problem.finish(round, error);
       break;
     }

@@ -1,0 +1,38 @@
+"""Several buffers in one allocation. A tensor for each would take longer than a small kernel runs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Region(NamedTuple):
+    """Some bytes of an allocation, which it keeps alive. An empty one has the address 0."""
+
+    memory: Tensor
+    offset: int
+    size: int
+    address: int
+
+    def view(self, dtype: torch.dtype) -> Tensor:
+        """Return it as a vector."""
+        return self.memory[self.offset : self.offset + self.size].view(dtype)
+
+    def skip(self, size: int) -> "Region":
+        """Return what follows its first bytes."""
+        return Region(self.memory, self.offset + size, self.size - size, self.address + size)
+
+    def clear(self) -> None:
+        """Fill it with zeros."""
+        self.memory.narrow(0, self.offset, self.size).zero_()
+
+
+def allocate(device: torch.device, *sizes: int) -> list[Region]:
+    """Return uninitialised regions of these sizes in bytes, each aligned to 256."""
+    offsets, total = [], 0
+    for size in sizes:
+        offsets.append(total)
+        total += size + -size % 256
+    memory = torch.empty(total, dtype=torch.uint8, device=device)
+    base = memory.data_ptr()
+    return [Region(memory, at, size, size and base + at) for at, size in zip(offsets, sizes, strict=True)]
