@@ -199,15 +199,17 @@ def _fewest_iterations(reaches: Callable[[int], bool]) -> int | None:
     return enough
 
 
-def to_tolerance(depth: int, epsilon: float, schedule: bool, name: str, device: torch.device) -> Row:
-    q, k = unit_vectors(16384, depth, device)
+def to_tolerance(
+    dtype: torch.dtype, depth: int, epsilon: float, schedule: bool, name: str, device: torch.device
+) -> Row:
+    q, k = unit_vectors(16384, depth, device, dtype)
     if depth < 4:  # Uniform clouds in few dimensions hardly need to move.
         q[:, 0].abs_()
     epsilons = epsilon_schedule(1, epsilon, decay=0.9 if depth < 4 else 0.5) if schedule else epsilon
     ours = partial(sinkhorn_implicit, q, k, epsilon=epsilons, max_iterations=4096)
     result = ours()
     assert true_error(q, k, result.f, result.g, epsilon) < 1.1e-3
-    row = timed(name, "Time to a marginal error of 1e-3", device, ours, {"flash-sinkhorn": None})
+    row = timed(name, "Time to a marginal error of 1e-3, N = 16,384", device, ours, {"flash-sinkhorn": None})
     row.note = f"{result.iterations} iterations"
     if flash(q, k, epsilon):
         count = _fewest_iterations(
@@ -230,6 +232,20 @@ def training(reading: str, name: str, device: torch.device) -> Row:
         loss = package and package.SamplesLoss(**options)
         peers["flash-sinkhorn"] = loss and (lambda: torch.autograd.grad(loss(q, k), (q, k)))
     return timed(name, "Forward and backward, 20 iterations", device, ours, peers)
+
+
+def stored_training(shape: tuple[int, int, int], name: str, device: torch.device) -> Row:
+    cost = torch.rand(shape, device=device, requires_grad=True)
+
+    def ours() -> object:
+        return torch.autograd.grad(sinkhorn(cost, epsilon=0.1, **FIXED).objective.sum(), cost)
+
+    @torch.no_grad()
+    def eager() -> Tensor:
+        f, g = eager_sinkhorn(cost, 0.1)
+        return ((f[:, :, None] + g[:, None] - cost) / 0.1).exp_() / cost[0].numel()
+
+    return timed(name, "Forward and backward, 20 iterations", device, ours, {"eager PyTorch": eager})
 
 
 def stream(solver: Callable[..., object], on_points: bool, name: str, device: torch.device) -> Row:
@@ -291,17 +307,22 @@ def _on_gpu() -> Iterator[Job]:
     )
     yield "dual ascent 1×4096×4096", partial(ascent, 4096, None, 8)
     yield "implicit dual ascent bf16 N = 16,384, D = 64", partial(ascent, 16384, 64, None)
-    for (depth, epsilon), schedule in itertools.product(((64, 0.05), (64, 0.02), (3, 0.01)), (False, True)):
-        name = f"D = {depth}, ε = {epsilon}{', scheduled' * schedule}"
-        yield name, partial(to_tolerance, depth, epsilon, schedule)
+    yield "fp32 D = 64, ε = 0.05", partial(to_tolerance, torch.float32, 64, 0.05, False)
+    for (depth, epsilon), schedule in itertools.product(((64, 0.02), (3, 0.01)), (False, True)):
+        name = f"bf16 D = {depth}, ε = {epsilon}{', scheduled' * schedule}"
+        yield name, partial(to_tolerance, torch.bfloat16, depth, epsilon, schedule)
     for reading in ("objective", "cost"):
         yield f"{reading}, fp32 N = 16,384, D = 64", partial(training, reading)
-    yield (
-        "bucketed sinkhorn_implicit",
-        partial(stream, partial(sinkhorn_implicit, epsilon=0.2, **FIXED), True),
-    )
-    yield "bucketed sinkhorn", partial(stream, partial(sinkhorn, epsilon=0.1, **FIXED), False)
-    yield "bucketed solve_implicit", partial(stream, partial(assignment.solve_implicit, check=False), True)
+    for shape in ((1, 16384, 16384), (256, 128, 128)):
+        yield f"objective, stored {'×'.join(map(str, shape))}", partial(stored_training, shape)
+    for solver, on_points, options in (
+        (sinkhorn_implicit, True, {"epsilon": 0.2}),
+        (sinkhorn, False, {"epsilon": 0.1}),
+        (assignment.solve_implicit, True, {}),
+    ):
+        yield f"bucketed {solver.__name__}", partial(stream, partial(solver, **options), on_points)
+    queued = partial(sinkhorn_implicit, epsilon=0.2, **FIXED)
+    yield "bucketed sinkhorn_implicit, 20 iterations unchecked", partial(stream, queued, True)
     yield from _routing_jobs((256, 64, 2), (4096, 8, 2), (2048, 64, 8), (16384, 256, 8))
 
 

@@ -18,7 +18,7 @@ assignment() {
 }
 
 transport() {
-    sanitize 'transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_lines|draw_columns|route_tokens' \
+    sanitize 'transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_|draw_columns|route_tokens' \
         'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens' \
         tests/transport
 }

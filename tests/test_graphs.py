@@ -1,6 +1,8 @@
 """``bucketed`` and ``prefetch``. Without a GPU, a plain call stands in for the replay of a graph."""
 
+import dataclasses
 import math
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -162,6 +164,18 @@ def test_prefetch_keeps_the_order_and_the_structure(device):
         assert got["x"].device.type == got["rest"][0].device.type == device.type
         assert torch.equal(got["x"].cpu(), given["x"])
     assert list(graphs.prefetch([], device)) == []
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    inputs: UserDict
+
+
+def test_prefetch_opens_dataclasses_and_mappings_and_leaves_them_unchanged(device):
+    given, target = Batch(UserDict(ids=torch.ones(2))), "cuda" if device.type == "cuda" else "meta"
+    (moved,) = graphs.prefetch([given], target)
+    assert moved.inputs["ids"].device.type == target
+    assert given.inputs["ids"].is_cpu
 
 
 def test_prefetch_yields_every_batch_before_the_sources_fault(device):

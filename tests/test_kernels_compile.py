@@ -29,6 +29,7 @@ KERNELS = [
     *transport_tasks.LAY_OUT.values(),
     *transport_tasks.ON_HOPPER.values(),
     *transport_tasks.ADVANCE.values(),
+    *transport_tasks.WEIGH_ROWS.values(),
     transport_tasks.ROUTE,
 ]
 VARIANTS = {"-".join([Path(k.path).stem, *k.defines.values()]): k for k in KERNELS}
@@ -50,7 +51,7 @@ def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability)
     assert VARIANTS[variant].name.encode() in cubin
     assert "warning" not in log
     assert "serialized" not in log  # which would undo the overlap of asynchronous products
-    # The list solver parks a few words of its progress on the stack; a row's list would take 192.
+    # Solvers park a few words of their progress on the stack; a row's list would take 192.
     assert all(int(size) < 192 for size in re.findall(r"(\d+) bytes stack frame", log))
 
 

@@ -1,15 +1,17 @@
 """CUDA graphs for problems whose size changes from call to call, and copies that overlap solving."""
 
 import bisect
+import copy
+import dataclasses
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map
 
 from ._core.checks import checked_count
 from ._core.padding import PADDINGS, Padding
@@ -132,9 +134,9 @@ def bucketed(
 def prefetch(batches: Iterable[_Result], device: torch.device | str | int) -> Iterator[_Result]:
     """Yield ``batches`` on ``device``, copying the next one while the current one is in use.
 
-    A batch is a tensor, or lists, tuples and dictionaries of tensors and other things. To a GPU,
-    tensors go through pinned memory on a side stream, and are ready for the stream that is current
-    when they are yielded. The source may reuse its tensors.
+    A batch is a tensor, or lists, tuples, mappings and dataclasses of tensors and other things. To a
+    GPU, tensors go through pinned memory on a side stream, and are ready for the stream that is
+    current when they are yielded. The source may reuse its tensors.
 
     Example:
         >>> [batch["x"].tolist() for batch in prefetch([{"x": torch.ones(2)}], "cpu")]
@@ -142,12 +144,28 @@ def prefetch(batches: Iterable[_Result], device: torch.device | str | int) -> It
     """
     device = torch.device(device)
     if device.type != "cuda":
-        return (tree_map_only(Tensor, lambda tensor: tensor.to(device), batch) for batch in batches)
+        return (_map_tensors(lambda tensor: tensor.to(device), batch) for batch in batches)
     return _overlapped(iter(batches), torch.cuda.Stream(device))
 
 
+def _map_tensors(move: Callable[[Tensor], Tensor], batch: Any) -> Any:
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return move(leaf)
+        if isinstance(leaf, MutableMapping):  # such as a tokenizer's output, which pytrees do not open
+            leaf = copy.copy(leaf)
+            leaf.update({key: _map_tensors(move, value) for key, value in leaf.items()})
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in dataclasses.fields(leaf):
+                object.__setattr__(leaf, field.name, _map_tensors(move, getattr(leaf, field.name)))
+        return leaf
+
+    return tree_map(visit, batch)
+
+
 def _overlapped(batches: Iterator[_Result], side: torch.cuda.Stream) -> Iterator[_Result]:
-    def copy(tensor: Tensor) -> Tensor:
+    def send(tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.layout is not torch.strided:
             return tensor.to(side.device, copy=True)
         # Even a pinned tensor is staged, because its owner may refill it before the GPU has read it.
@@ -158,15 +176,18 @@ def _overlapped(batches: Iterator[_Result], side: torch.cuda.Stream) -> Iterator
     def hand_over(batch: _Result, copied: torch.cuda.Event) -> _Result:
         current = torch.cuda.current_stream(side.device)
         current.wait_event(copied)
-        for leaf in tree_leaves(batch):
-            if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
-                leaf.record_stream(current)
-        return batch
+
+        def claim(tensor: Tensor) -> Tensor:
+            if tensor.layout is torch.strided:
+                tensor.record_stream(current)
+            return tensor
+
+        return _map_tensors(claim, batch)
 
     waiting = None
     while True:
         try:
-            following = tree_map_only(Tensor, copy, next(batches)), side.record_event()
+            following = _map_tensors(send, next(batches)), side.record_event()
         except Exception as error:  # A batch that was already read is not lost to the next one's fault.
             if waiting is not None:
                 yield hand_over(*waiting)

@@ -77,6 +77,26 @@ def test_the_divergence_passes_gradcheck(device, relax):
     assert torch.autograd.gradcheck(function, leaves(device, (3, 2), (4, 2), (3,), (4,), ()))
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_kernels_give_the_references_gradients_of_stored_costs(kernel_solver, variant, dtype):
+    method, _, options = VARIANTS[variant]
+    cost, a = torch.rand(2, 37, 9, device=kernel_solver).to(dtype).mT, weights(2, 9, device=kernel_solver)
+    cost[0, 0], a[0, 0], cost[1, 2, 3] = math.nan, 0, math.inf
+    inputs, upstream = (cost.requires_grad_(), (a / a.sum(1, True)).requires_grad_()), a[:, 1]
+    found = []
+    for backend in ("kernel", "reference"):
+        result = method(*inputs, **options, tolerance=None, max_iterations=30, backend=backend)
+        found.append(
+            [
+                torch.autograd.grad(value, inputs, upstream.to(value.dtype), retain_graph=True)
+                for value in (result.objective, result.cost)
+            ]
+        )
+    error = 1e-9 if dtype == torch.float64 else 1e-2
+    torch.testing.assert_close(*found, atol=error / 1000, rtol=error)
+
+
 def unrolled_plan(cost, a, b, epsilon):
     kernel, v = (-cost / epsilon).exp(), b
     for _ in range(300):

@@ -117,6 +117,16 @@ def test_empty_problems(device, shape):
     assert not result.objective.any()
 
 
+def test_mass_cannot_go_to_an_empty_side(device):
+    x, b = torch.empty(0, 2, device=device), torch.ones(3, device=device, requires_grad=True)
+    y = torch.rand(3, 2, device=device, requires_grad=True)
+    with pytest.raises(ValueError, match="same total mass; got 0 and 3"):
+        sinkhorn_implicit(x, y, None, b, epsilon=1.0)
+    objective = sinkhorn_implicit(x, y, None, b, epsilon=1.0, relax=2.0).objective
+    assert objective == 6
+    assert [part.tolist() for part in torch.autograd.grad(objective, (y, b))] == [[[0, 0]] * 3, [2] * 3]
+
+
 def test_apply_and_sample_check_their_arguments():
     result = sinkhorn(COST, epsilon=1.0)
     for v, message in ((torch.ones(4), "last dimension of 1"), (torch.ones(3, 2), r"\(4, 2\); got \(3, 2\)")):

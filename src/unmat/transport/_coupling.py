@@ -41,8 +41,12 @@ class Coupling(abc.ABC):
 
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         self.problem, self.packed, self.settings = problem, packed, settings
-        self.weights = problem.weights()
         self.potentials = potentials(packed, problem.shape[1])
+
+    @functools.cached_property
+    def weights(self) -> tuple[Tensor, Tensor]:
+        """``a`` and ``b``."""
+        return self.problem.weights()
 
     @property
     @abc.abstractmethod
@@ -84,11 +88,20 @@ class Coupling(abc.ABC):
             torch.ones_like(self.weights[side]) if relax is None else (-self.potentials[side] / relax).exp()
         )
 
+    def mass(self, side: int) -> Tensor:
+        """Return what each line should sum to."""
+        return (
+            self.weights[side] if self.settings.relax is None else self.weights[side] * self.kept_share(side)
+        )
+
     def bias(self, side: int) -> Tensor:
         """Return what a side's lines add to the negated costs: -inf for those with no mass."""
-        weights, values = self.weights[side], self.potentials[side]
-        if not self.settings.quadratic:
-            values = values + self.settings.epsilon * weights.log()
+        values, settings = self.potentials[side], self.settings
+        if self.problem.a is None and settings.relax is None:  # the same, in one operation
+            return values if settings.quadratic else values - settings.epsilon * math.log(values.shape[1])
+        weights = self.weights[side]
+        if not settings.quadratic:
+            values = values + settings.epsilon * weights.log()
         return values.masked_fill((weights == 0) | (values == math.inf), -math.inf)
 
 
@@ -112,9 +125,13 @@ class TiledCoupling(Coupling):
         kept_narrow = self.problem.second is None and math.prod(self.problem.shape) > MAX_DOUBLE_SLOPES
         return self.problem.dtype if kept_narrow else torch.float64
 
+    def row_numbers(self) -> Tensor:
+        """Return what makes a row of weights: its mass for Sinkhorn, and its bias for dual ascent."""
+        return self.bias(ROWS) if self.settings.quadratic else self.mass(ROWS)
+
     def _weighted(self, of_plan: bool, field: Field | None) -> Iterator[tuple[Window, Tensor]]:
         epsilon, quadratic, bias = self.settings.epsilon, self.settings.quadratic, self.bias(COLUMNS)
-        own = self.bias(ROWS) if quadratic else self.weights[ROWS] * self.kept_share(ROWS)
+        own = self.row_numbers()
         for window, costs in self.tiles.over(ROWS):
             factor = None if field is None else _field_tile(field, window, costs)
             tile = torch.sub(bias[window[0], None], costs, out=costs)

@@ -67,7 +67,7 @@ class FlashCoupling(Coupling):
             unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
         noisy = self.scales[:, 2] > tolerance * unit
         if self.problem.a is not None or self.settings.relax is not None:
-            masses = torch.cat([self.weights[side] * self.kept_share(side) for side in (ROWS, COLUMNS)], 1)
+            masses = torch.cat([self.mass(side) for side in (ROWS, COLUMNS)], 1)
             noisy |= ((masses > 0) & (masses < _LEAST_MASS)).any(1)
         return bool(noisy.any())
 
@@ -162,7 +162,7 @@ class FlashCoupling(Coupling):
         if self.settings.quadratic:
             scale = (1 / epsilon + 0 * self.packed[:, -2:-1]).expand_as(sums)  # NaN for a failed problem
         else:
-            row_masses = self.weights[ROWS] * self.kept_share(ROWS)
+            row_masses = self.mass(ROWS)
             if side == ROWS:
                 scale = row_masses / plain.clamp(min=1)
             else:  # At a tiny ε, a rounded exponent could give a column more than all the mass.
@@ -195,6 +195,4 @@ class FlashCoupling(Coupling):
                 num_warps=shape.warps,
                 num_stages=shape.stages,
             )
-        return torch.where(
-            self.weights[ROWS] * self.kept_share(ROWS) + 0 * self.potentials[ROWS] > 0, drawn, -1
-        )
+        return torch.where(self.mass(ROWS) + 0 * self.potentials[ROWS] > 0, drawn, -1)

@@ -67,7 +67,8 @@ class HopperPass:
     def shared_bytes(kind: Kind) -> int:
         """Count the stages of ``kernels/hopper.cu``."""
         stages = int(tasks.ON_HOPPER[kind.format == "split", kind.step].defines["STAGES"])
-        return 256 + stages * tasks.HOPPER_COLUMNS * (kind.step_bytes() + 16)
+        # compute-sanitizer counts the last biases twice, since a product reads them twice.
+        return 256 + 1024 + stages * tasks.HOPPER_COLUMNS * (kind.step_bytes() + 16)
 
     @staticmethod
     def takes(kind: Kind, quadratic: bool, limits: launch.Limits) -> bool:

@@ -80,7 +80,7 @@ def plan_in_registers(shape: tuple[int, int, int], dtype: torch.dtype) -> Plan |
         # Within a warp, small tiles are quicker to start. Beyond it, large ones need fewer exchanges.
         if width <= 32 and size <= (tasks.MAX_GRID if tile == tasks.TILES[-1] else 32):
             threads = max(32, size)
-            shared_bytes = 16 * tile * (threads + (size // 32 * width if size > 32 else 0))
+            shared_bytes = tile * (24 * threads + (size // 2 * width if size > 32 else 0))
             layout = (0,) * 7 + tasks.GridTask(batch, height, width, 1 / n, 1 / m)
             return Plan(
                 tasks.IN_REGISTERS[dtype, tile],

@@ -158,6 +158,31 @@ class RouteTask(NamedTuple):
     capacity_factor: float
 
 
+class WeighTask(NamedTuple):
+    """Mirrors the struct in ``kernels/weigh.cu``."""
+
+    costs: int
+    own: int
+    biases: int
+    row_terms: int
+    col_terms: int
+    scales: int
+    matrix: int
+    sums: int
+    batch_stride: int
+    row_stride: int
+    col_stride: int
+    problems: int
+    rows: int
+    cols: int
+    lanes: int
+    wide: int
+    quadratic: int
+    of_plan: int
+    cost_factor: float
+    epsilon: float
+
+
 def address(tensor: Tensor | None) -> int:
     """Return a tensor's address, or null."""
     return 0 if tensor is None else tensor.data_ptr()
@@ -235,5 +260,9 @@ ADVANCE = {
     )
     for dtype in (torch.float32, torch.float64)
     for quadratic, method in _METHODS.items()
+}
+WEIGH_ROWS = {
+    dtype: Kernel("transport/kernels/weigh.cu", "weigh_rows", (WeighTask,), COST=cost)
+    for dtype, cost in COSTS.items()
 }
 ROUTE = Kernel("transport/kernels/route.cu", "route_tokens", (RouteTask,))

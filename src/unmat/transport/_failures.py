@@ -28,9 +28,9 @@ def check_outcome(
         number = int(errors.isnan().nonzero()[0])
         index = tuple(map(int, np.unravel_index(number, tuple(batch_shape))))
         where = f" in problem {list(index)} of the batch" if index else ""
-        given = [None if w is None else w.detach().expand(*batch_shape, -1)[index] for w in weights]
+        given = [None if w is None else w.detach().expand(*batch_shape, w.shape[-1])[index] for w in weights]
         with torch.no_grad():
-            fault = _fault_of_weights(given[0], given[1], settings, where)
+            fault = _fault_of_weights(given[0], given[1], problem.shape[1:], settings, where)
             raise ValueError(fault or _fault_of_costs(problem, number, settings, where, names))
     if settings.tolerance is not None and worst > settings.tolerance:
         short = int((errors > settings.tolerance).sum())
@@ -45,10 +45,12 @@ def check_outcome(
         )
 
 
-def _fault_of_weights(a: Tensor | None, b: Tensor | None, settings: Settings, where: str) -> str | None:
+def _fault_of_weights(
+    a: Tensor | None, b: Tensor | None, counts: Sequence[int], settings: Settings, where: str
+) -> str | None:
     masses = []
-    for name, weights in (("a", a), ("b", b)):
-        values = torch.ones(1) if weights is None else weights.double()
+    for name, weights, count in zip("ab", (a, b), counts, strict=True):
+        values = torch.ones(min(count, 1), device="cpu") if weights is None else weights.double()
         if len(bad := values[~((values >= 0) & (values < math.inf))]):
             return f"{name} must hold finite weights, 0 or more; got {float(bad[0])}{where}."
         masses.append(float(values.sum()))

@@ -1,5 +1,6 @@
 """The registered operators, which take a flat batch, and their link to autograd."""
 
+import contextlib
 import functools
 import importlib
 from types import ModuleType
@@ -15,9 +16,10 @@ from .._runtime.backend import choose_implementation
 from .._runtime.ops import define_op
 from . import _readings
 from ._coupling import Coupling, TiledCoupling
+from ._cuda_rows import RowCoupling
 from ._padding import TransportPadding
 from ._points import fits_whole
-from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings
+from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings, pack
 
 _PARTS = len(Problem._fields)
 
@@ -38,8 +40,16 @@ def _solve(
     problem, settings = Problem(first, second, a, b), Settings._make(options)
     implementation = choose_implementation(settings.backend, first.device)
     if 0 in problem.shape:
-        return _fake_solve(first, second).zero_()
+        return _solve_empty(problem, settings)
     return _module(implementation).solve(problem, start, settings)
+
+
+def _solve_empty(problem: Problem, settings: Settings) -> Tensor:
+    """Relaxed, the points of the other side lose all their mass. A bad weight is a failure here too."""
+    weights = torch.cat(problem.weights(), 1)
+    error = torch.where((weights >= 0) & (weights < torch.inf), 0 * weights, torch.nan).sum(1)
+    lost = torch.zeros_like(weights).masked_fill_(weights > 0, torch.inf if settings.relax else 0)
+    return pack(lost, lost[:, :0], error, torch.zeros_like(error))
 
 
 def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
@@ -47,22 +57,25 @@ def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
     return first.new_empty(batch, n + m + 2, dtype=torch.float64)
 
 
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else contextlib.nullcontext()
+
+
 def _coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
-    large = (
-        problem.second is not None
-        and what != "plan"
-        and not fits_whole(problem.shape, problem.first.shape[2])
-    )
-    if large and choose_implementation(settings.backend, packed.device) == "cuda":
-        return _module("_cuda_coupling").FlashCoupling(problem, packed, settings)
+    if choose_implementation(settings.backend, packed.device) == "cuda" and 0 not in problem.shape:
+        if problem.second is None:
+            return RowCoupling(problem, packed, settings)
+        if what != "plan" and not fits_whole(problem.shape, problem.first.shape[2]):
+            return _module("_cuda_coupling").FlashCoupling(problem, packed, settings)
     return TiledCoupling(problem, packed, settings)
 
 
 def _read(*arguments: Any) -> Tensor:
     problem, (packed, values, what, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
-    if 0 in problem.shape:
+    if 0 in problem.shape and what != "objective":
         return _fake_read(*arguments).zero_()
-    with torch.autocast(packed.device.type, enabled=False):
+    with _without_autocast(packed.device):
         return _readings.read(_coupling(problem, packed, Settings._make(options), what), values, what)
 
 
@@ -81,9 +94,9 @@ def _pull_back(*arguments: Any) -> list[Tensor]:
         Problem._make(arguments[:_PARTS]),
         arguments[_PARTS:],
     )
-    if 0 in problem.shape:
+    if 0 in problem.shape and what != "objective":
         return [gradient.zero_() for gradient in _fake_pull_back(*arguments)]
-    with torch.autocast(packed.device.type, enabled=False):
+    with _without_autocast(packed.device):
         coupling = _coupling(problem, packed, Settings._make(options), what)
         gradients = _readings.pull_back(coupling, values, what, upstream, wanted)
     inputs = (*arguments[:_PARTS], values)
@@ -152,6 +165,8 @@ class _Read(torch.autograd.Function):
 
 def read(problem: Problem, packed: Tensor, values: Tensor | None, what: str, settings: Settings) -> Tensor:
     """Compute ``what`` from a solution, as ``_readings.read`` does, with its gradient."""
+    if not any(part is not None and part.requires_grad for part in (*problem, values)):
+        return read_op(*problem, packed, values, what, *settings)
     first, second, a, b = problem
     # The compiler refuses a function that is given one tensor twice.
     second = second.view_as(second) if second is not None and second is first else second

@@ -124,10 +124,7 @@ def _cost_adjoint(coupling: Coupling) -> tuple[Field, list[Tensor]]:
     # Here ∂L/∂P = C, and α and β are close to f and g. Solving for the difference keeps its digits.
     f, g = known = coupling.finite(ROWS), coupling.finite(COLUMNS)
     relax = coupling.settings.relax
-    extra = [
-        0 if relax is None else -coupling.weights[s] * coupling.kept_share(s) * known[s] / relax
-        for s in _SIDES
-    ]
+    extra = [0 if relax is None else -coupling.mass(s) * known[s] / relax for s in _SIDES]
     field, slopes = _adjoint(coupling, Field(known, cost=-1), extra)
     assert field.terms is not None
     # The costs' own gradient P is W × ε for Sinkhorn, and W × (f + g − C) for dual ascent.

@@ -44,8 +44,8 @@ def route(
     For decoding, pass ``capacity_factor=None``.
 
     Args:
-        logits: [..., tokens, experts]. Each leading index is balanced by itself. A token goes to an
-            expert with a NaN or -inf logit only to make room.
+        logits: [..., tokens, experts]. Each leading index is balanced by itself, in float32. A token
+            goes to an expert with a NaN or -inf logit only to make room.
         top_k: From 1 to the number of experts.
         capacity_factor: At least 1, or None for plain top-k.
         mask: [..., tokens], True for a real token. The others are not counted, and get expert -1

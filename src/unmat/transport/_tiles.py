@@ -36,6 +36,8 @@ class Tiles:
     def windows(self, side: int) -> Iterator[Window]:
         """Cover the lines of ``side``."""
         batch, *counts = self.problem.shape
+        if 0 in counts:
+            return
         count, length = counts[side], counts[1 - side]
         most = CPU_TILE_ELEMENTS if self.problem.first.is_cpu else TILE_ELEMENTS
         lines = min(count, max(MIN_LINES, most // length))

@@ -115,12 +115,12 @@ def sinkhorn(
         error = run.relative((b * excess.clamp(max=80).expm1().abs()).sum(1))
         if run.ends(at, run.reached(error, may_stop), f, g, error):
             break
-        g = next_g
+        g, last_g = next_g, g
         if relax is not None:
             # The best move along (f + c, g − c), which the updates take relax / ε rounds to find
             # (Séjourné et al. 2022). A gap that is only rounding is left alone.
-            wanted = b * (-g / relax).exp()
-            gap = (torch.where(wanted == 0, 0, wanted * excess.exp()).sum(1) / wanted.sum(1)).log()
+            moved = torch.where(g == math.inf, 0, b * ((last_g - g) / epsilon - g / relax).exp())
+            gap = (moved.sum(1) / (b * (-g / relax).exp()).sum(1)).log()
             gap = torch.where(gap.abs() > 1e-14, gap, 0).nan_to_num(0, 0, 0)
             g = torch.where(run.live[COLUMNS], g - relax / 2 * gap[:, None], 0)
     return run.result

@@ -41,7 +41,9 @@ struct Exchange {
 
   // The passes work in units of epsilon / log2(e) for Sinkhorn, which saves a multiplication a cost.
   static DEVICE double unit(double epsilon) { return METHOD::LOGARITHMIC ? epsilon / LOG2_E : 1; }
-  DEVICE const double* offsets(Side side) const { return task.offsets + problem.number() * problem.lines() + problem.first(side); }
+  DEVICE const double* offsets(Side side) const {
+    return task.offsets + problem.number() * problem.lines() + problem.first(side);
+  }
   DEVICE double scale(int which) const { return task.scales[3 * problem.number() + which]; }
 
   DEVICE auto totals(Side side) const {

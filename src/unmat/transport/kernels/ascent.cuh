@@ -126,7 +126,8 @@ struct Ascent {
       problem.array(PROPOSAL, COLUMNS)[column] = next;
       error += fabs(found.shortfall);
       const double heading = next - problem.array(PREVIOUS, COLUMNS)[column];
-      slope += found.shortfall * heading - LEVEL * target(problem, COLUMNS, column, problem.rounds.epsilon) * fabs(heading);
+      const double wanted = target(problem, COLUMNS, column, problem.rounds.epsilon);
+      slope += found.shortfall * heading - LEVEL * wanted * fabs(heading);
     }
     error = problem.relative(problem.team.sum(error)) / problem.rounds.epsilon;
     Progress& progress = problem.progress;

@@ -68,9 +68,14 @@ struct Grid {
     return weight >= 0 && weight < INF ? weight : NOT_A_NUMBER;
   }
 
-  // The rows' tops and the columns' g0, which the quick rounds do not need, wait in shared memory.
+  // The rows' tops and the columns' g0 wait in shared memory, to leave the registers to K.
   DEVICE double& parked(Side side, int k) const {
     return reinterpret_cast<double*>(shared_memory())[(side * TILE + k) * blockDim.x + threadIdx.x];
+  }
+
+  // So do the weights, as shares of the mass. A share is 0 only if the weight was.
+  DEVICE Numbers<float>& shares(Side side) const {
+    return reinterpret_cast<Numbers<float>*>(shared_memory())[(4 + side) * blockDim.x + threadIdx.x];
   }
 
   // Combines the numbers of all the threads that share each line of a side.
@@ -83,7 +88,7 @@ struct Grid {
     if (SIDE == ROWS || size <= 32) return;
     // Two sets used in turn: a fast warp can write one while a slow warp still reads the other.
     const int warps = size / 32;
-    double* set = reinterpret_cast<double*>(shared_memory()) + (2 * size + (turn ^= 1) * warps * width) * TILE;
+    double* set = reinterpret_cast<double*>(shared_memory()) + (3 * size + (turn ^= 1) * warps * width) * TILE;
     Numbers<T>* of_warps = reinterpret_cast<Numbers<T>*>(set) + across;
     if (lane() < width) of_warps[threadIdx.x / 32 * width] = numbers;
     __syncthreads();
@@ -117,22 +122,27 @@ struct Grid {
 
   DEVICE void load_costs(const Numbers<float>& a, const Numbers<float>& b) {
     const StoredTask& stored = task.stored;
-    EACH(i) {
-      const Cost* row = stored.costs + problem * stored.batch_stride + line(ROWS, i) * stored.row_stride;
-      Quad quads[TILE / 4] = {};
+    const Cost* first = stored.costs + problem * stored.batch_stride + line(ROWS, 0) * stored.row_stride;
+    const int rows = count(ROWS) - line(ROWS, 0);
+    for (int j = 0; j < TILE; j += 4) {
+      const Cost* cost = first + line(COLUMNS, j) * stored.col_stride;
+      const int cols = count(COLUMNS) - line(COLUMNS, j);
       if (stored.aligned) {
-        for (int j = 0; j < TILE; j += 4)
-          if (a[i] != 0 && line(COLUMNS, j) < count(COLUMNS))
-            quads[j / 4] = *reinterpret_cast<const Quad*>(row + line(COLUMNS, j));
+        EACH(i) {
+          const Quad quad = i < rows && cols > 0 ? *reinterpret_cast<const Quad*>(cost) : Quad{};
+          for (int e = 0; e < 4; ++e) entries[i][j + e] = widened(quad.at[e]);
+          cost += stored.row_stride;
+        }
       } else {
-        const Cost* cost = row + line(COLUMNS, 0) * stored.col_stride;
-        EACH(j) {
-          if (a[i] != 0 && b[j] != 0) quads[j / 4].at[j % 4] = *cost;
-          cost += j % 4 < 3 ? stored.col_stride : (4 * width - 3) * stored.col_stride;
+        EACH(i) {
+          for (int e = 0; e < 4; ++e)
+            entries[i][j + e] = i < rows && e < cols ? widened(cost[e * stored.col_stride]) : 0;
+          cost += stored.row_stride;
         }
       }
-      EACH(j) entries[i][j] = a[i] != 0 && b[j] != 0 ? widened(quads[j / 4].at[j % 4]) : float(INF);
     }
+    EACH(i) if (a[i] == 0) EACH(j) entries[i][j] = INF;
+    EACH(j) if (b[j] == 0) EACH(i) entries[i][j] = INF;
   }
 
   // Turns the costs into terms relative to each line's greatest, and returns those tops.
@@ -145,10 +155,11 @@ struct Grid {
     }
     along<SIDE>(tops, greater);
     const double rate = LOG2_E / epsilon;
+    // The compiler cannot know this is 1. Otherwise it would keep all the differences above, as doubles.
+    const float one = task.solve.team;
     EACH(own) EACH(other) {
       float& term = entry<SIDE>(own, other);
-      keep_in_register(term);  // or the compiler would hold all the differences above, as doubles
-      term = power_of_two(float((biases[other] - term - tops[own]) * rate));
+      term = power_of_two(float((biases[other] - term * one - tops[own]) * rate));
     }
     return tops;
   }
@@ -195,7 +206,8 @@ struct Grid {
 struct Solver {
   Grid grid;
   const SolveTask& task;
-  Numbers<float> a, b, v;  // The weights are shares of the mass, and 0 only if they were.
+  Numbers<float>&a = grid.shares(ROWS), &b = grid.shares(COLUMNS);
+  Numbers<float> v;
   float error = 0;
   int round = 0;
   bool done = false;

@@ -57,7 +57,8 @@ struct Problem {
 
   // Without `on_chip`, the arrays are in the workspace, where they outlast the launch.
   DEVICE Problem(const SolveTask& task, const RoundsTask& rounds, double* on_chip)
-      : task(task), rounds(rounds), team(task.team, task.mailboxes), arrays(on_chip ? on_chip : words() + PROGRESS_WORDS) {}
+      : task(task), rounds(rounds), team(task.team, task.mailboxes),
+        arrays(on_chip ? on_chip : words() + PROGRESS_WORDS) {}
 
   DEVICE i64 number() const { return blockIdx.x / u32(task.team); }
   DEVICE double* words() const { return task.workspace + number() * task.words; }
@@ -123,7 +124,9 @@ template <class Number>
 struct Partials {
   Number* numbers;
   int pieces, lines;
-  DEVICE Number& at(int value, int piece, int line) const { return numbers[(i64(value) * pieces + piece) * lines + line]; }
+  DEVICE Number& at(int value, int piece, int line) const {
+    return numbers[(i64(value) * pieces + piece) * lines + line];
+  }
 };
 
 // Returns the function that gives a line's total from its pieces.

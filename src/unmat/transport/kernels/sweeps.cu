@@ -21,7 +21,8 @@ struct SweepsTask {
 
 constexpr int QUADS = WIDTH / 4, MAX_WARPS = 16;
 constexpr bool BIAS_IN_REGISTERS = WIDTH * sizeof(Real) <= 64;
-constexpr bool EARLY = BIAS_IN_REGISTERS;  // There are registers to load the next row during this one.
+// Whether there are registers to load the next row during this one
+constexpr bool EARLY = BIAS_IN_REGISTERS && sizeof(Real) == 4;
 constexpr Real LOWEST = sizeof(Real) == 4 ? -3.4028234663852886e38 : -1.7976931348623157e308;
 constexpr Real LEAST_SUM = sizeof(Real) == 4 ? 1e-28 : 1e-290;
 
@@ -69,7 +70,8 @@ struct Walk {
     const Cost* costs = path.costs + row * path.row_stride + first_column;
     if (path.aligned) {
       for (int quad = 0; quad < QUADS; ++quad)
-        if (quad * QUAD_STEP < columns_left) loaded.quads[quad] = *reinterpret_cast<const Quad*>(costs + quad * QUAD_STEP);
+        if (quad * QUAD_STEP < columns_left)
+          loaded.quads[quad] = *reinterpret_cast<const Quad*>(costs + quad * QUAD_STEP);
     } else {
       for (int k = 0; k < WIDTH; ++k)
         if (k / 4 * QUAD_STEP + k % 4 < columns_left) loaded.quads[k / 4].at[k % 4] = costs[k / 4 * QUAD_STEP + k % 4];
@@ -201,11 +203,19 @@ struct Sweep {
             upwards ? -per_step : per_step, steps, matrix.aligned};
   }
 
+  // Each batch of loads is one trip to the L2 cache, and three cover the 132 blocks of an H100.
   DEVICE Real sum_down(const Real* sums, int count, int column) const {
+    constexpr int BATCH = 176 / sizeof(Real);
     Real sum = 0;
     sums += column;
-#pragma unroll 16
-    for (int k = 0; k < count; ++k, sums += padded) sum += *sums;
+    int k = 0;
+#pragma unroll 1
+    for (; count - k > 8; k += BATCH) {
+      Real loaded[BATCH];
+      for (int at = 0; at < BATCH; ++at) loaded[at] = k + at < count ? sums[(k + at) * padded] : 0;
+      for (Real part : loaded) sum += part;
+    }
+    for (int at = 0; at < 8; ++at) sum += k + at < count ? sums[(k + at) * padded] : 0;
     return sum;
   }
 
@@ -263,7 +273,8 @@ DEVICE bool rounding_shows(Problem& problem) {
   return problem.relative(problem.team.sum(size)) * 0x1p-24 > allowed * problem.rounds.epsilon;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1) transport_by_sweeps(const __grid_constant__ SweepsTask task) {
+extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
+    transport_by_sweeps(const __grid_constant__ SweepsTask task) {
   Problem problem(task.solve, task.rounds, on_chip<double>(task.stored.arrays_at));
   const Matrix matrix = place_costs(problem, task.stored);
   if (!enter<Sinkhorn>(problem)) return;
