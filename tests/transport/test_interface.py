@@ -1,7 +1,9 @@
 """Arguments, shapes, errors and warnings."""
 
+import copy
 import doctest
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -144,6 +146,12 @@ def test_an_input_that_changed_is_not_read_silently():
     assert result.cost.item() == value
     with pytest.raises(RuntimeError, match="changed in place"):
         result.plan()
+
+
+def test_a_copy_can_be_read():
+    result = sinkhorn(torch.rand(3, 4).mul_(2).add_(1), epsilon=1.0)
+    for twin in (copy.deepcopy(result), pickle.loads(pickle.dumps(result))):
+        assert torch.equal(twin.plan(), result.plan())
 
 
 def test_changing_what_was_read_changes_nothing_else():

@@ -254,3 +254,10 @@ def test_costs_far_larger_than_epsilon_reach_the_tolerance(solver, side):
     result = sinkhorn(cost, epsilon=epsilon_schedule(1e5, 0.1), tolerance=1e-4)
     assert marginal_error(sinkhorn(cost, epsilon=0.1, tolerance=1e-4).plan()) <= 1.1e-4
     assert marginal_error(result.plan()) <= 1.1e-4
+
+
+@pytest.mark.parametrize("epsilon", [1e-17, 1e-25])
+def test_an_epsilon_below_the_rounding_of_the_potentials_is_not_called_converged(solver, epsilon):
+    result = sinkhorn(torch.rand(6, 5, 3, device=solver), epsilon=epsilon, max_iterations=10, check=False)
+    assert not result.converged.any()
+    assert result.plan().isfinite().all()

@@ -1,6 +1,7 @@
 """What the solvers return."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,10 @@ class Transport:
         )
         self._versions = _versions(problem)
         self._kept: dict[str, Tensor] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._versions = _versions(self._problem)  # A copy of a tensor counts its changes afresh.
 
     def _shaped(self, flat: Tensor) -> Tensor:
         return flat.view((*self._batch_shape, *flat.shape[1:]))

@@ -76,6 +76,14 @@ class _Run:
     def relative(self, error: Tensor) -> Tensor:
         return torch.where(self.mass == 0, 0, error / self.mass)
 
+    def rounding(self, f: Tensor, g: Tensor) -> Tensor:
+        """Return the share of Sinkhorn's mass that the rounding of the potentials can misplace."""
+        values, weights, relax = torch.cat([f, g], 1), torch.cat(self.weights, 1), self.settings.relax
+        kept = 1 if relax is None else (-values / relax).clamp(max=0).exp()
+        return self.relative(
+            (weights * kept * (values.abs() * (2.0**-53 / self.settings.epsilon)).clamp(max=1)).sum(1)
+        )
+
     def reached(self, error: Tensor, may_stop: int) -> Tensor:
         tolerance = self.settings.tolerance
         return error <= (tolerance if may_stop and tolerance is not None else -1)
@@ -86,6 +94,8 @@ class _Run:
         ending = self.running if last else self.running & (reached | error.isnan())
         if error.is_cpu and not ending.any():
             return False
+        if not self.settings.quadratic:  # A smaller error proves nothing.
+            error = torch.maximum(error, self.rounding(f, g))
         self.result = torch.where(ending[:, None], pack(f, g, error, torch.full_like(error, at)), self.result)
         self.running = self.running & ~ending
         may_wait = error.is_cpu or (self.settings.tolerance is not None and at % 4 == 3)

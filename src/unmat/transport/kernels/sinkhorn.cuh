@@ -134,6 +134,18 @@ struct Sinkhorn {
     if (relaxed) problem.team.sync();
   }
 
+  // An error below the rounding of the potentials proves nothing, so that is the least it reports.
+  static DEVICE void finish(Problem& problem, i64 round, double error) {
+    double rounding = 0;
+    for (int s = 0; s < 2; ++s)
+      for (int line : problem.share(Side(s))) {
+        const double potential = problem.array(POTENTIAL, Side(s))[line], inverse_relax = problem.task.inverse_relax;
+        const double kept = inverse_relax > 0 ? exp(lesser(-potential * inverse_relax, 0)) : 1;
+        rounding += problem.array(WEIGHT, Side(s))[line] * kept * rounding_of(potential, problem.rounds.epsilon);
+      }
+    problem.finish(round, greater(error, problem.relative(problem.team.sum(rounding))));
+  }
+
   static DEVICE bool ends(const Problem& problem, i64 round, double error, double tolerance) {
     return round == problem.task.last_round || error != error || problem.reached(error, tolerance);
   }
@@ -149,7 +161,7 @@ struct Sinkhorn {
   template <class Totals>
   static DEVICE double update_columns(Problem& problem, i64 round, double tolerance, Totals total_of) {
     const double error = propose_from_totals(problem, total_of);
-    if (ends(problem, round, error, tolerance)) problem.finish(round, error);
+    if (ends(problem, round, error, tolerance)) finish(problem, round, error);
     else accept_columns(problem);
     return error;
   }

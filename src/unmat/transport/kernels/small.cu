@@ -275,6 +275,15 @@ struct Solver {
   DEVICE void finish() {
     grid.forget_addresses();
     const Numbers<double> f = grid.potentials(ROWS, v, a), g = grid.potentials(COLUMNS, v, b);
+    // An error below the rounding of the potentials proves nothing.
+    Numbers<float> of_rows = {};
+    float of_columns = 0;
+    EACH(k) {
+      of_rows[0] += a[k] * rounding_of(f[k], grid.epsilon);
+      of_columns += b[k] * rounding_of(g[k], grid.epsilon);
+    }
+    grid.sum_along<COLUMNS>(of_rows);
+    error = greater(error, of_rows[0] + grid.sum_of_columns(of_columns));
     const double failure = 0.0 * error;
     EACH(k) {
       if (grid.across == 0 && grid.line(ROWS, k) < grid.count(ROWS))

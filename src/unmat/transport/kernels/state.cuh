@@ -5,6 +5,9 @@
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
 constexpr double LOG2_E = 1.4426950408889634;
 
+// The share of a line's mass that the rounding of its potential can misplace, in Sinkhorn's plan.
+DEVICE double rounding_of(double potential, double epsilon) { return lesser(1, fabs(potential) * (0x1p-53 / epsilon)); }
+
 enum Side { ROWS, COLUMNS };
 DEVICE Side opposite(Side side) { return Side(1 - side); }
 

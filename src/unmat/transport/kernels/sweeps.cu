@@ -289,7 +289,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
     }
     if (Sinkhorn::ends(problem, round, error, task.solve.tolerance)) {
       if (!by_passes) finish_rows(problem);
-      problem.finish(round, error);
+      Sinkhorn::finish(problem, round, error);
       break;
     }
     Sinkhorn::accept_columns(problem);
