@@ -51,7 +51,8 @@ def summary(row: Row) -> str:
 
 def _table(rows: list[Row]) -> str:
     cells = [_cells(row) for row in rows]
-    names = [name for name in max(cells, key=len) if any(row.get(name) for row in cells)]
+    every_peer = {peer: "" for row in rows for peer in row["peers"]}
+    names = [name for name in _cells(rows[0] | {"peers": every_peer}) if any(row.get(name) for row in cells)]
     lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in cells)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
