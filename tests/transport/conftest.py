@@ -5,7 +5,18 @@ import zlib
 import pytest
 
 from tests import shim
-from unmat.transport import _cuda, _cuda_passes, _cuda_planes, _cuda_plans, _ops, _points, _route, _tiles, cpu
+from unmat.transport import (
+    _cuda,
+    _cuda_passes,
+    _cuda_planes,
+    _cuda_plans,
+    _cuda_route,
+    _ops,
+    _points,
+    _route,
+    _tiles,
+    cpu,
+)
 
 
 def _params(*names):
@@ -23,13 +34,13 @@ def _select(request, monkeypatch):
         for module in (_ops, _route):
             monkeypatch.setattr(module, "choose_implementation", _kernels_unless_asked)
         monkeypatch.setattr(_cuda_plans, "block_threads", _few_threads)
-        monkeypatch.setattr(_route, "_THREADS", 64)
+        monkeypatch.setattr(_cuda_route, "_THREADS", 64)
         monkeypatch.setattr(_cuda_planes, "_THREADS", 64)
     if methods:
         monkeypatch.setattr(_cuda_plans, "plan_in_registers", lambda *_: None)
     if "team" in methods:
         monkeypatch.setattr(_cuda_plans, "_team", lambda batch, costs, limits: max(1, min(3, 6 // batch)))
-        monkeypatch.setattr(_route, "_THREADS", 32)
+        monkeypatch.setattr(_cuda_route, "_THREADS", 32)
     if "passes" in methods:
         monkeypatch.setattr(_cuda_plans, "_sweep_groups", lambda *_: None)
     if "tiles" in methods:

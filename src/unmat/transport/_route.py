@@ -7,16 +7,12 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_matrices, checked_count, checked_mask, checked_number
-from .._runtime import launch
 from .._runtime.backend import Backend, check_backend, choose_implementation
 from .._runtime.ops import define_op
-from . import _cuda_tasks as tasks
-from . import _route_reference
-from ._cuda_plans import power_of_two_above
+from . import _cuda_route, _route_reference
 
 MAX_EXPERTS = 1 << 14  # A block counts their loads in shared memory.
 MAX_CHOICES = 1 << 26  # tokens × top_k, twice which a team can count
-_THREADS = 512
 
 
 class Routing(NamedTuple):
@@ -94,29 +90,11 @@ def route(
     return Routing(experts, weights.to(logits.dtype))
 
 
-def _route_on_gpu(logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: float) -> Tensor:
-    (batch, tokens, experts), device = logits.shape, logits.device
-    scores, mask = logits.float().contiguous(), None if mask is None else mask.contiguous()
-    lanes = min(32, power_of_two_above(experts // 8))
-    spare = launch.device_limits(device).multiprocessors // batch
-    team = max(1, min(spare, tokens * lanes // (2 * _THREADS), tasks.MAX_TEAM))
-    max_lanes = -(-tokens * top_k // experts)
-    words = tokens + experts * (max_lanes + 4)
-    chosen = _fake_route(logits, mask, top_k)
-    workspace = chosen.new_empty(batch, words)
-    mailboxes = chosen.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
-    addresses = map(tasks.address, (scores, mask, chosen, workspace, mailboxes))
-    fields = (*addresses, words, tokens, experts, top_k, team, lanes, max_lanes, capacity_factor)
-    threads = max(32, min(_THREADS, power_of_two_above(tokens * lanes)))
-    tasks.ROUTE.launch(device, batch * team, threads, tasks.GROUP_BYTES + 4 * experts, fields, team > 1)
-    return chosen
-
-
 def _route(
     logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: float, backend: str | None
 ) -> Tensor:
     on_gpu = choose_implementation(backend, logits.device) == "cuda" and logits.numel()
-    return (_route_on_gpu if on_gpu else _route_reference.route)(logits, mask, top_k, capacity_factor)
+    return (_cuda_route if on_gpu else _route_reference).route(logits, mask, top_k, capacity_factor)
 
 
 def _fake_route(logits: Tensor, mask: Tensor | None, top_k: int, *_: object) -> Tensor:
