@@ -1,4 +1,4 @@
-"""The candidate-list solver for the CPU. It follows the kernels; see docs/assignment-design.md."""
+"""The candidate-list solver for the CPU. It follows the kernels, and docs/design.md tells the method."""
 
 import math
 from collections.abc import Callable, Iterable
