@@ -1,4 +1,4 @@
-"""Points as the Triton kernels read them, and the shapes that those kernels are launched in."""
+"""Points as the Tensor Core kernels read them, and the shapes that the Triton ones are launched in."""
 
 import contextlib
 import functools
