@@ -1,6 +1,7 @@
 """Every variant of every kernel builds for Ampere and Hopper. None of this needs a GPU."""
 
 import importlib.util
+import itertools
 import os
 import re
 import subprocess
@@ -10,12 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from unmat._core import _cuda_hadamard
 from unmat._core.costs import FINISH_DISTANCES
 from unmat._core.transpose import TRANSPOSE
 from unmat._runtime import nvrtc
 from unmat.assignment import _cuda_tasks as tasks
 from unmat.attention import _cuda_tasks as attention_tasks
 from unmat.attention._codec import Codec
+from unmat.sketch import _cuda_tasks as sketch_tasks
+from unmat.sketch._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN
 from unmat.sparse import _cuda_tasks as sparse_tasks
 from unmat.transport import _cuda_tasks as transport_tasks
 
@@ -38,7 +42,21 @@ def _attention_kernels():
         yield from tasks.attend(vectors, dtype if spills else None)
 
 
+def _sketch_kernels():
+    half, brain, single, double = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    for source, target, levels in ((half, half, 7), (brain, single, 15), (double, double, 14)):
+        yield _cuda_hadamard.low_levels(source, target, levels)
+    yield _cuda_hadamard.high_levels(single, brain)
+    for lifts in (False, True):
+        yield from (sketch_tasks.srht(dtype, lifts) for dtype in (half, single, double))
+        for kind, dtype in itertools.product((GAUSSIAN, RADEMACHER), (half, brain, single)):
+            yield sketch_tasks.dense(kind, dtype, lifts, 1 if lifts and dtype == single else 4)
+    yield from (sketch_tasks.sparse(half, False, 4), sketch_tasks.sparse(double, True))
+    yield from (sketch_tasks.entries(GAUSSIAN, double), sketch_tasks.entries(SPARSE_SIGN, brain))
+
+
 KERNELS = [
+    *_sketch_kernels(),
     *_attention_kernels(),
     FINISH_DISTANCES,
     *TRANSPOSE.values(),

@@ -110,5 +110,6 @@ def install(monkeypatch, backwards):
     monkeypatch.setattr(torch.Tensor, "new_empty", with_junk(torch.Tensor.new_empty), raising=False)
     monkeypatch.setattr(launch.Kernel, "launch", launch_on_host)
     monkeypatch.setattr(launch.Kernel, "prepare", lambda kernel, device: None)
+    monkeypatch.setattr(launch, "clear_words", lambda device, at, count: ctypes.memset(at, 0, 4 * count))
     monkeypatch.setattr(launch, "device_limits", lambda device: LIMITS)
     monkeypatch.setattr(streams, "reply", Reply)

@@ -187,6 +187,8 @@ static int __syncthreads_or(int vote) {
 
 static void __syncwarp() { host::wait(host::current->warp().barrier); }
 
+static void __threadfence() {}
+
 template <class T> T __shfl_sync(unsigned, T x, int lane) {
   uint64_t bits = 0;
   memcpy(&bits, &x, sizeof x);
@@ -254,6 +256,7 @@ static unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   return sum;
 }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
+static int __ffsll(long long x) { return __builtin_ffsll(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }
 static int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 static int __float_as_int(float x) { return host::bit_cast<int>(x); }

@@ -1,17 +1,41 @@
 """Fixtures that run one test through every implementation and kind of sketch."""
 
+import zlib
+
 import pytest
 
-from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch
+from tests import shim
+from unmat._core import hadamard
+from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, _cuda_plans, _ops
 
 
-@pytest.fixture(params=["cpu-reference", "cpu", pytest.param("cuda-reference", marks=pytest.mark.cuda)])
-def place(request, monkeypatch):
-    """The device for a test's tensors, with one implementation chosen."""
+def _params(*names):
+    return [pytest.param(name, marks=pytest.mark.cuda if name.startswith("cuda") else ()) for name in names]
+
+
+def _select(request, monkeypatch):
     device, _, method = request.param.partition("-")
     if method:
         monkeypatch.setenv("UNMAT_BACKEND", method)
-    return device
+    if device != "shim":
+        return device
+    request.addfinalizer(_cuda_plans.plan.cache_clear)
+    shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+    monkeypatch.setitem(_ops._MODULES, "cpu", _ops._MODULES["cuda"])
+    monkeypatch.setitem(hadamard._IMPLEMENTATIONS, "cpu", hadamard._IMPLEMENTATIONS["cuda"])
+    return "cpu"
+
+
+@pytest.fixture(params=_params("cpu-reference", "cpu", "shim", "cuda", "cuda-reference"))
+def place(request, monkeypatch):
+    """The device for a test's tensors, with one implementation chosen."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("shim", "cuda"))
+def kernels(request, monkeypatch):
+    """The same for the CUDA kernels alone."""
+    return _select(request, monkeypatch)
 
 
 @pytest.fixture(params=[GaussianSketch, RademacherSketch, SRHTSketch, SparseSignSketch])

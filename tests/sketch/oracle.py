@@ -1,5 +1,6 @@
 """The four matrices as docs/sketch-design.md defines them, one entry at a time in Python integers."""
 
+import functools
 import math
 from statistics import NormalDist
 
@@ -26,13 +27,26 @@ def quantile(field):
     return -size if field >= 2**15 else size
 
 
-def _hadamard_row(key, row, bits):
+def _shuffled(key, row, bits):
     low_size, high_size = 2 ** (bits // 2), 2 ** (bits - bits // 2)
     high, low = divmod(row, low_size)
     for turn in (1, 3, 5):
         high ^= word(key, turn, low) % high_size
         low ^= word(key, turn + 1, high) % low_size
     return high * low_size + low
+
+
+@functools.cache
+def _hadamard_rows(key, n, k):
+    m = (max(n, k) - 1).bit_length()
+    s, c = min(m, 10), min(m, max(10, (k - 1).bit_length()))
+    bands, rows = 2 ** (c - s), []
+    for band in range(bands):
+        for down in range((band + 1) * k // bands - band * k // bands):
+            p = band * 2**s + (_shuffled(key, down, s) ^ word(key, 7, band) % 2**s)
+            q = p // 8 % 32
+            rows.append(p + sum((word(key, 8, 64 * (p - 8 * q) + t) >> q & 1) << t for t in range(c, m)))
+    return rows
 
 
 def column(kind, seed, n, k, j):
@@ -51,8 +65,8 @@ def column(kind, seed, n, k, j):
     elif kind == "RademacherSketch":
         entries = [(-1) ** (word(key, i // 8, j // 8) >> 8 * (j % 8) + i % 8 & 1) for i in range(k)]
     else:
-        flip, bits = word(key, 0, j // 64) >> j % 64 & 1, (max(n, k) - 1).bit_length()
-        entries = [(-1) ** (flip + (_hadamard_row(key, i, bits) & j).bit_count()) for i in range(k)]
+        flip = word(key, 0, j // 64) >> j % 64 & 1
+        entries = [(-1) ** (flip + (row & j).bit_count()) for row in _hadamard_rows(key, n, k)]
     return [entry / math.sqrt(k) for entry in entries]
 
 

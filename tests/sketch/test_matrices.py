@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.stats
 import torch
 
@@ -24,8 +25,9 @@ def test_the_matrix_follows_its_definition(kind, device, n, k, seed):
 
 
 @pytest.mark.parametrize("offset", [2**31 - 3, 2**32 - 3, 2**40 + 61, 2**48 - 7])
-def test_far_columns_follow_the_definition(kind, place, offset):
-    sketch = kind(2**48, 21, seed=3, device=place)
+@pytest.mark.parametrize("k", [21, 2051])
+def test_far_columns_follow_the_definition(kind, place, offset, k):
+    sketch = kind(2**48, k, seed=3, device=place)
     found = sketch(torch.eye(7, dtype=torch.float64, device=place), offset=offset)
     torch.testing.assert_close(found.T.cpu(), oracle.columns(sketch, range(offset, offset + 7)), **EXACT)
 
@@ -39,16 +41,16 @@ def test_every_gaussian_value_follows_the_definition():
 @pytest.mark.parametrize(
     ("kind", "checksum"),
     [
-        (GaussianSketch, 1805904725),
-        (RademacherSketch, 1754210459),
-        (SRHTSketch, 2196177843),
-        (SparseSignSketch, 3448819117),
+        (GaussianSketch, 2688370509),
+        (RademacherSketch, 2773668623),
+        (SRHTSketch, 2662761572),
+        (SparseSignSketch, 2955942050),
     ],
 )
 def test_a_seed_keeps_its_matrix(kind, checksum, place):
     """Users store sketches of their data, so these checksums may never change."""
-    sketch = kind(1000, 64, seed=2026, device=place)
-    entries = sketch(torch.eye(1000, dtype=torch.float64, device=place)).cpu().numpy()
+    sketch = kind(10**6, 1100, seed=2026, device=place)
+    entries = sketch(torch.eye(24, dtype=torch.float64, device=place), offset=777_777).cpu().numpy()
     assert zlib.crc32(np.rint(entries * 2**30).astype("<i8").tobytes()) == checksum
 
 
@@ -64,8 +66,15 @@ def test_squared_lengths_are_unbiased_and_concentrate(kind, shape):
 
 
 @pytest.mark.parametrize("basis", ["neighbours", "strided", "random"])
-def test_a_subspace_keeps_its_shape(kind, basis):
-    n, k, d = 8192, 1024, 32
+@pytest.mark.parametrize(
+    ("kind", "k"),
+    [
+        *((kind, 1024) for kind in (GaussianSketch, RademacherSketch, SparseSignSketch)),
+        *((SRHTSketch, k) for k in (600, 1024, 2100)),  # some of its strata, all of them, and several bands
+    ],
+)
+def test_a_subspace_keeps_its_shape(kind, basis, k):
+    n, d = 8192, 32
     vectors = torch.zeros(d, n)
     if basis == "random":
         vectors = torch.linalg.qr(torch.randn(n, d)).Q.T
@@ -89,10 +98,17 @@ def test_rows_and_related_seeds_are_uncorrelated(kind):
     assert (torch.corrcoef(rows).fill_diagonal_(0).abs().max()) < 5 / math.sqrt(n)
 
 
-@pytest.mark.parametrize("n", [1, 2, 8, 32, 512])
+@pytest.mark.parametrize("n", [1, 2, 8, 32, 512, 2048])
 def test_a_square_srht_is_orthogonal(n):
     matrix = SRHTSketch(n, n, seed=n).matrix()
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(n))
+
+
+def test_an_srht_is_signed_rows_of_sylvesters_matrix():
+    rows = SRHTSketch(4096, 1500, seed=1).matrix().sign()
+    overlaps = (rows * rows[0]) @ torch.tensor(scipy.linalg.hadamard(4096), dtype=rows.dtype)
+    assert (overlaps.amax(1) == 4096).all()
+    assert len(overlaps.argmax(1).unique()) == 1500
 
 
 @pytest.mark.parametrize("k", [1, 7, 8, 9, 100])

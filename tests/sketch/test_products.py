@@ -149,9 +149,3 @@ print(peak() - before)
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(SRHTSketch)
-
-
-@pytest.mark.cuda
-def test_a_cuda_tensor_never_drops_to_the_reference_unasked(kind):
-    with pytest.raises(ValueError, match="backend='reference'"):
-        kind(8, 4, device="cuda")(torch.ones(8, device="cuda"))

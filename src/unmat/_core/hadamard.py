@@ -5,8 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from .._runtime.backend import choose_host_implementation
+from .._runtime.backend import choose_implementation
 from .._runtime.linear import define_linear_op
+from ._cuda_hadamard import on_cuda
 
 MAX_LENGTH = 2**20
 
@@ -33,11 +34,12 @@ def _on_cpu(x: Tensor) -> Tensor:
     return result.to(x.dtype)
 
 
+_IMPLEMENTATIONS = {"cuda": on_cuda, "cpu": _on_cpu, "reference": _reference}
+
+
 def _run(x: Tensor, backend: str | None) -> Tensor:
-    implementation = choose_host_implementation("hadamard", backend, x.device)
-    if not x.numel():
-        return x.new_empty(x.shape)
-    return _on_cpu(x) if implementation == "cpu" else _reference(x)
+    implementation = _IMPLEMENTATIONS[choose_implementation(backend, x.device)]
+    return implementation(x) if x.numel() else x.new_empty(x.shape)
 
 
 def _fake(x: Tensor, backend: str | None) -> Tensor:

@@ -34,14 +34,3 @@ def choose_implementation(backend: str | None, device: torch.device) -> Implemen
     if backend == "kernel":
         raise ValueError(f"backend='kernel' needs tensors on a CUDA device or the CPU; got {device}.")
     return "reference"
-
-
-def choose_host_implementation(operator: str, backend: str | None, device: torch.device) -> Implementation:
-    """Pick the code for an operator that has no CUDA kernel."""
-    implementation = choose_implementation(backend, device)
-    if implementation == "cuda":
-        raise ValueError(
-            f"{operator} has no CUDA kernel; got a tensor on {device}. Pass backend='reference' to run it "
-            "there in plain PyTorch, which is slow, or move the tensor to the CPU."
-        )
-    return implementation

@@ -12,6 +12,13 @@ import torch
 
 from .nvrtc import cached_cubin, checked, compile_source, cuda_binding, expand_source
 
+FLOAT_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+
 
 class Limits(NamedTuple):
     """What launch shapes depend on."""
@@ -56,6 +63,13 @@ def _entered(context: Any) -> Iterator[None]:
 def _load_module(source: str, device: torch.device) -> Any:
     cubin = cached_cubin(source, device_limits(device).capability)
     return checked(cuda_binding("driver").cuModuleLoadData(cubin))
+
+
+def clear_words(device: torch.device, address: int, count: int) -> None:
+    """Queue the zeroing of ``count`` 32-bit words, which takes neither a tensor nor a kernel."""
+    driver, context = cuda_binding("driver"), _primary_context(device.index)
+    with contextlib.nullcontext() if driver.cuCtxGetCurrent()[1] == context else _entered(context):
+        checked(driver.cuMemsetD32Async(address, 0, count, torch._C._cuda_getCurrentRawStream(device.index)))
 
 
 class _LaunchBuffers(threading.local):

@@ -1,4 +1,4 @@
-// Inline PTX is only here and in warpgroup.cuh. Each use has a host twin, so the tests can run kernels
+// Inline PTX is only in this folder. Each use has a host twin, so the tests can run kernels
 // on a CPU. Kernels take all their shared memory from shared_memory(), for the same reason.
 
 using u8 = unsigned char;
@@ -31,6 +31,26 @@ DEVICE Half to_half(float x) {
   Half half;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
   return half;
+}
+
+// Rounds two numbers to the type of the first argument, and returns their bits.
+DEVICE u32 rounded_pair(Half, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 rounded_pair(BFloat16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// a & b | c in one instruction, where the compiler would take two for two constants.
+DEVICE u32 and_or(u32 a, u32 b, u32 c) {
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+  return bits;
 }
 
 // Publishes the writes that are ordered before it to whoever sees the sum with load_acquire.
@@ -80,6 +100,14 @@ DEVICE i64 nanoseconds() {
 DEVICE char* shared_memory() { return host::shared_memory(); }
 DEVICE float to_float(Half x) { return host::bit_cast<_Float16>(x.bits); }
 DEVICE Half to_half(float x) { return host::bit_cast<Half>(_Float16(x)); }
+DEVICE u32 rounded_pair(Half, float low, float high) { return u32(to_half(high).bits) << 16 | to_half(low).bits; }
+
+DEVICE u32 rounded_pair(BFloat16, float low, float high) {
+  const auto rounded = [](u32 bits) { return bits << 1 > 0xff000000 ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16; };
+  return rounded(__float_as_int(high)) << 16 | rounded(__float_as_int(low));
+}
+
+DEVICE u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
 DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2(x); }
 DEVICE float reciprocal(float x) { return 1 / x; }

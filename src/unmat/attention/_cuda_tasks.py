@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime.launch import Kernel
+from .._runtime.launch import FLOAT_TYPES, Kernel
 from ._codec import Codec
 
-TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
 PICKER_BYTES = 8592
 
 
@@ -25,7 +24,7 @@ class Vectors(NamedTuple):
 
     def defines(self) -> dict[str, str]:
         return {
-            "ELEMENT": TYPES[self.dtype],
+            "ELEMENT": FLOAT_TYPES[self.dtype],
             "DIMENSIONS": str(self.dimensions),
             "PIECE_SIZE": str(self.piece),
         }
@@ -167,7 +166,7 @@ def _kernel(
         "AUGMENTED": codec.augmented,
         "PER_BYTE": codec.per_byte,
         "WIDTH": codec.width,
-        "CENTROID": TYPES[centroid],
+        "CENTROID": FLOAT_TYPES[centroid],
         **more,
     }
     defines = {key: value if isinstance(value, str) else str(int(value)) for key, value in numbers.items()}
@@ -179,13 +178,15 @@ def append(codec: Codec, key: torch.dtype, packs: bool = True) -> Kernel:
     """Unless it ``packs``, each code has a byte."""
     layout = {} if packs else {"PER_BYTE": 1, "WIDTH": codec.subvectors}
     return _kernel(
-        "append", "append_keys", (KeysTask, AppendTask), codec, torch.float32, KEY=TYPES[key], **layout
+        "append", "append_keys", (KeysTask, AppendTask), codec, torch.float32, KEY=FLOAT_TYPES[key], **layout
     )
 
 
 @functools.cache
 def extend_codebook(codec: Codec, centroid: torch.dtype, key: torch.dtype) -> Kernel:
-    return _kernel("codebook", "extend_codebook", (KeysTask, CodebookTask), codec, centroid, KEY=TYPES[key])
+    return _kernel(
+        "codebook", "extend_codebook", (KeysTask, CodebookTask), codec, centroid, KEY=FLOAT_TYPES[key]
+    )
 
 
 class Scoring(NamedTuple):
@@ -197,7 +198,7 @@ class Scoring(NamedTuple):
     group: int
 
     def kernel(self, file: str, name: str, argument: tuple[type, ...], **more: str | int) -> Kernel:
-        defines = {"QUERY": TYPES[self.query], "GROUP": self.group, **more}
+        defines = {"QUERY": FLOAT_TYPES[self.query], "GROUP": self.group, **more}
         return _kernel(file, name, (IndexTask, *argument), self.codec, self.centroid, **defines)
 
 
@@ -228,7 +229,7 @@ def select(
 def attend(vectors: Vectors, weight: torch.dtype | None) -> tuple[Kernel, Kernel]:
     """Return the kernel, and the one that merges its parts."""
     defines = vectors.defines() | {
-        "WEIGHT": TYPES[weight or torch.float32],
+        "WEIGHT": FLOAT_TYPES[weight or torch.float32],
         "WEIGHTED": str(int(weight is not None)),
     }
     path = "attention/kernels/attend.cu"

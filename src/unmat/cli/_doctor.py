@@ -57,7 +57,6 @@ _FAMILIES: dict[str, Callable[[torch.device], bool]] = {
     "attention": _try_attention,
     "sketch": _try_sketch,
 }
-_WITHOUT_CUDA_KERNELS = ("sketch",)
 
 
 def _version(package: str) -> str | None:
@@ -105,9 +104,6 @@ def run_doctor() -> int:
     print()
     for family, works in _FAMILIES.items():
         for device in (torch.device("cpu"), *gpus):
-            if device.type == "cuda" and family in _WITHOUT_CUDA_KERNELS:
-                print(f"{family} on {device}: no kernels; only backend='reference' runs there")
-                continue
             try:
                 outcome = _DESCRIPTIONS[choose_implementation(None, device)]
                 if not works(device):

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from .._core._cpu_hadamard import butterflies
 from .._runtime.cpu import jit
-from ._layout import SHUFFLE_ROUNDS
+from ._layout import BLOCK_BITS, HIGH_STREAM, SHIFT_STREAM, SHUFFLE_ROUNDS
 
 Array = NDArray[Any]
 
-assert SHUFFLE_ROUNDS == 6  # Numba's cache would keep an old value.
+# Numba's cache would keep old values.
+assert (SHUFFLE_ROUNDS, SHIFT_STREAM, HIGH_STREAM, BLOCK_BITS) == (6, 7, 8, 10)
 
 
 @jit
@@ -109,8 +110,7 @@ def lift_sparse(x: Array, y: Array, rows: Array, values: Array, start: int, stop
 
 
 @jit
-def shuffled_rows(keys: Array, height: int, bits: int) -> Array:
-    """Return the rows that an SRHT takes of the Hadamard matrix."""
+def _shuffled_rows(keys: Array, height: int, bits: int) -> Array:
     low_bits, rows = bits // 2, np.empty(height, np.int64)
     low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
     for row in range(height):
@@ -119,6 +119,23 @@ def shuffled_rows(keys: Array, height: int, bits: int) -> Array:
             high ^= int(np.int64(_stream(keys[turn], low))) & high_mask
             low ^= int(np.int64(_stream(keys[turn + 1], high))) & low_mask
         rows[row] = high << low_bits | low
+    return rows
+
+
+@jit
+def hadamard_rows(keys: Array, height: int, bands: int, stratum_bits: int, order_bits: int) -> Array:
+    """Return the rows that an SRHT takes of the Hadamard matrix."""
+    bits, rows = min(order_bits, BLOCK_BITS), np.empty(height, np.int64)
+    places = _shuffled_rows(keys, -(-height // bands), bits)
+    for band in range(bands):
+        top = band * height // bands
+        shift = int(np.int64(_stream(keys[SHIFT_STREAM], band))) & (1 << bits) - 1
+        for row in range(top, (band + 1) * height // bands):
+            rows[row] = stratum = band << bits | places[row - top] ^ shift
+            tooth = stratum // 8 % 32
+            for high in range(stratum_bits, order_bits):
+                word = np.int64(_stream(keys[HIGH_STREAM], 64 * (stratum - 8 * tooth) + high))
+                rows[row] |= (word >> tooth & 1) << high
     return rows
 
 

@@ -15,6 +15,8 @@ SEED_AT: Final = 4  # A recipe is the int64 tensor [version, kind, input_dim, sk
 MAX_INPUT_DIM, MAX_SKETCH_DIM = 2**48, 2**30
 MAX_NONZEROS: Final = 8
 SHUFFLE_ROUNDS: Final = 6
+BLOCK_BITS: Final = 10  # An SRHT shares its rows evenly among blocks of this many strata.
+SHIFT_STREAM, HIGH_STREAM = 7, 8  # They follow the signs' stream and the shuffle's.
 
 
 class Layout(NamedTuple):
@@ -38,6 +40,16 @@ class Layout(NamedTuple):
     def order_bits(self) -> int:
         """log₂ of the order of the Hadamard matrix from which an SRHT takes its rows."""
         return (max(self.input_dim, self.sketch_dim) - 1).bit_length()
+
+    @property
+    def stratum_bits(self) -> int:
+        """How many of their lowest bits tell an SRHT's rows apart."""
+        return min(self.order_bits, max((self.sketch_dim - 1).bit_length(), BLOCK_BITS))
+
+    @property
+    def bands(self) -> int:
+        """The near-equal bands that the rows of an SRHT or a sparse sketch form."""
+        return 1 << max(self.stratum_bits - BLOCK_BITS, 0) if self.kind == SRHT else self.nonzeros
 
 
 @functools.cache

@@ -1,15 +1,19 @@
 """The product with a sketch's matrix or its transpose, as a differentiable operator."""
 
+import functools
 import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.backend import choose_host_implementation
+from .._runtime.backend import choose_implementation
 from .._runtime.linear import define_linear_op
 from .._runtime.precision import without_autocast
-from ._layout import NAMES, SEED_AT, Layout
+from ._layout import SEED_AT, Layout
+
+_MODULES = {"cuda": "._cuda", "cpu": ".cpu", "reference": ".reference"}
+_module = functools.cache(functools.partial(importlib.import_module, package=__package__))
 
 
 def _run(
@@ -23,11 +27,11 @@ def _run(
     transposed: bool,
     backend: str | None,
 ) -> Tensor:
-    name = choose_host_implementation(NAMES[kind], backend, x.device)
+    name = choose_implementation(backend, x.device)
     shape = *x.shape[:-1], width if transposed else sketch_dim
     if not x.numel() or not width:
         return x.new_zeros(shape)
-    implementation = importlib.import_module(f"{__package__}.{name}")
+    implementation = _module(_MODULES[name])
     arguments = (
         x.detach().reshape(-1, x.shape[-1]),
         recipe[SEED_AT],

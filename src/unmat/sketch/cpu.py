@@ -11,7 +11,7 @@ from torch import Tensor
 from .._runtime.cpu import run_in_threads
 from .._runtime.precision import product_dtype, without_autocast
 from . import _cpu_loops as loops
-from ._layout import GAUSSIAN, RADEMACHER, SHUFFLE_ROUNDS, SPARSE_SIGN, SRHT, Layout, normal_quantiles
+from ._layout import GAUSSIAN, HIGH_STREAM, RADEMACHER, SPARSE_SIGN, SRHT, Layout, normal_quantiles
 
 _CPU = torch.device("cpu")
 _TILE_ENTRIES, _TILE_ROWS = 2**19, 1024  # A tile is still in cache when the product reads it.
@@ -104,8 +104,9 @@ class _Hadamard:
     def __init__(self, seed: int, layout: Layout, dtype: torch.dtype) -> None:
         self.scale = layout.scale
         self.columns = 1 << min(layout.order_bits, max((layout.sketch_dim - 1).bit_length(), _MIN_BLOCK_BITS))
-        self.keys = loops.stream_keys(seed, layout.kind, 0, 1 + SHUFFLE_ROUNDS)
-        self.rows = loops.shuffled_rows(self.keys, layout.sketch_dim, layout.order_bits)
+        self.keys = loops.stream_keys(seed, layout.kind, 0, 1 + HIGH_STREAM)
+        bits = layout.stratum_bits, layout.order_bits
+        self.rows = loops.hadamard_rows(self.keys, layout.sketch_dim, layout.bands, *bits)
         self.places = (self.rows & (self.columns - 1)).astype(np.uint32)
         self.flips, self.signs = _empty(dtype, self.columns).numpy(), _empty(dtype, len(self.rows)).numpy()
 

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 from .._core.rng import mixed, shifted, stream
-from ._layout import GAUSSIAN, RADEMACHER, SHUFFLE_ROUNDS, SPARSE_SIGN, SRHT, Layout, normal_quantiles
+from ._layout import (
+    BLOCK_BITS,
+    GAUSSIAN,
+    HIGH_STREAM,
+    RADEMACHER,
+    SHIFT_STREAM,
+    SHUFFLE_ROUNDS,
+    SPARSE_SIGN,
+    SRHT,
+    Layout,
+    normal_quantiles,
+)
 
 _TILE_ENTRIES = 2**20
 
@@ -49,26 +60,43 @@ def _shuffled(key: Tensor, rows: Tensor, bits: int) -> Tensor:
     return high << low_bits | low
 
 
+def _bands(layout: Layout, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's band, with the band's first row and its height."""
+    bands, height = layout.bands, layout.sketch_dim
+    band = ((rows + 1) * bands - 1) // height
+    top = band * height // bands
+    return band, top, (band + 1) * height // bands - top
+
+
+def _hadamard_rows(key: Tensor, layout: Layout, rows: Tensor) -> Tensor:
+    """Give each row a stratum of its own, which is its low bits, and random bits above those."""
+    (band, top, _), bits = _bands(layout, rows), min(layout.order_bits, BLOCK_BITS)
+    shift = stream(stream(key, SHIFT_STREAM), band) & (2**bits - 1)
+    stratum = band << bits | _shuffled(key, rows - top, bits) ^ shift
+    high = torch.arange(layout.stratum_bits, layout.order_bits, device=rows.device)
+    tooth = stratum // 8 % 32
+    words = stream(stream(key, HIGH_STREAM), 64 * (stratum - 8 * tooth) + high)
+    return stratum + ((words >> tooth & 1) << high).sum(1, keepdim=True)
+
+
 def _srht(key: Tensor, layout: Layout, rows: Tensor, columns: Tensor) -> Tensor:
     """Random rows of a Hadamard matrix, with a random sign for each column."""
     flips = stream(stream(key, 0), columns // 64) >> columns % 64
-    return _sign(flips ^ _parity(_shuffled(key, rows, layout.order_bits) & columns))
+    return _sign(flips ^ _parity(_hadamard_rows(key, layout, rows) & columns))
 
 
 def _sparse_sign(key: Tensor, layout: Layout, rows: Tensor, columns: Tensor) -> Tensor:
     """The rows form near-equal bands, and a column has one ±1 in each (Kane and Nelson 2014)."""
-    bands, height = layout.nonzeros, layout.sketch_dim
-    band = ((rows + 1) * bands - 1) // height
-    top, bottom = band * height // bands, (band + 1) * height // bands
+    band, top, height = _bands(layout, rows)
     words = stream(stream(key, band), columns)
-    return _sign(words) * (rows == top + (shifted(words, 32) * (bottom - top) >> 32))
+    return _sign(words) * (rows == top + (shifted(words, 32) * height >> 32))
 
 
 _ENTRIES = {GAUSSIAN: _gaussian, RADEMACHER: _rademacher, SRHT: _srht, SPARSE_SIGN: _sparse_sign}
 
 
 def _tiles(seed: Tensor, layout: Layout, offset: int, width: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield the float64 tiles of ``width`` columns from ``offset``, each with its place among them."""
+    """Yield the unscaled float64 tiles of ``width`` columns from ``offset``, each with its place among them."""
     key, height = stream(mixed(seed), layout.kind), layout.sketch_dim
     down = min(height, _TILE_ENTRIES)
     across = _TILE_ENTRIES // down
@@ -76,7 +104,7 @@ def _tiles(seed: Tensor, layout: Layout, offset: int, width: int) -> Iterator[tu
         rows = torch.arange(top, min(top + down, height), device=seed.device)[:, None]
         for left in range(0, width, across):
             columns = offset + torch.arange(left, min(left + across, width), device=seed.device)
-            tile = _ENTRIES[layout.kind](key, layout, rows, columns).double() * layout.scale
+            tile = _ENTRIES[layout.kind](key, layout, rows, columns).double()
             yield slice(top, top + down), slice(left, left + across), tile
 
 
@@ -84,7 +112,7 @@ def matrix(seed: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
     """Return the whole matrix, [sketch_dim, input_dim]."""
     result = seed.new_empty(layout.sketch_dim, layout.input_dim, dtype=dtype)
     for rows, columns, tile in _tiles(seed, layout, 0, layout.input_dim):
-        result[rows, columns] = tile
+        result[rows, columns] = tile * layout.scale
     return result
 
 
@@ -93,7 +121,7 @@ def project(x: Tensor, seed: Tensor, layout: Layout, offset: int) -> Tensor:
     result = x.new_zeros(len(x), layout.sketch_dim, dtype=torch.float64)
     for rows, columns, tile in _tiles(seed, layout, offset, x.shape[1]):
         result[:, rows] += x[:, columns].double() @ tile.T
-    return result.to(x.dtype)
+    return (result * layout.scale).to(x.dtype)
 
 
 def lift(y: Tensor, seed: Tensor, layout: Layout, offset: int, width: int) -> Tensor:
@@ -101,4 +129,4 @@ def lift(y: Tensor, seed: Tensor, layout: Layout, offset: int, width: int) -> Te
     result = y.new_zeros(len(y), width, dtype=torch.float64)
     for rows, columns, tile in _tiles(seed, layout, offset, width):
         result[:, columns] += y[:, rows].double() @ tile
-    return result.to(y.dtype)
+    return (result * layout.scale).to(y.dtype)

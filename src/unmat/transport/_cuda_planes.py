@@ -118,7 +118,7 @@ class Planes:
         q, k, a, b = problem
         assert k is not None
         (batch, n, m), depth, device = problem.shape, q.shape[2], q.device
-        if q.dtype != k.dtype or q.dtype not in tasks.COSTS:
+        if q.dtype != k.dtype or q.dtype not in launch.FLOAT_TYPES:
             q, k = q.double(), k.double()
         q, k = q.contiguous(), k.contiguous()
         self.kind = kind

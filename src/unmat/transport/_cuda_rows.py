@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._runtime import launch
 from . import _cuda_tasks as tasks
 from ._coupling import Field, TiledCoupling, Totals
 from ._cuda_plans import power_of_two_above
@@ -16,7 +17,7 @@ class RowCoupling(TiledCoupling):
 
     def _takes(self, field: Field | None) -> bool:
         plain = field is None or (field.factors is None and field.dense is None)
-        return plain and self.problem.first.dtype in tasks.COSTS
+        return plain and self.problem.first.dtype in launch.FLOAT_TYPES
 
     def _weigh(
         self, of_plan: bool, field: Field | None, matrix: Tensor | None, scale: Tensor | None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.launch import Kernel
+from .._runtime.launch import FLOAT_TYPES, Kernel
 from ._problem import Stage
 
 # These mirror constants in the kernels.
@@ -188,21 +188,20 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-COSTS = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float", torch.float64: "double"}
 # The dtypes of the costs and of Sinkhorn's exponentials. Points give float64 costs at any precision.
 Numbers = tuple[torch.dtype, torch.dtype]
-_NUMBERS = [*((dtype, torch.float32) for dtype in COSTS), (torch.float64, torch.float64)]
+_NUMBERS = [*((dtype, torch.float32) for dtype in FLOAT_TYPES), (torch.float64, torch.float64)]
 _METHODS = {False: "Sinkhorn", True: "Ascent"}
 # The columns that a thread can hold in a sweep
-WIDTHS = {dtype: (8,) if dtype == torch.float64 else (16, 32) for dtype in COSTS}
+WIDTHS = {dtype: (8,) if dtype == torch.float64 else (16, 32) for dtype in FLOAT_TYPES}
 
 BY_SWEEPS = {
     (dtype, real, width): Kernel(
         "transport/kernels/sweeps.cu",
         "transport_by_sweeps",
         (SolveTask, StoredTask, GroupsTask, Stage),
-        COST=COSTS[dtype],
-        REAL=COSTS[real],
+        COST=FLOAT_TYPES[dtype],
+        REAL=FLOAT_TYPES[real],
         WIDTH=str(width),
     )
     for dtype, real in _NUMBERS
@@ -216,7 +215,7 @@ IN_REGISTERS = {
         COST=cost,
         TILE=str(tile),
     )
-    for dtype, cost in COSTS.items()
+    for dtype, cost in FLOAT_TYPES.items()
     for tile in TILES
     if dtype != torch.float64
 }
@@ -225,8 +224,8 @@ BY_PASSES = {
         "transport/kernels/passes.cu",
         "transport_by_passes",
         (SolveTask, StoredTask, Stage),
-        COST=COSTS[dtype],
-        REAL=COSTS[real],
+        COST=FLOAT_TYPES[dtype],
+        REAL=FLOAT_TYPES[real],
         METHOD=method,
     )
     for dtype, real in _NUMBERS
@@ -234,7 +233,7 @@ BY_PASSES = {
 }
 LAY_OUT = {
     dtype: Kernel("transport/kernels/planes.cu", "lay_out_planes", (PlanesTask,), COORDINATE=name)
-    for dtype, name in COSTS.items()
+    for dtype, name in FLOAT_TYPES.items()
 }
 ON_HOPPER = {
     (split, depth): Kernel(
@@ -255,7 +254,7 @@ ADVANCE = {
         "transport/kernels/advance.cu",
         "advance_transport",
         (SolveTask, FlashTask, Stage, StageTask),
-        REAL=COSTS[dtype],
+        REAL=FLOAT_TYPES[dtype],
         METHOD=method,
     )
     for dtype in (torch.float32, torch.float64)
@@ -263,6 +262,6 @@ ADVANCE = {
 }
 WEIGH_ROWS = {
     dtype: Kernel("transport/kernels/weigh.cu", "weigh_rows", (WeighTask,), COST=cost)
-    for dtype, cost in COSTS.items()
+    for dtype, cost in FLOAT_TYPES.items()
 }
 ROUTE = Kernel("transport/kernels/route.cu", "route_tokens", (RouteTask,))

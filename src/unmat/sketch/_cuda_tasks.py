@@ -1,0 +1,109 @@
+"""The family's CUDA kernels, and mirrors of the structs that they take. Sizes are run-time arguments."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from .._runtime.launch import FLOAT_TYPES, Kernel
+from ._layout import GAUSSIAN
+
+_KINDS = ("GAUSSIAN", "RADEMACHER", "SRHT", "SPARSE_SIGN")
+
+
+class MatrixTask(NamedTuple):
+    """Mirrors the struct in ``kernels/product.cuh``."""
+
+    seed: int
+    sketch_dim: int
+    offset: int
+    width: int
+    bands: int
+    scale: float
+
+
+class VectorsTask(NamedTuple):
+    """Mirrors the struct in ``kernels/product.cuh``."""
+
+    source: int
+    target: int
+    vectors: int
+    source_stride: int
+
+
+class PiecesTask(NamedTuple):
+    """Mirrors the struct in ``kernels/pieces.cuh``."""
+
+    partials: int
+    arrivals: int
+    pieces: int
+    span: int
+
+
+class DenseTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/dense.cu``."""
+
+    quantiles: int
+    blocks: int
+
+
+class HadamardTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/srht.cu``."""
+
+    shuffled_bits: int
+    blocks: int
+    busy_warps: int
+
+
+class SparseTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/sparse.cu``."""
+
+    slots: int
+    blocks: int
+
+
+class EntriesTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/entries.cu``."""
+
+    tile: int
+    quantiles: int
+    top: int
+    rows: int
+
+
+def _product(file: str, name: str, own: type, dtype: torch.dtype, **defines: object) -> Kernel:
+    texts = {"ELEMENT": FLOAT_TYPES[dtype]} | {key: str(value) for key, value in defines.items()}
+    return Kernel(f"sketch/kernels/{file}.cu", name, (MatrixTask, VectorsTask, PiecesTask, own), **texts)
+
+
+def needs_tf32(kind: int, dtype: torch.dtype) -> bool:
+    """Say whether no 16-bit type holds both the entries and the vectors."""
+    return dtype == torch.float32 or (kind == GAUSSIAN and dtype == torch.bfloat16)
+
+
+@functools.cache
+def dense(kind: int, dtype: torch.dtype, lifts: bool, octets: int) -> Kernel:
+    """Return the Gaussian or Rademacher kernel whose blocks take 8 × ``octets`` vectors."""
+    operand = "TensorFloat" if needs_tf32(kind, dtype) else FLOAT_TYPES[dtype]
+    defines = {"KIND": _KINDS[kind], "OPERAND": operand, "LIFTS": int(lifts), "OCTETS": octets}
+    return _product("dense", "multiply_dense", DenseTask, dtype, **defines)
+
+
+@functools.cache
+def srht(dtype: torch.dtype, lifts: bool) -> Kernel:
+    """Return the kernel for an SRHT or its transpose."""
+    return _product("srht", "multiply_srht", HadamardTask, dtype, LIFTS=int(lifts))
+
+
+@functools.cache
+def sparse(dtype: torch.dtype, lifts: bool, together: int = 1, slot_bits: int = 9) -> Kernel:
+    """Return the sparse kernel. A projecting warp takes ``together`` vectors."""
+    name = "lift_sparse" if lifts else "project_sparse"
+    return _product("sparse", name, SparseTask, dtype, TOGETHER=together, SLOT_BITS=slot_bits)
+
+
+@functools.cache
+def entries(kind: int, dtype: torch.dtype) -> Kernel:
+    """Return the kernel that writes out a tile of any matrix but an SRHT."""
+    defines = {"ELEMENT": FLOAT_TYPES[dtype], "KIND": _KINDS[kind]}
+    return Kernel("sketch/kernels/entries.cu", "write_entries", (MatrixTask, EntriesTask), **defines)

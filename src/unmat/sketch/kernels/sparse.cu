@@ -1,0 +1,147 @@
+// Products with the sparse sign matrix, whose columns have one entry in each band. None uses float atomics.
+#include "sketch/kernels/pieces.cuh"
+
+struct SparseTask {
+  MatrixTask matrix;
+  VectorsTask vectors;
+  PiecesTask pieces;
+  i64 slots;  // in a warp's shared memory; a multiple of 4
+  i64 blocks;
+};
+
+constexpr int MOST_BANDS = 8, AHEAD = 4;
+
+using Sums = Run<Real, TOGETHER>;  // a row's, for the vectors that are taken together
+
+// A warp's sums for a window of a band's rows, in shared memory. Each lane takes a column.
+// A short band is kept in several copies, so that fewer lanes meet at a slot.
+struct Window {
+  Sums* sums;
+  int top, height, copies;  // within the band
+
+  // The lanes that have the same slot take turns, lowest first.
+  DEVICE void add(u32 row, bool present, const Sums& terms, bool negated) const {
+    present &= row - top < height;
+    const u32 slot = row - top + (lane() & copies - 1) * height;
+    u32 peers = __ballot_sync(ALL_LANES, present);
+#ifdef MATCH
+    peers &= __match_any_sync(ALL_LANES, slot);
+#else
+#pragma unroll
+    for (int bit = 0; bit < SLOT_BITS; ++bit) peers &= __ballot_sync(ALL_LANES, slot >> bit & 1) ^ (slot >> bit & 1) - 1;
+#endif
+    const u32 turn = present ? __popc(peers << 31 - lane()) : 0;
+    for (u32 now = 1, last = __reduce_max_sync(ALL_LANES, turn); now <= last; ++now) {
+      if (now == turn) {
+        Sums sum = sums[slot];
+#pragma unroll
+        for (int k = 0; k < TOGETHER; ++k) sum.at[k] += negated ? -terms.at[k] : terms.at[k];
+        sums[slot] = sum;
+      }
+      __syncwarp();
+    }
+  }
+
+  DEVICE void merge_copies(Sums* target) const {
+    for (int row = lane(); row < height; row += 32) {
+      Sums sum = sums[row];
+      for (int copy = 1; copy < copies; ++copy)
+#pragma unroll
+        for (int k = 0; k < TOGETHER; ++k) sum.at[k] += sums[row + copy * height].at[k];
+      target[row] = sum;
+    }
+  }
+};
+
+DEVICE void project_columns(const SparseTask& task, const Window& window, int band, i64 vector, i64 first, i64 end) {
+  const Band rows(task.matrix, band);
+  const Element* sources[TOGETHER];
+#pragma unroll
+  for (int k = 0; k < TOGETHER; ++k)
+    sources[k] = task.vectors.source + min(vector + k, task.vectors.vectors - 1) * task.vectors.source_stride + first + lane();
+  u64 state = word(key_of(task.matrix, SPARSE_SIGN), band) + counted(task.matrix.offset + first + lane());
+  for (i64 left = end - first; left > 0; left -= 32 * AHEAD) {
+    const int own = min(left, i64(32 * AHEAD)) - lane();
+    Element numbers[AHEAD][TOGETHER];
+#pragma unroll
+    for (int k = 0; k < TOGETHER; sources[k++] += 32 * AHEAD)
+#pragma unroll
+      for (int step = 0; step < AHEAD; ++step) numbers[step][k] = 32 * step < own ? sources[k][32 * step] : Element{};
+#pragma unroll
+    for (int step = 0; step < AHEAD; ++step, state += 32 * GOLDEN) {
+      const u64 bits = mixed(state);
+      Sums terms;
+#pragma unroll
+      for (int k = 0; k < TOGETHER; ++k) terms.at[k] = widened(numbers[step][k]);
+      window.add(rows.row_of(bits), 32 * step < own, terms, bits & 1);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(768, 1) project_sparse(const __grid_constant__ SparseTask task) {
+  const int warp = threadIdx.x / 32, warps = blockDim.x / 32, bands = task.matrix.bands, slots = task.slots;
+  const int windows = (task.matrix.sketch_dim - 1) / bands / slots + 1, per_piece = bands * windows;
+  const i64 jobs = ((task.vectors.vectors - 1) / TOGETHER + 1) * task.pieces.pieces * per_piece;
+  Sums* sums = reinterpret_cast<Sums*>(shared_memory()) + warp * slots;
+  // The bands of a piece go to neighbouring warps, which share its reads in their cache.
+  for (i64 job = blockIdx.x * warps + warp; job < jobs; job += task.blocks * warps) {
+    const i64 group = job / per_piece / task.pieces.pieces, vector = group * TOGETHER;
+    const int part = job % per_piece, piece = job / per_piece % task.pieces.pieces;
+    const Band band(task.matrix, part % bands);
+    const int top = part / bands * slots, height = min(band.height - top, slots);
+    if (height <= 0) continue;
+    const Window window = {sums, top, height, min(32, 1 << 31 - __clz(slots / height))};
+    __syncwarp();
+    for (int slot = lane(); slot < slots; slot += 32) sums[slot] = {};
+    const i64 first = piece * task.pieces.span * (32 * AHEAD);
+    __syncwarp();
+    project_columns(task, window, part % bands, vector, first, min(first + task.pieces.span * (32 * AHEAD), task.matrix.width));
+
+    const Sums* totals = sums;
+    if (task.pieces.pieces == 1) {
+      window.merge_copies(sums);
+    } else {
+      const Piece own = {task.pieces, group * per_piece + part, piece, slots * TOGETHER};
+      window.merge_copies(reinterpret_cast<Sums*>(own.own_sums()));
+      if (!(totals = reinterpret_cast<const Sums*>(own.totals()))) continue;
+    }
+    Element* y = task.vectors.target + vector * task.matrix.sketch_dim + band.top + top;
+    for (int row = lane(); row < height; row += 32) {
+      const Sums total = totals[row];
+#pragma unroll
+      for (int k = 0; k < TOGETHER; ++k)
+        if (vector + k < task.vectors.vectors)
+          round_to(y[k * task.matrix.sketch_dim + row], total.at[k] * Real(task.matrix.scale));
+    }
+  }
+}
+
+// A thread takes one column for `span` vectors, in blocks of 256.
+extern "C" __global__ void __launch_bounds__(256) lift_sparse(const __grid_constant__ SparseTask task) {
+  struct Stream { u64 key; Band band; };
+  Stream* streams = reinterpret_cast<Stream*>(shared_memory());
+  const int bands = task.matrix.bands;
+  if (threadIdx.x < bands)
+    streams[threadIdx.x] = {word(key_of(task.matrix, SPARSE_SIGN), threadIdx.x), Band(task.matrix, threadIdx.x)};
+  __syncthreads();
+  const u32 across = (task.matrix.width - 1) / 256 + 1;
+  const i64 column = i64(blockIdx.x % across) * 256 + threadIdx.x, first = blockIdx.x / across * task.pieces.span;
+  if (column >= task.matrix.width) return;
+  int rows[MOST_BANDS];
+  Real entries[MOST_BANDS];
+#pragma unroll
+  for (int band = 0; band < MOST_BANDS; ++band)
+    if (band < bands) {
+      const u64 bits = word(streams[band].key, task.matrix.offset + column);
+      rows[band] = streams[band].band.top + streams[band].band.row_of(bits);
+      entries[band] = bits & 1 ? -Real(task.matrix.scale) : Real(task.matrix.scale);
+    }
+  for (i64 vector = first; vector < min(first + task.pieces.span, task.vectors.vectors); ++vector) {
+    const Element* y = task.vectors.source + vector * task.vectors.source_stride;
+    Real sum = 0;
+#pragma unroll
+    for (int band = 0; band < MOST_BANDS; ++band)
+      if (band < bands) sum += entries[band] * widened(y[rows[band]]);
+    round_to(task.vectors.target[vector * task.matrix.width + column], sum);
+  }
+}
