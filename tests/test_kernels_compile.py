@@ -50,7 +50,7 @@ def _sketch_kernels():
     for lifts in (False, True):
         yield from (sketch_tasks.srht(dtype, lifts) for dtype in (half, single, double))
         for kind, dtype in itertools.product((GAUSSIAN, RADEMACHER), (half, brain, single)):
-            yield sketch_tasks.dense(kind, dtype, lifts, 1 if lifts and dtype == single else 4)
+            yield sketch_tasks.dense(kind, dtype, lifts, 1 if lifts and dtype == single else 4, True)
     yield from (sketch_tasks.sparse(half, False, 4), sketch_tasks.sparse(double, True))
     yield from (sketch_tasks.entries(GAUSSIAN, double), sketch_tasks.entries(SPARSE_SIGN, brain))
 

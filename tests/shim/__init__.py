@@ -24,6 +24,7 @@ FLAGS = (
     *("-fsanitize=alignment,integer-divide-by-zero,shift-exponent", "-fsanitize-undefined-trap-on-error"),
 )
 KERNEL = re.compile(r"(\w+)\(const __grid_constant__ (\w+) \w+\)")
+CLUSTER = re.compile(r"#define CLUSTER (\d+)")
 FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory"}
 LIMITS = launch.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
 
@@ -68,7 +69,9 @@ def run(source, name, argument, blocks, threads, shared_bytes, together=False, b
     assert threads % 32 == 0
     assert shared_bytes <= LIMITS.shared_bytes
     assert not together or blocks <= LIMITS.multiprocessors
-    library = build(source)
+    cluster = int(found[1]) if (found := CLUSTER.search(source)) else 1
+    assert blocks % cluster == 0
+    library, together = build(source), blocks if together else cluster
     buffer = (ctypes.c_int64 * (len(argument) // 8)).from_buffer_copy(argument)
     failure = library.launch(
         getattr(library, f"enter_{name}"), buffer, blocks, threads, shared_bytes, together, backwards

@@ -16,6 +16,7 @@
 #define __forceinline__ inline
 #define __noinline__  // after the includes, which use the word as an attribute
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #define __grid_constant__
 
 struct Index { unsigned x; };
@@ -78,6 +79,7 @@ static Fiber* current;
 static void* scheduler;
 static void (*kernel)(const void*);
 static const void* argument;
+static Barrier cluster_barrier;  // of all the blocks that run together
 static bool backwards;
 static long live_fibers, idle_turns;
 
@@ -117,7 +119,7 @@ static const uint64_t* exchange(uint64_t value) {
 static void fiber_main() {
   kernel(argument);
   --live_fibers;
-  for (Barrier* barrier : {&current->warp().barrier, &current->block->barrier}) {
+  for (Barrier* barrier : {&current->warp().barrier, &current->block->barrier, &cluster_barrier}) {
     --barrier->live;
     open_if_full(*barrier);
   }
@@ -143,6 +145,7 @@ static Outcome run_blocks(unsigned first, unsigned count, size_t shared_bytes) {
     backwards ? ready.push_front(&fibers[k]) : ready.push_back(&fibers[k]);
   }
   live_fibers = fibers.size();
+  cluster_barrier = {int(live_fibers)};
   for (idle_turns = 0; !ready.empty() && idle_turns < 100000;) {
     current = ready.front();
     ready.pop_front();
@@ -159,16 +162,16 @@ static Outcome run_blocks(unsigned first, unsigned count, size_t shared_bytes) {
 
 }  // namespace host
 
-// `together` runs all blocks at once, as a cooperative launch does.
+// `together` blocks run at once: those of a cluster, or all in a cooperative launch.
 extern "C" int launch(void (*kernel)(const void*), const void* argument, int blocks, int threads, int shared_bytes,
-                      bool together, bool backwards) {
+                      int together, bool backwards) {
   host::kernel = kernel;
   host::argument = argument;
   host::backwards = backwards;
   blockDim.x = threads;
-  if (together) return host::run_blocks(0, blocks, shared_bytes);
-  for (int k = 0; k < blocks; ++k)
-    if (const int failure = host::run_blocks(backwards ? blocks - 1 - k : k, 1, shared_bytes)) return failure;
+  for (int k = 0; k < blocks; k += together)
+    if (const int failure = host::run_blocks(backwards ? blocks - together - k : k, together, shared_bytes))
+      return failure;
   return host::FINISHED;
 }
 

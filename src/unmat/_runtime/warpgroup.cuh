@@ -15,6 +15,9 @@ struct Cores {
 // In shared memory. A phase ends when `arrivals` have come, with the bytes that they announced.
 struct alignas(8) Gate { unsigned short arrivals, pending, phase, unused; };
 
+// Through a shuffle, the compiler knows that a branch keeps the warp together, and so uses its uniform registers.
+DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+
 #ifdef __CUDACC__
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -40,6 +43,9 @@ DEVICE void wait_for_end_of(u32 phase, Gate& gate) {
                "@!ended bra again; }" ::"r"(shared_address(&gate)), "r"(phase & 1) : "memory");
 }
 
+// Lets the products that follow a barrier see this thread's writes to shared memory.
+DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -56,10 +62,14 @@ DEVICE void finish_products(Product& product) {
                : FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28)                  \
                : "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]), "l"(descriptor), "n"(int(ADD)))
 
+DEVICE u64 describe(Cores y) {
+  const u32 start = shared_address(shared_memory()) / 16 + y.first;
+  return u64(y.to_next / 16) << 32 | ((y.to_deeper / 16 << 16) + start);
+}
+
 template <bool ADD, bool BFLOAT = false>
 DEVICE void start_product(Product& product, const Fragment& x, Cores y) {
-  const u32 start = shared_address(shared_memory()) / 16 + y.first;
-  const u64 descriptor = u64(y.to_next / 16) << 32 | ((y.to_deeper / 16 << 16) + start);
+  const u64 descriptor = describe(y);
   if (BFLOAT) START_PRODUCT("bf16");
   else START_PRODUCT("f16");
 }
@@ -81,6 +91,7 @@ DEVICE void wait_for_end_of(u32 phase, Gate& gate) {
   while (gate.phase % 2 == phase % 2) host::yield();
 }
 
+DEVICE void publish_to_products() {}
 DEVICE void begin_products() {}
 DEVICE void commit_products() {}
 DEVICE void finish_products(Product&) { __syncwarp(); }

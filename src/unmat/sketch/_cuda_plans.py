@@ -12,6 +12,7 @@ from .._runtime.launch import Kernel, Limits
 from . import _cuda_tasks as tasks
 from ._layout import BLOCK_BITS, GAUSSIAN, SPARSE_SIGN, SRHT, Layout, normal_quantiles
 
+HOPPER = 90
 _DENSE_WARPS, _WARP_LINES = 8, 64
 _SPARSE_WARPS, _SPARSE_STEP, _LEAST_SLOTS = 24, 128, 512
 _LIFT_THREADS, _LIFT_VECTORS = 256, 32
@@ -67,15 +68,16 @@ def _plan_dense(product: Product, limits: Limits, device: torch.device) -> Plan:
     kind, dtype, octets = product.layout.kind, product.dtype, 1 if product.vectors <= 8 else 4
     sizes = product.layout.sketch_dim, product.skipped % 8 + product.width
     lines, depths = sizes[::-1] if product.lifts else sizes
-    stage_depth = 64 if tasks.needs_tf32(kind, dtype) else 128
-    stage_bytes = 8 * octets * (128 * dtype.itemsize) + 4 * stage_depth
+    stage_depth = 256 // dtype.itemsize if tasks.needs_tf32(kind, dtype) else 256
+    stage_bytes = 4096 * octets + 4 * stage_depth
     shared_bytes = 2 * stage_bytes + (2**16 if kind == GAUSSIAN else 16)
     workers = limits.multiprocessors * min(2 if octets == 1 else 1, limits.shared_bytes // shared_bytes)
     tiles = -(-lines // (_DENSE_WARPS * _WARP_LINES)) * -(-product.vectors // (8 * octets))
     pieces, span = _cut(tiles, -(-depths // stage_depth), workers, 2, 3)
     blocks = min(tiles * pieces, workers)
     own = tasks.DenseTask(positive_quantiles(device).data_ptr() if kind == GAUSSIAN else 0, blocks)
-    kernel, shape = tasks.dense(kind, dtype, product.lifts, octets), (blocks, 32 * _DENSE_WARPS, shared_bytes)
+    kernel = tasks.dense(kind, dtype, product.lifts, octets, limits.capability == HOPPER)
+    shape = blocks, 32 * _DENSE_WARPS, shared_bytes
     return Plan(kernel, shape, own, pieces, span, tiles * _DENSE_WARPS, _WARP_LINES * 8 * octets)
 
 

@@ -82,11 +82,11 @@ def needs_tf32(kind: int, dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def dense(kind: int, dtype: torch.dtype, lifts: bool, octets: int) -> Kernel:
+def dense(kind: int, dtype: torch.dtype, lifts: bool, octets: int, on_hopper: bool) -> Kernel:
     """Return the Gaussian or Rademacher kernel whose blocks take 8 × ``octets`` vectors."""
     operand = "TensorFloat" if needs_tf32(kind, dtype) else FLOAT_TYPES[dtype]
     defines = {"KIND": _KINDS[kind], "OPERAND": operand, "LIFTS": int(lifts), "OCTETS": octets}
-    return _product("dense", "multiply_dense", DenseTask, dtype, **defines)
+    return _product("dense", "multiply_dense", DenseTask, dtype, **defines, ON_HOPPER=int(on_hopper))
 
 
 @functools.cache

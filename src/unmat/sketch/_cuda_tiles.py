@@ -11,9 +11,8 @@ from torch import Tensor
 from .._runtime.precision import without_autocast
 from . import _cuda_tasks as tasks
 from ._cuda_plans import positive_quantiles
-from ._layout import GAUSSIAN, SPARSE_SIGN, SRHT, Layout
+from ._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout
 
-MANY_VECTORS = 256
 _MOST_SPARSE_ROWS = 2048  # Past this, multiplying by the zeros costs more than Tensor Cores save.
 _TILE_BYTES, _TILE_ROWS = 2**24, 2048
 _WARPS, _WARP_ENTRIES = 8, 512
@@ -21,11 +20,11 @@ _WARPS, _WARP_ENTRIES = 8, 512
 
 def suits(layout: Layout, dtype: torch.dtype, vectors: int) -> bool:
     """Say whether a product should be taken this way."""
-    if layout.kind == SRHT or dtype == torch.float32:
-        return False
-    if layout.kind == SPARSE_SIGN and (dtype == torch.float64 or layout.sketch_dim > _MOST_SPARSE_ROWS):
-        return False
-    return dtype == torch.float64 or vectors >= MANY_VECTORS
+    if dtype.itemsize > 2:
+        return dtype == torch.float64 and layout.kind in (GAUSSIAN, RADEMACHER)
+    if layout.kind == SPARSE_SIGN:
+        return vectors >= 1024 and layout.sketch_dim <= _MOST_SPARSE_ROWS
+    return layout.kind == GAUSSIAN and vectors >= (256 if dtype == torch.float16 else 1024)
 
 
 def _cuts(length: int, step: int) -> list[slice]:

@@ -96,7 +96,7 @@ _ENTRIES = {GAUSSIAN: _gaussian, RADEMACHER: _rademacher, SRHT: _srht, SPARSE_SI
 
 
 def _tiles(seed: Tensor, layout: Layout, offset: int, width: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Yield the unscaled float64 tiles of ``width`` columns from ``offset``, each with its place among them."""
+    """Yield unscaled float64 tiles of ``width`` columns from ``offset``, each with its place among them."""
     key, height = stream(mixed(seed), layout.kind), layout.sketch_dim
     down = min(height, _TILE_ENTRIES)
     across = _TILE_ENTRIES // down

@@ -3,7 +3,7 @@
 // A warp takes 64 lines and 32 depths a step. Tensor Cores do not care in what order those are numbered, so each
 // lane makes one square of 8 lines x 8 depths, and needs 8 neighbouring numbers of a vector.
 // The block's warps take different lines, and share the vectors through two stages of shared memory.
-#include "_runtime/mma.cuh"
+#include "_runtime/narrow_products.cuh"
 #include "sketch/kernels/pieces.cuh"
 
 struct DenseTask {
@@ -15,18 +15,19 @@ struct DenseTask {
 };
 
 using Operand = OPERAND;  // It holds the matrix's entries exactly, and a vector's numbers in PLANES parts.
+using Products = NarrowProducts<Operand, OCTETS, ON_HOPPER>;
 
 constexpr int WARPS = 8, WARP_LINES = 64, PLANES = sizeof(Element) / 2;
 constexpr int REGISTERS = 2 * sizeof(Operand);  // for 8 depths
-constexpr int STEPS = 8 / sizeof(Operand), STAGE_DEPTH = 32 * STEPS, STAGE_UNITS = STEPS * OCTETS;
+constexpr int STEPS = 16 / (PLANES * sizeof(Operand)), STAGE_DEPTH = 32 * STEPS;
 constexpr int SIDE = KIND == GAUSSIAN ? 2 : 8, WORDS = 8 / SIDE;  // A word covers SIDE x SIDE entries.
-constexpr int SUMS = 16 * OCTETS, QUADS = PLANES * REGISTERS / 4;
+constexpr int SUMS = 16 * OCTETS, CORES = PLANES * REGISTERS;
 
 // A 16-bit register holds this depth and the one 2 further on: those lie 16 bits apart in a Rademacher word.
 DEVICE constexpr int depth_in(int reg) { return REGISTERS == 8 ? reg : reg / 2 * 4 + reg % 2; }
 
 struct Stage {
-  Run<u32, 4> numbers[STAGE_UNITS][QUADS][32];  // A unit is one step of 8 vectors.
+  u32 numbers[STEPS][OCTETS][CORES][32];
   u64 addends[STAGE_DEPTH / SIDE];  // A word is the mix of one of these and one that the lines give.
 };
 
@@ -44,11 +45,20 @@ DEVICE constexpr u32 ones(BFloat16) { return 0x3f803f80; }
 DEVICE constexpr u32 ones(TensorFloat) { return 0x3f800000; }
 
 struct Square {
-  u64 words[WORDS][WORDS];  // by line and depth
+  int halves[WORDS][WORDS][2];  // of its words, by line and depth
+
+  DEVICE Square(const u64 (&of_lines)[WORDS], const Stage& stage, int step) {
+#pragma unroll
+    for (int k = 0; k < WORDS * WORDS; ++k) {
+      const u64 bits = mixed(of_lines[k / WORDS] + stage.addends[(4 * step + lane() % 4) * WORDS + k % WORDS]);
+      // Knowing that they were one word, the compiler would use its slower 64-bit shifts.
+      for (int half = 0; half < 2; ++half) keep_in_register(halves[k / WORDS][k % WORDS][half] = bits >> 32 * half);
+    }
+  }
 
   DEVICE u32 signs(int line, int reg) const {
     const int depth = depth_in(reg), bit = LIFTS ? 8 * line + depth : 8 * depth + line;
-    const u32 half = words[0][0] >> bit / 32 * 32;
+    const u32 half = halves[0][0][bit / 32];
     if (REGISTERS == 8) return and_or(half << 31 - bit % 32, 0x80000000, ones(Operand{}));
     const u32 paired = LIFTS ? __byte_perm(half, half >> 2, bit % 32 < 16 ? 0x5410 : 0x7632) : half;
     return and_or(paired << 15 - bit % 16, 0x80008000, ones(Operand{}));
@@ -56,7 +66,7 @@ struct Square {
 
   DEVICE u32 normals(int line, int reg) const {
     const int depth = depth_in(reg), bit = LIFTS ? 32 * (line % 2) + 16 * (depth % 2) : 32 * (depth % 2) + 16 * (line % 2);
-    const auto half = [&](int of) { return u32(words[line / SIDE][of / SIDE] >> bit / 32 * 32); };
+    const auto half = [&](int of) { return u32(halves[line / SIDE][of / SIDE][bit / 32]); };
     const auto size = [&](int of) { return shared().quantiles[half(of) >> bit % 32 & 0x7fff]; };
     if (REGISTERS == 8) return __float_as_int(widened(Half{size(depth)})) | half(depth) << 16 - bit % 32 & 0x80000000;
     const u32 fields = __byte_perm(half(depth), half(depth + 2), bit % 32 ? 0x7632 : 0x5410);
@@ -90,73 +100,69 @@ struct Extent {
 
 // A block's work on 8 OCTETS vectors, WARPS x 64 lines and a range of depths.
 struct Job {
-  static constexpr int OWN_UNITS = (STAGE_UNITS - 1) / WARPS + 1;
+  static constexpr int OWN_STEPS = (STEPS * OCTETS - 1) / WARPS + 1;  // that a warp reads, of 8 vectors
   const DenseTask& task;
   const u64 key;
   const Extent lines, depths;
   const i64 first_vector, first_line;  // the warp's
-  Eight<Element> arriving[OWN_UNITS];
+  Eight<Element> arriving[OWN_STEPS];
   float totals[SUMS];
 
+  static DEVICE int own_octet() { return threadIdx.x / 32 % OCTETS; }
+  static DEVICE int first_own_step() { return threadIdx.x / 32 / OCTETS * OWN_STEPS; }
+
   DEVICE void read(i64 stage) {
-    const i64 vector = first_vector + threadIdx.x / 32 % OCTETS * 8 + lane() / 4;
+    if (first_own_step() >= STEPS) return;
     // Vectors past the last repeat it, which keeps the warp on one path.
-    const i64 start = min(vector, task.vectors.vectors - 1) * task.vectors.source_stride;
-    const Row<Element> row = {task.vectors.source + start, depths.length};
+    const i64 vector = min(first_vector + own_octet() * 8 + lane() / 4, task.vectors.vectors - 1);
+    const Row<Element> row = {task.vectors.source + vector * task.vectors.source_stride, depths.length};
+    const i64 first = stage * STAGE_DEPTH + (first_own_step() * 32 + lane() % 4 * 8 - depths.skipped);
+    const auto read_all = [&](bool plain) {
 #pragma unroll
-    for (int own = 0; own < OWN_UNITS; ++own) {
-      const int unit = threadIdx.x / 32 + own * WARPS;
-      const i64 first = stage * STAGE_DEPTH + unit / OCTETS * 32 + lane() % 4 * 8 - depths.skipped;
-      if (unit < STAGE_UNITS) arriving[own] = row.read(first, row.is_plain(first, 8));
-    }
+      for (int own = 0; own < OWN_STEPS; ++own) arriving[own] = row.read(first + 32 * own, plain);
+    };
+    if (row.is_plain(first, 32 * OWN_STEPS - 24)) read_all(true);
+    else read_all(false);
   }
 
   DEVICE void publish(i64 stage) const {
     Stage& target = shared().stages[stage & 1];
+    if (first_own_step() < STEPS)
 #pragma unroll
-    for (int own = 0; own < OWN_UNITS; ++own)
-#pragma unroll
-      for (int quad = 0; quad < QUADS; ++quad) {
-        const int unit = threadIdx.x / 32 + own * WARPS;
-        Run<u32, 4> registers;
-#pragma unroll
-        for (int k = 0; k < 4; ++k)
-          registers.at[k] = operand_of(arriving[own], (4 * quad + k) / REGISTERS, (4 * quad + k) % REGISTERS);
-        if (unit < STAGE_UNITS) target.numbers[unit][quad][lane()] = registers;
-      }
-    if (threadIdx.x < STAGE_DEPTH / SIDE)
-      target.addends[threadIdx.x] = addend(key, (depths.origin / SIDE + stage * (STAGE_DEPTH / SIDE)) + threadIdx.x, LIFTS);
+      for (int k = 0; k < OWN_STEPS * CORES; ++k)
+        target.numbers[first_own_step() + k / CORES][own_octet()][k % CORES][lane()] =
+            operand_of(arriving[k / CORES], k % CORES / REGISTERS, k % REGISTERS);
+    const i64 square = depths.origin / SIDE + stage * (STAGE_DEPTH / SIDE) + threadIdx.x;
+    if (threadIdx.x < STAGE_DEPTH / SIDE) target.addends[threadIdx.x] = addend(key, square, LIFTS);
+    Products::publish_writes();
   }
 
-  DEVICE void multiply(const Stage& stage, const u64 (&of_lines)[WORDS]) {
-    float sums[SUMS / 4][4] = {};
+  DEVICE void multiply(u32 turn, const u64 (&of_lines)[WORDS]) {
+    const Stage& stage = shared().stages[turn];
+    Products products[4];  // one for each two of a lane's lines
+    Square ahead(of_lines, stage, 0);  // A lone word is one chain of instructions, which needs other work beside it.
 #pragma unroll(KIND == GAUSSIAN ? 1 : STEPS)
     for (int step = 0; step < STEPS; ++step) {
-      Square square;
+      const Square square = KIND == GAUSSIAN ? Square(of_lines, stage, step) : ahead;
+      if (KIND == RADEMACHER && step + 1 < STEPS) ahead = {of_lines, stage, step + 1};
 #pragma unroll
-      for (int k = 0; k < WORDS * WORDS; ++k)
-        square.words[k / WORDS][k % WORDS] =
-            mixed(of_lines[k / WORDS] + stage.addends[(4 * step + lane() % 4) * WORDS + k % WORDS]);
-      Run<u32, 4> numbers[OCTETS][QUADS];
+      for (int reg = 0; reg < REGISTERS; reg += 2) {
+        Fragment entries[4];
 #pragma unroll
-      for (int k = 0; k < OCTETS * QUADS; ++k)
-        numbers[k / QUADS][k % QUADS] = stage.numbers[step * OCTETS + k / QUADS][k % QUADS][lane()];
+        for (int k = 0; k < 16; ++k) entries[k / 4].pairs[k % 4] = square.entries(k / 4 * 2 + k % 2, reg + k % 4 / 2);
+        Products::begin(entries);
 #pragma unroll
-      for (int reg = 0; reg < REGISTERS; reg += 2)
-#pragma unroll
-        for (int line = 0; line < 8; line += 2) {
-          const u32 entries[4] = {square.entries(line, reg), square.entries(line + 1, reg),
-                                  square.entries(line, reg + 1), square.entries(line + 1, reg + 1)};
-#pragma unroll
-          for (int k = 0; k < PLANES * OCTETS; ++k) {
-            const int octet = k % OCTETS, at = k / OCTETS * REGISTERS + reg;
-            const Run<u32, 4>& quad = numbers[octet][at / 4];
-            add_product(Operand{}, sums[4 * octet + line / 2], entries, {quad.at[at % 4], quad.at[at % 4 + 1]});
-          }
+        for (int k = 0; k < 4 * PLANES; ++k) {
+          const u32 core = step * OCTETS * CORES + k / 4 * REGISTERS + reg;
+          const Cores numbers = {turn * u32(sizeof(Stage) / 16) + 8 * core, 128, 128 * CORES};
+          products[k % 4].start(entries[k % 4], numbers, step > 0 || reg > 0 || k >= 4);
         }
+        Products::commit();
+      }
     }
+    Products::finish(products);
 #pragma unroll
-    for (int k = 0; k < SUMS; ++k) totals[k] += sums[k / 4][k % 4];
+    for (int k = 0; k < SUMS; ++k) totals[k] += products[k / (4 * OCTETS)].sums[k % (4 * OCTETS)];
   }
 
   DEVICE void write() const {
@@ -167,7 +173,7 @@ struct Job {
       float values[8];
 #pragma unroll
       for (int line = 0; line < 8; ++line)
-        values[line] = totals[own / 2 * 16 + 2 * line + own % 2] * float(task.matrix.scale);
+        values[line] = totals[(line / 2 * OCTETS + own / 2) * 4 + line % 2 * 2 + own % 2] * float(task.matrix.scale);
       const Row<Element> row = {task.vectors.target + vector * lines.length, lines.length};
       if (vector < task.vectors.vectors) row.write<8>(first, values, row.is_plain(first, 8));
     }
@@ -175,7 +181,8 @@ struct Job {
 
   DEVICE void run(i64 tile, int piece) {
     const i64 first = piece * task.pieces.span, end = min(first + task.pieces.span, depths.units(STAGE_DEPTH));
-    const bool has_lines = first_line < lines.skipped + lines.length;
+    const i64 end_line = lines.skipped + lines.length;
+    const bool multiplies = uniform((first_line & -4 * WARP_LINES) < end_line);  // with its warpgroup
     u64 of_lines[WORDS];
 #pragma unroll
     for (int k = 0; k < WORDS; ++k)
@@ -187,9 +194,10 @@ struct Job {
       publish(stage);
       if (stage + 1 < end) read(stage + 1);
       __syncthreads();
-      if (has_lines) multiply(shared().stages[stage & 1], of_lines);
+      if (multiplies) multiply(uniform(stage & 1), of_lines);
     }
-    if (has_lines && Piece{task.pieces, tile * WARPS + threadIdx.x / 32, piece, 32 * SUMS}.complete(totals)) write();
+    const Piece own = {task.pieces, tile * WARPS + threadIdx.x / 32, piece, 32 * SUMS};
+    if (first_line < end_line && own.complete(totals)) write();
   }
 };
 

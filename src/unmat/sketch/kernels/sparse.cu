@@ -24,7 +24,7 @@ struct Window {
     present &= row - top < height;
     const u32 slot = row - top + (lane() & copies - 1) * height;
     u32 peers = __ballot_sync(ALL_LANES, present);
-#ifdef MATCH
+#if SLOT_BITS == 0
     peers &= __match_any_sync(ALL_LANES, slot);
 #else
 #pragma unroll

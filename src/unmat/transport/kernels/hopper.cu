@@ -38,9 +38,6 @@ DEVICE float sum_of_quad(float x) {
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
 }
 
-// Through a shuffle, the compiler knows that a branch keeps the warp together, and so uses its uniform registers.
-DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
-
 // Where a block works.
 struct Place {
   u32 problem, piece, line;  // The thread's other line is 8 further on.
