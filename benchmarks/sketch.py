@@ -17,6 +17,7 @@ from unmat.sketch import (
     randomized_svd,
 )
 
+from . import sketch_on_gpu
 from .harness import Call, Row, wall_times
 
 PACKAGES = ("numba",)
@@ -114,9 +115,7 @@ def _workloads() -> Iterator[tuple[str, Callable[..., Row], tuple[object, ...]]]
 
 
 def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
-    if device.type != "cpu":
-        raise SystemExit("The sketches have no CUDA kernels to time. Pass --device cpu.")
-    for name, measure, arguments in _workloads():
+    for name, measure, arguments in _workloads() if device.type == "cpu" else sketch_on_gpu.workloads():
         if wanted(name):
             torch.manual_seed(0)
             yield measure(name, *arguments)

@@ -35,6 +35,12 @@ attention() {
         tests/attention/test_select.py tests/attention/test_attend.py tests/attention/test_hub.py
 }
 
+sketch() {
+    sanitize 'hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank' \
+        'not reference and (any_part or long_sketches or several_levels or many_tiles or every_length or launch_shape or gradients_follow)' \
+        tests/sketch/test_kernels.py tests/sketch/test_hadamard.py tests/nn/test_fused.py
+}
+
 for tool in ${*:-memcheck racecheck}; do
-    for family in ${FAMILIES:-assignment transport sparse attention}; do "$family"; done
+    for family in ${FAMILIES:-assignment transport sparse attention sketch}; do "$family"; done
 done

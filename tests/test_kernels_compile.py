@@ -18,6 +18,7 @@ from unmat._runtime import nvrtc
 from unmat.assignment import _cuda_tasks as tasks
 from unmat.attention import _cuda_tasks as attention_tasks
 from unmat.attention._codec import Codec
+from unmat.nn import _cuda as layer
 from unmat.sketch import _cuda_tasks as sketch_tasks
 from unmat.sketch._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN
 from unmat.sparse import _cuda_tasks as sparse_tasks
@@ -51,8 +52,10 @@ def _sketch_kernels():
         yield from (sketch_tasks.srht(dtype, lifts) for dtype in (half, single, double))
         for kind, dtype in itertools.product((GAUSSIAN, RADEMACHER), (half, brain, single)):
             yield sketch_tasks.dense(kind, dtype, lifts, 1 if lifts and dtype == single else 4, True)
+            yield sketch_tasks.dense(kind, dtype, lifts, 1 if lifts and dtype == half else 4, False)
     yield from (sketch_tasks.sparse(half, False, 4), sketch_tasks.sparse(double, True))
     yield from (sketch_tasks.entries(GAUSSIAN, double), sketch_tasks.entries(SPARSE_SIGN, brain))
+    yield from (layer.low_rank(half, layer.Shape(1, 2, 4)), layer.low_rank(brain, layer.Shape(8, 4, 4)))
 
 
 KERNELS = [
@@ -91,7 +94,9 @@ def test_the_list_of_kernels_is_complete():
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability):
     require(importlib.util.find_spec("cuda"), "cuda-bindings")
-    if variant.startswith("hopper") and capability != 90:
+    if capability != 90 and (
+        variant.startswith(("hopper", "low_rank")) or VARIANTS[variant].defines.get("ON_HOPPER") == "1"
+    ):
         pytest.skip("only Hopper runs it")
     cubin, log = nvrtc.compile_source(VARIANTS[variant].source(), capability, "--ptxas-options=-v")
     assert VARIANTS[variant].name.encode() in cubin
@@ -106,6 +111,8 @@ def _fields(source, struct):
     for kind, name in re.findall(r"^ +(?:const )?(\w+\*?) (\w+);", body, re.MULTILINE):
         if kind.endswith("Task"):
             yield from _fields(source, kind)
+        elif kind == "TileMap":
+            yield name, bytes
         else:
             assert kind in ("i64", "double") or kind.endswith("*")
             yield name, float if kind == "double" else int

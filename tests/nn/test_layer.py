@@ -101,11 +101,12 @@ def test_autocast_with_a_gradient_scaler_learns_as_float64_does(device, dtype):
         scaler.step(optimizer)
         scaler.update()
         exact_optimizer.zero_grad()
-        exact_loss = (by_formula(exact, x) - target).square().mean()
-        exact_loss.backward()
+        (by_formula(exact, x) - target).square().mean().backward()
         exact_optimizer.step()
     assert (y.dtype, layer.s1.dtype) == (dtype, torch.float32)
-    assert loss.item() == pytest.approx(exact_loss.item(), rel=0.05)
+    # Both are scored in float64: a loss this small is partly the rounding of a bfloat16 output.
+    learnt, exact_loss = ((by_formula(model, x) - target).square().mean().item() for model in (layer, exact))
+    assert learnt == pytest.approx(exact_loss, rel=0.05)
     assert loss < target.var() / 10
 
 
@@ -268,6 +269,7 @@ def test_tensor_core_compatibility_needs_a_half_type_and_aligned_features():
         (lambda: SKLinear(4, 4, 0), ValueError, "sketch_size"),
         (lambda: SKLinear(4, 4, False), TypeError, "sketch_size"),
         (lambda: SKLinear(4, 4, dtype=torch.int8), TypeError, "dtype"),
+        (lambda: SKLinear(4, 4, backend="fast"), ValueError, "backend"),
         (lambda: SKLinear(4, 4)(torch.ones(2, 5)), ValueError, r"input must be \[..., 4\]"),
         (lambda: SKLinear(4, 4)(torch.ones(())), ValueError, r"input must be \[..., 4\]"),
     ],

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,18 +16,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from unmat._runtime import launch, streams
+from unmat._runtime import launch, streams, tile_maps
 
 HEADER = Path(__file__).with_name("cuda_on_host.h")
 BUILD = Path(__file__).parents[2] / "build" / "shim"
 FLAGS = (
-    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none"),
+    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none", "-Wno-psabi"),
     *("-fsanitize=alignment,integer-divide-by-zero,shift-exponent", "-fsanitize-undefined-trap-on-error"),
 )
 KERNEL = re.compile(r"(\w+)\(const __grid_constant__ (\w+) \w+\)")
 CLUSTER = re.compile(r"#define CLUSTER (\d+)")
 FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory"}
 LIMITS = launch.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
+HOPPER_SHARED_BYTES = 227 * 1024  # for kernels with clusters, which run nowhere else
 
 
 def require(available, what):
@@ -49,8 +51,8 @@ def build(source):
         "g++ on x86-64 Linux",
     )
     entries = [
-        f'extern "C" void enter_{name}(const void* bytes) {{ {name}(*static_cast<const {struct}*>(bytes)); }}'
-        for name, struct in KERNEL.findall(source)
+        f'extern "C" void enter_{name}(const void* bytes) {{ {name}(*static_cast<const {task}*>(bytes)); }}'
+        for name, task in KERNEL.findall(source)
     ]
     source = "\n".join([HEADER.read_text(), source, *entries])
     library = BUILD / f"{hashlib.sha256((source + str(FLAGS)).encode()).hexdigest()[:20]}.so"
@@ -67,12 +69,14 @@ def run(source, name, argument, blocks, threads, shared_bytes, together=False, b
     """Launch kernel ``name`` of ``source`` with the bytes of its struct."""
     assert 0 < threads <= 1024
     assert threads % 32 == 0
-    assert shared_bytes <= LIMITS.shared_bytes
+    assert shared_bytes <= (HOPPER_SHARED_BYTES if CLUSTER.search(source) else LIMITS.shared_bytes)
     assert not together or blocks <= LIMITS.multiprocessors
     cluster = int(found[1]) if (found := CLUSTER.search(source)) else 1
     assert blocks % cluster == 0
     library, together = build(source), blocks if together else cluster
-    buffer = (ctypes.c_int64 * (len(argument) // 8)).from_buffer_copy(argument)
+    room = ctypes.create_string_buffer(len(argument) + 128)
+    buffer = ctypes.c_void_p(ctypes.addressof(room) + -ctypes.addressof(room) % 64)
+    ctypes.memmove(buffer, argument, len(argument))
     failure = library.launch(
         getattr(library, f"enter_{name}"), buffer, blocks, threads, shared_bytes, together, backwards
     )
@@ -104,7 +108,8 @@ def install(monkeypatch, backwards):
     def with_junk(allocate):
         def allocate_junk(*size, **options):
             tensor = allocate(*size, **options)
-            tensor.untyped_storage().fill_(0x7F if backwards else 0xFF)
+            if type(tensor) is torch.Tensor and not tensor.is_meta:
+                tensor.untyped_storage().fill_(0x7F if backwards else 0xFF)
             return tensor
 
         return allocate_junk
@@ -115,4 +120,5 @@ def install(monkeypatch, backwards):
     monkeypatch.setattr(launch.Kernel, "prepare", lambda kernel, device: None)
     monkeypatch.setattr(launch, "clear_words", lambda device, at, count: ctypes.memset(at, 0, 4 * count))
     monkeypatch.setattr(launch, "device_limits", lambda device: LIMITS)
+    monkeypatch.setattr(tile_maps, "tile_map", lambda device, *words: struct.pack("4q96x", *words))
     monkeypatch.setattr(streams, "reply", Reply)

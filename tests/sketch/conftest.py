@@ -15,11 +15,14 @@ def _params(*names):
 
 def _select(request, monkeypatch):
     device, _, method = request.param.partition("-")
-    if method:
+    _cuda_plans.plan.cache_clear()
+    request.addfinalizer(_cuda_plans.plan.cache_clear)
+    if method == "reference":
         monkeypatch.setenv("UNMAT_BACKEND", method)
+    if method == "portable":  # the products of every card but Hopper
+        monkeypatch.setattr(_cuda_plans, "HOPPER", None)
     if device != "shim":
         return device
-    request.addfinalizer(_cuda_plans.plan.cache_clear)
     shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
     monkeypatch.setitem(_ops._MODULES, "cpu", _ops._MODULES["cuda"])
     monkeypatch.setitem(hadamard._IMPLEMENTATIONS, "cpu", hadamard._IMPLEMENTATIONS["cuda"])
@@ -32,7 +35,7 @@ def place(request, monkeypatch):
     return _select(request, monkeypatch)
 
 
-@pytest.fixture(params=_params("shim", "cuda"))
+@pytest.fixture(params=_params("shim", "cuda", "cuda-portable"))
 def kernels(request, monkeypatch):
     """The same for the CUDA kernels alone."""
     return _select(request, monkeypatch)

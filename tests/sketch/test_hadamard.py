@@ -18,8 +18,9 @@ def by_scipy(x):
 
 
 @pytest.mark.parametrize("bits", range(21))
-def test_every_length_matches_scipy(place, bits):
-    for dtype in DTYPES:
+def test_every_length_matches_scipy(place, bits, request):
+    # The shim takes seconds to build a kernel, so there the types take turns.
+    for dtype in [DTYPES[bits % 4]] if "shim" in request.node.name else DTYPES:
         x = torch.randn(3 if bits < 16 else 1, 2**bits, device=place).to(dtype)
         assert hadamard(x).dtype == dtype
         assert_rounded_from(hadamard(x), by_scipy(x))

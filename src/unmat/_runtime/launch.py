@@ -18,6 +18,8 @@ FLOAT_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
+HOPPER = 90
+_FORMATS = {int: "q", float: "d", bytes: "128s"}
 
 
 class Limits(NamedTuple):
@@ -43,6 +45,12 @@ def device_limits(device: torch.device) -> Limits:
 
 
 @functools.cache
+def is_hopper(device: torch.device) -> bool:
+    """Say whether a GPU is a Hopper. Unlike ``device_limits``, this refuses none."""
+    return torch.cuda.get_device_capability(device) == divmod(HOPPER, 10)
+
+
+@functools.cache
 def _primary_context(index: int) -> Any:
     driver = cuda_binding("driver")
     checked(driver.cuInit(0))
@@ -65,11 +73,21 @@ def _load_module(source: str, device: torch.device) -> Any:
     return checked(cuda_binding("driver").cuModuleLoadData(cubin))
 
 
+def in_context(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Return a block in which driver calls go to ``device``, whichever is current."""
+    context = _primary_context(device.index)
+    return (
+        contextlib.nullcontext()
+        if cuda_binding("driver").cuCtxGetCurrent()[1] == context
+        else _entered(context)
+    )
+
+
 def clear_words(device: torch.device, address: int, count: int) -> None:
     """Queue the zeroing of ``count`` 32-bit words, which takes neither a tensor nor a kernel."""
-    driver, context = cuda_binding("driver"), _primary_context(device.index)
-    with contextlib.nullcontext() if driver.cuCtxGetCurrent()[1] == context else _entered(context):
-        checked(driver.cuMemsetD32Async(address, 0, count, torch._C._cuda_getCurrentRawStream(device.index)))
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    with in_context(device):
+        checked(cuda_binding("driver").cuMemsetD32Async(address, 0, count, stream))
 
 
 class _LaunchBuffers(threading.local):
@@ -95,13 +113,14 @@ class Kernel:
     """A ``__global__`` function, compiled at its first launch on a device.
 
     The function takes one struct of 8-byte fields. ``argument`` lists the named tuples that mirror
-    it, in order: a ``float`` is a double, and an ``int`` is a 64-bit integer or an address.
+    it, in order: a ``float`` is a double, an ``int`` is a 64-bit integer or an address, and ``bytes`` are a
+    tile map. Those come first, since they are aligned to 64 bytes.
     """
 
     def __init__(self, path: str, name: str, argument: tuple[type, ...], **defines: str) -> None:
         self.path, self.name, self.argument, self.defines = path, name, argument, defines
         kinds = [kind for part in argument for kind in part.__annotations__.values()]
-        self.layout = struct.Struct("".join("d" if kind is float else "q" for kind in kinds))
+        self.layout = struct.Struct("".join(_FORMATS[kind] for kind in kinds))
         self._loaded: dict[torch.device, tuple[Any, Any]] = {}
 
     def source(self) -> str:
@@ -135,7 +154,7 @@ class Kernel:
         blocks: int,
         threads: int,
         shared_bytes: int,
-        fields: tuple[int | float, ...],
+        fields: tuple[int | float | bytes, ...],
         cooperative: bool = False,
     ) -> None:
         """Queue the kernel. ``cooperative`` blocks all run at once, so they can wait for each other."""

@@ -76,8 +76,8 @@ struct NarrowProducts {
   DEVICE void start(const Fragment& x, Cores y, bool add) {
 #pragma unroll
     for (int octet = 0; octet < COLUMN_OCTETS; ++octet) {
-      const u32* own = reinterpret_cast<const u32*>(shared_memory() + 16 * y.first + y.to_next * octet) + threadIdx.x % 32;
-      add_product(Type{}, sums + 4 * octet, x, own[0], own[y.to_deeper / 4]);
+      const u32* core = reinterpret_cast<const u32*>(shared_memory() + 16 * y.first + y.to_next * octet);
+      add_product(Type{}, sums + 4 * octet, x, core[threadIdx.x % 32], core[y.to_deeper / 4 + threadIdx.x % 32]);
     }
   }
 };

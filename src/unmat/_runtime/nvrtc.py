@@ -1,6 +1,7 @@
 """From a ``.cu`` file of the package to a cubin, by NVRTC, through a cache on disk."""
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import os
@@ -15,6 +16,7 @@ _INCLUDE = re.compile(r'#include "(.+)"')
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
+@functools.cache
 def cuda_binding(name: str) -> Any:
     """Import a module of ``cuda.bindings``, or say how to get it."""
     try:

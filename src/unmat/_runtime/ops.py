@@ -10,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.compiler import is_compiling
 
 LIBRARY = torch.library.Library("unmat", "FRAGMENT")
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = frozenset((type(None), bool, int, float, str, tuple))
 
 
@@ -39,7 +40,9 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
             return op(*arguments)
         for argument in arguments:
             kind = type(argument)
-            if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
+            if kind not in _CONSTANTS and (
+                kind not in PLAIN_TENSORS or argument.is_meta or argument.is_neg()
+            ):
                 return op(*arguments)
         intercept = INTERCEPTOR.get()
         return run(*arguments) if intercept is None else intercept(name, run, arguments)

@@ -103,7 +103,7 @@ DEVICE Half to_half(float x) { return host::bit_cast<Half>(_Float16(x)); }
 DEVICE u32 rounded_pair(Half, float low, float high) { return u32(to_half(high).bits) << 16 | to_half(low).bits; }
 
 DEVICE u32 rounded_pair(BFloat16, float low, float high) {
-  const auto rounded = [](u32 bits) { return bits << 1 > 0xff000000 ? 0x7fff : bits + 0x7fff + (bits >> 16 & 1) >> 16; };
+  const auto rounded = [](u32 x) { return x << 1 > 0xff000000 ? 0x7fff : x + 0x7fff + (x >> 16 & 1) >> 16; };
   return rounded(__float_as_int(high)) << 16 | rounded(__float_as_int(low));
 }
 

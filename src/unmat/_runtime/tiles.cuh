@@ -1,5 +1,5 @@
-// Tiles of 64 x 64 16-bit numbers in shared memory, a warpgroup's products of them on Hopper, and the blocks of a
-// cluster. Each use of PTX has a host twin, as in portable.cuh.
+// Tiles of 64 x 64 16-bit numbers in shared memory: Hopper's copies of them, and a warpgroup's products.
+// Each use of PTX has a host twin, as in portable.cuh.
 #include "_runtime/warpgroup.cuh"
 
 // A row is 128 bytes. Its 16-byte pieces are permuted by the row's number, so that a column of them spans the banks.
@@ -9,29 +9,45 @@ struct Tile {
   static DEVICE int place_of(int row, int piece) { return 128 * row + 16 * (piece ^ row % 8); }
 };
 
+// A matrix as the copy engine sees it (tile_maps.py). Past its edges it reads zeros and writes nothing.
+struct alignas(64) TileMap { i64 words[16]; };
+
 #ifdef __CUDACC__
 
-// Copies 16 bytes, or writes zeros. A thread's copies finish in the batches that it commits.
-DEVICE void start_piece_copy(void* shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(shared)), "l"(global), "r"(present ? 16 : 0) : "memory");
+DEVICE void prefetch(const TileMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// What L2 does with the lines that a copy moves. Those that only pass through are the first to leave.
+DEVICE u64 cache_policy(bool passing) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;"
+      : "=l"(first), "=l"(normal));
+  return passing ? first : normal;
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int BATCHES>
-DEVICE void finish_copies_except() { asm volatile("cp.async.wait_group %0;" ::"n"(BATCHES) : "memory"); }
-
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory"); }
-
-// The same place in the shared memory of another block of the cluster.
-template <class T>
-DEVICE T* in_block(T* own, int rank, int own_rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
-  return own;
+// Counts as an arrival once the tile is there.
+DEVICE void start_reading(Tile& tile, const TileMap& map, int row, int column, u64 policy, Gate& gate) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%4], 8192;"
+               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1, {%3, %2}], [%4], %5;"
+               ::"r"(shared_address(&tile)), "l"(&map), "r"(row), "r"(column), "r"(shared_address(&gate)), "l"(policy)
+               : "memory");
 }
 
-DEVICE u64 describe(const char* start) { return 1ULL << 62 | 64ULL << 32 | (64 << 16) + shared_address(start) % (1 << 18) / 16; }
+// Writes as many rows of a tile as the map was made for.
+DEVICE void start_writing(const char* rows, const TileMap& map, int row, int column, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%3, %2}], [%0], %4;"
+               "cp.async.bulk.commit_group;"
+               ::"r"(shared_address(rows)), "l"(&map), "r"(row), "r"(column), "l"(policy) : "memory");
+}
+
+// Waits until this thread's writes, but for the latest few, have left shared memory.
+template <int LATEST>
+DEVICE void wait_for_writes() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATEST) : "memory"); }
+
+// Permuted rows of 128 bytes, with 1,024 from one 8 to the next. An address's high bits name the block.
+DEVICE u64 describe(const char* start) {
+  return 1ULL << 62 | 64ULL << 32 | (64 << 16) + shared_address(start) % (1 << 18) / 16;
+}
 
 #define PRODUCT_SUMS FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28)
 #define TILE_PRODUCT(type)                                                                                       \
@@ -53,20 +69,31 @@ DEFINE_TILE_PRODUCTS(BFloat16, "bf16")
 
 #else
 
-DEVICE void start_piece_copy(void* shared, const void* global, bool present) {
-  struct alignas(16) Piece { u64 words[2]; };
-  *static_cast<Piece*>(shared) = present ? *static_cast<const Piece*>(global) : Piece{};
+// Calls `move` for each piece, with its place in the tile and its address, which is null outside the matrix.
+template <class Move>
+DEVICE void for_each_piece(const TileMap& map, int top, int left, Move move) {
+  const i64 address = map.words[0], rows = map.words[1], columns = map.words[2];
+  for (int k = 0; k < 8 * map.words[3]; ++k) {
+    const i64 row = top + k / 8, column = left + k % 8 * 8;
+    const i64 piece = row < rows && column < columns ? address + 2 * (row * columns + column) : 0;
+    move(Tile::place_of(k / 8, k % 8), reinterpret_cast<char*>(piece));
+  }
 }
 
-DEVICE void commit_copies() {}
-template <int BATCHES> DEVICE void finish_copies_except() {}
-DEVICE void sync_cluster() { host::wait(host::cluster_barrier); }
+DEVICE void prefetch(const TileMap&) {}
+DEVICE u64 cache_policy(bool) { return 0; }
 
-template <class T>
-DEVICE T* in_block(T* own, int rank, int own_rank) {
-  char* start = host::current->block[rank - own_rank].shared.data();
-  return reinterpret_cast<T*>(start + (reinterpret_cast<const char*>(own) - shared_memory()));
+DEVICE void start_reading(Tile& tile, const TileMap& map, int row, int column, u64, Gate& gate) {
+  tile = {};
+  for_each_piece(map, row, column, [&](int place, char* piece) { piece && memcpy(tile.bytes + place, piece, 16); });
+  arrive(gate);
 }
+
+DEVICE void start_writing(const char* rows, const TileMap& map, int row, int column, u64) {
+  for_each_piece(map, row, column, [&](int place, char* piece) { piece && memcpy(piece, rows + place, 16); });
+}
+
+template <int LATEST> DEVICE void wait_for_writes() {}
 
 template <class Type>
 DEVICE float number_in(const Tile& tile, int row, int column) {
@@ -79,7 +106,8 @@ DEVICE void start_rows_by_rows(Type, Product& product, const Tile& x, const Tile
   const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   for (int at = 0; at < 32; ++at)
     for (int k = 16 * step; k < 16 * step + 16; ++k)
-      product.at[at] += number_in<Type>(x, row + at / 2 % 2 * 8, k) * number_in<Type>(y, column + at / 4 * 8 + at % 2, k);
+      product.at[at] +=
+          number_in<Type>(x, row + at / 2 % 2 * 8, k) * number_in<Type>(y, column + at / 4 * 8 + at % 2, k);
 }
 
 // The same for a fragment's rows and the columns of y.

@@ -13,7 +13,7 @@ struct Cores {
 };
 
 // In shared memory. A phase ends when `arrivals` have come, with the bytes that they announced.
-struct alignas(8) Gate { unsigned short arrivals, pending, phase, unused; };
+struct alignas(8) Gate { unsigned short arrivals, pending, phase, bytes; };
 
 // Through a shuffle, the compiler knows that a branch keeps the warp together, and so uses its uniform registers.
 DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
@@ -76,11 +76,13 @@ DEVICE void start_product(Product& product, const Fragment& x, Cores y) {
 
 #else
 
-DEVICE void set_up(Gate& gate, u32 arrivals) { gate.arrivals = gate.pending = arrivals, gate.phase = 0; }
+DEVICE void set_up(Gate& gate, u32 arrivals) { gate.arrivals = gate.pending = arrivals, gate.phase = gate.bytes = 0; }
 
-DEVICE void arrive(Gate& gate) {
-  if (--gate.pending == 0) gate.pending = gate.arrivals, ++gate.phase;
+DEVICE void open_if_due(Gate& gate) {
+  if (gate.pending == 0 && gate.bytes == 0) gate.pending = gate.arrivals, ++gate.phase;
 }
+
+DEVICE void arrive(Gate& gate) { --gate.pending, open_if_due(gate); }
 
 DEVICE void start_copy(char* shared, const void* global, u32 bytes, Gate& gate) {
   memcpy(shared, global, bytes);

@@ -11,8 +11,9 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from .._core.checks import check_float_dtype, check_floats, checked_count
+from .._runtime.backend import Backend, check_backend
 from .._runtime.precision import without_autocast
-from . import _dense, _pretrained, _stacks
+from . import _dense, _fused, _pretrained, _stacks
 from ._calibration import add_gram
 from ._fitting import Fit, fit
 from ._stacks import ROW_MULTIPLE
@@ -45,6 +46,7 @@ class SKLinear(nn.Module):
     ``sketch_size=None`` gives about half of a dense layer's weights.
 
     The parameters ``s1`` and ``u2`` hold A's columns as their rows; ``u1`` and ``s2`` hold B's rows.
+    On Hopper, a narrow half-precision layer runs as one kernel, unless ``backend`` is ``"reference"``.
 
     >>> layer = SKLinear(1024, 512, sketch_size=64)
     >>> layer(torch.ones(8, 1024)).shape
@@ -62,6 +64,7 @@ class SKLinear(nn.Module):
         bias: bool = True,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        backend: Backend | None = None,
     ) -> None:
         super().__init__()
         self.in_features = _checked_size("in_features", in_features)
@@ -71,6 +74,9 @@ class SKLinear(nn.Module):
         self.sketch_size = _checked_size("sketch_size", sketch_size)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
+        if backend is not None:
+            check_backend("backend", backend)
+        self._backend = backend
         self._weight_is_transposed = False  # as in the Conv1D that it replaces
 
         def parameter(*shape: int, trained: bool) -> nn.Parameter:
@@ -96,7 +102,14 @@ class SKLinear(nn.Module):
             self.bias.uniform_(-down, down)
 
     @classmethod
-    def from_linear(cls, linear: nn.Module, sketch_size: int, *, calibration: Tensor | None = None) -> Self:
+    def from_linear(
+        cls,
+        linear: nn.Module,
+        sketch_size: int,
+        *,
+        calibration: Tensor | None = None,
+        backend: Backend | None = None,
+    ) -> Self:
         """Fit both factors to an ``nn.Linear`` or Transformers' ``Conv1D``, which is left as it is.
 
         The fit is the truncated SVD. With ``calibration``, sample inputs [..., in_features], it keeps the
@@ -118,15 +131,15 @@ class SKLinear(nn.Module):
                     f"got shape {tuple(calibration.shape)}."
                 )
             gram = add_gram(None, calibration.reshape(-1, weight.shape[1]))
-        return cls._from_fit(linear, fit(weight, sketch_size, gram, "linear"))
+        return cls._from_fit(linear, fit(weight, sketch_size, gram, "linear"), backend)
 
     @classmethod
-    def _from_fit(cls, linear: nn.Module, factors: Fit) -> Self:
+    def _from_fit(cls, linear: nn.Module, factors: Fit, backend: Backend | None = None) -> Self:
         weight, bias = _dense.weight_of(linear), linear.bias
         with torch.inference_mode(False), torch.no_grad():
             # Built on the meta device, so that the global generator is not drawn from.
             sizes = *_dense.features_of(linear), len(factors.down)
-            layer = cls(*sizes, bias=bias is not None, dtype=weight.dtype, device="meta")
+            layer = cls(*sizes, bias=bias is not None, dtype=weight.dtype, device="meta", backend=backend)
             layer.to_empty(device=weight.device)
             for (top, bottom), whole in zip(layer._pairs(), (factors.down, factors.up), strict=True):
                 top.copy_(whole[: len(top)])
@@ -141,8 +154,13 @@ class SKLinear(nn.Module):
         """Map ``input`` [..., in_features] to [..., out_features]."""
         if isinstance(input, Tensor) and (not input.dim() or input.size(-1) != self.in_features):
             raise ValueError(f"input must be [..., {self.in_features}]; got shape {tuple(input.shape)}.")
-        inner = functional.linear(input, _stacks.stacked(self.s1, self.u2))
-        return functional.linear(inner, _stacks.stacked(self.u1, self.s2).T, self.bias)
+        s1, u2, u1, s2, bias = self.s1, self.u2, self.u1, self.s2, self.bias
+        if self.sketch_size <= _fused.MAX_WIDTH:
+            fused = _fused.try_product(input, s1, u2, u1, s2, bias, self._backend)
+            if fused is not None:
+                return fused
+        inner = functional.linear(input, _stacks.stacked(s1, u2))
+        return functional.linear(inner, _stacks.stacked(u1, s2).T, bias)
 
     @property
     def weight(self) -> Tensor:

@@ -14,7 +14,8 @@ _CPU = torch.device("cpu")
 ROW_MULTIPLE = 8  # 16 bytes of half precision, which Tensor Cores want of a product's inner width
 
 
-def _copied(top: Tensor, bottom: Tensor) -> Tensor:
+def copied(top: Tensor, bottom: Tensor) -> Tensor:
+    """Return the padded matrix, in new memory."""
     padding = -(top.shape[0] + bottom.shape[0]) % ROW_MULTIPLE
     with without_autocast(_CPU):  # There, cat refuses the half type that autocast is not using.
         return torch.cat((top, bottom, top.new_zeros(padding, top.shape[1])))
@@ -49,7 +50,7 @@ def join(top: Tensor, bottom: Tensor) -> None:
     """Move the values of two parameters into one matrix, unless something else manages their memory."""
     if _are_plain(top, bottom) and not are_joined(top, bottom) and not (top.is_cpu and top.is_shared()):
         with torch.inference_mode(top.is_inference()):
-            whole = _copied(top.detach(), bottom.detach())
+            whole = copied(top.detach(), bottom.detach())
             top.data, bottom.data = whole[: len(top)], whole[len(top) : len(top) + len(bottom)]
 
 
@@ -62,7 +63,7 @@ def stacked(top: Tensor, bottom: Tensor) -> Tensor:
         or (torch.is_grad_enabled() and (top.requires_grad or bottom.requires_grad))
     )
     if is_recorded or not (height := _joined_rows(top, bottom)):
-        return _copied(top, bottom)
+        return copied(top, bottom)
     return top.as_strided((height, top.shape[1]), (top.shape[1], 1))
 
 

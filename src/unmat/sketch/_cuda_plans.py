@@ -8,11 +8,10 @@ from torch import Tensor
 
 from .._core._cuda_hadamard import PADDED_BLOCK
 from .._runtime import launch
-from .._runtime.launch import Kernel, Limits
+from .._runtime.launch import HOPPER, Kernel, Limits
 from . import _cuda_tasks as tasks
 from ._layout import BLOCK_BITS, GAUSSIAN, SPARSE_SIGN, SRHT, Layout, normal_quantiles
 
-HOPPER = 90
 _DENSE_WARPS, _WARP_LINES = 8, 64
 _SPARSE_WARPS, _SPARSE_STEP, _LEAST_SLOTS = 24, 128, 512
 _LIFT_THREADS, _LIFT_VECTORS = 256, 32

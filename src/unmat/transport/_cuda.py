@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime import launch
 from . import _cuda_plans, _cuda_points
-from ._cuda_tasks import FLOAT_TYPES, MAILBOX_WORDS, Numbers, address
+from ._cuda_tasks import MAILBOX_WORDS, Numbers, address
 from ._points import fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings
 from ._tiles import Tiles
@@ -41,7 +41,7 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
             return _cuda_points.solve(problem, start, settings)
         # Rounded to float32, the costs could be off by more than ε, or than dual ascent's slacks.
         cost = Tiles(problem, settings).costs(ROWS)
-    elif cost.dtype not in FLOAT_TYPES:
+    elif cost.dtype not in launch.FLOAT_TYPES:
         cost = cost.to(torch.float32 if cost.element_size() <= 2 else torch.float64)
 
     batch, n, m = shape = cost.shape

@@ -65,7 +65,8 @@ struct Square {
   }
 
   DEVICE u32 normals(int line, int reg) const {
-    const int depth = depth_in(reg), bit = LIFTS ? 32 * (line % 2) + 16 * (depth % 2) : 32 * (depth % 2) + 16 * (line % 2);
+    const int depth = depth_in(reg);
+    const int bit = LIFTS ? 32 * (line % 2) + 16 * (depth % 2) : 32 * (depth % 2) + 16 * (line % 2);
     const auto half = [&](int of) { return u32(halves[line / SIDE][of / SIDE][bit / 32]); };
     const auto size = [&](int of) { return shared().quantiles[half(of) >> bit % 32 & 0x7fff]; };
     if (REGISTERS == 8) return __float_as_int(widened(Half{size(depth)})) | half(depth) << 16 - bit % 32 & 0x80000000;

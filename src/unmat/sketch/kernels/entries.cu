@@ -12,7 +12,8 @@ struct EntriesTask {
 constexpr int WARPS = 8, TURNS = 16;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) write_entries(const __grid_constant__ EntriesTask task) {
-  const int width = task.matrix.width, across = (width - 1) / (32 * TURNS) + 1, job = blockIdx.x * WARPS + threadIdx.x / 32;
+  const int width = task.matrix.width, across = (width - 1) / (32 * TURNS) + 1;
+  const int job = blockIdx.x * WARPS + threadIdx.x / 32;
   if (job / across >= task.rows) return;
   const int row = task.top + job / across, first = job % across * (32 * TURNS) + lane();
   const int side = KIND == GAUSSIAN ? 2 : KIND == RADEMACHER ? 8 : 1;

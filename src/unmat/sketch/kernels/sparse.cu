@@ -24,12 +24,10 @@ struct Window {
     present &= row - top < height;
     const u32 slot = row - top + (lane() & copies - 1) * height;
     u32 peers = __ballot_sync(ALL_LANES, present);
-#if SLOT_BITS == 0
-    peers &= __match_any_sync(ALL_LANES, slot);
-#else
+    // A vote for each bit is faster than __match_any_sync, whose time grows with the number of distinct values.
 #pragma unroll
-    for (int bit = 0; bit < SLOT_BITS; ++bit) peers &= __ballot_sync(ALL_LANES, slot >> bit & 1) ^ (slot >> bit & 1) - 1;
-#endif
+    for (int bit = 0; bit < SLOT_BITS; ++bit)
+      peers &= __ballot_sync(ALL_LANES, slot >> bit & 1) ^ (slot >> bit & 1) - 1;
     const u32 turn = present ? __popc(peers << 31 - lane()) : 0;
     for (u32 now = 1, last = __reduce_max_sync(ALL_LANES, turn); now <= last; ++now) {
       if (now == turn) {
@@ -58,7 +56,8 @@ DEVICE void project_columns(const SparseTask& task, const Window& window, int ba
   const Element* sources[TOGETHER];
 #pragma unroll
   for (int k = 0; k < TOGETHER; ++k)
-    sources[k] = task.vectors.source + min(vector + k, task.vectors.vectors - 1) * task.vectors.source_stride + first + lane();
+    sources[k] = task.vectors.source + first + lane() +
+                 min(vector + k, task.vectors.vectors - 1) * task.vectors.source_stride;
   u64 state = word(key_of(task.matrix, SPARSE_SIGN), band) + counted(task.matrix.offset + first + lane());
   for (i64 left = end - first; left > 0; left -= 32 * AHEAD) {
     const int own = min(left, i64(32 * AHEAD)) - lane();
@@ -94,8 +93,9 @@ extern "C" __global__ void __launch_bounds__(768, 1) project_sparse(const __grid
     __syncwarp();
     for (int slot = lane(); slot < slots; slot += 32) sums[slot] = {};
     const i64 first = piece * task.pieces.span * (32 * AHEAD);
+    const i64 end = min(first + task.pieces.span * (32 * AHEAD), task.matrix.width);
     __syncwarp();
-    project_columns(task, window, part % bands, vector, first, min(first + task.pieces.span * (32 * AHEAD), task.matrix.width));
+    project_columns(task, window, part % bands, vector, first, end);
 
     const Sums* totals = sums;
     if (task.pieces.pieces == 1) {

@@ -178,7 +178,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) multiply_srht(const 
   if (warp >= task.busy_warps) return;
   // The bands of a piece go to neighbouring warps, which share its reads in their cache.
   const int band_bits = LIFTS ? 0 : worker.band_bits;
-  const i64 jobs = task.vectors.vectors * pieces << band_bits, all_blocks = (task.matrix.offset + task.matrix.width - 1) / BLOCK + 1;
+  const i64 jobs = task.vectors.vectors * pieces << band_bits;
+  const i64 all_blocks = (task.matrix.offset + task.matrix.width - 1) / BLOCK + 1;
   for (i64 job = blockIdx.x * task.busy_warps + warp; job < jobs; job += task.blocks * task.busy_warps) {
     // There are few jobs if there are pieces.
     const i64 vector = pieces == 1 ? job >> band_bits : u32(job >> band_bits) / pieces;

@@ -1,0 +1,211 @@
+"""A narrow half-precision ``SKLinear`` as one kernel, against its formula in float64."""
+
+import copy
+import zlib
+
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests import shim
+from unmat._runtime import launch
+from unmat.nn import SKLinear, _cuda, _fused
+
+from .test_layer import assert_follows_formula, by_formula
+
+HALF = torch.float16
+
+
+@pytest.fixture(params=["shim", pytest.param("cuda", marks=pytest.mark.cuda)])
+def place(request, monkeypatch):
+    """The device for a test's tensors, on which the kernel runs."""
+    if request.param == "shim":
+        shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+        monkeypatch.setattr(_fused, "_has_kernel", lambda device, backend: backend != "reference")
+        return "cpu"
+    if not launch.is_hopper(torch.device("cuda", 0)):
+        pytest.skip("only Hopper runs it")
+    return "cuda"
+
+
+@pytest.fixture
+def launches(place, monkeypatch):
+    """The names of the kernels that the test has launched."""
+    names, start = [], launch.Kernel.launch
+    monkeypatch.setattr(
+        launch.Kernel, "launch", lambda kernel, *rest: (names.append(kernel.name), start(kernel, *rest))
+    )
+    return names
+
+
+def assert_near(found, exact):
+    """Allow a few roundings to half precision of values as large as the largest."""
+    for part, expected in zip(found, exact, strict=True):
+        room = 4 * torch.finfo(HALF).eps * expected.abs().max().item() if expected.numel() else 0
+        torch.testing.assert_close(part.double(), expected.double(), rtol=0, atol=room)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        _cuda.Shape(8, 4, 4),
+        _cuda.Shape(4, 4, 4),
+        _cuda.Shape(2, 2, 10),
+        _cuda.Shape(1, 2, 10),
+        _cuda.Shape(1, 2, 4),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("rows", "sizes", "dtype", "bias"),
+    [
+        (65, (72, 136, 33), HALF, True),
+        (1, (8, 8, 1), HALF, False),
+        (3, (2696, 2824, 64), torch.bfloat16, True),
+    ],
+)
+def test_every_launch_shape_follows_the_formula(
+    place, launches, monkeypatch, shape, rows, sizes, dtype, bias
+):
+    monkeypatch.setattr(_cuda, "_shape_for", lambda *_: shape)
+    layer = SKLinear(*sizes, bias=bias, dtype=dtype, device=place)
+    assert_follows_formula(layer, torch.randn(rows, sizes[0], dtype=dtype, device=place))
+    assert len(launches) == 2
+
+
+def test_any_layout_of_input_and_parameters_works(place, launches):
+    layer, store = (
+        SKLinear(24, 16, 9, dtype=HALF, device=place),
+        torch.randn(50, 50, dtype=HALF, device=place),
+    )
+    before = store.clone()
+    for x in (store[:24, :5].T, store[1:9, 1:25], store[0, :24].expand(2, 3, 24), store.view(-1)[1:25]):
+        assert_follows_formula(layer, x)
+    layer.bias, layer.u2 = nn.Parameter(store[3, 1:17]), nn.Parameter(store[:24, :4].T / 5)
+    assert_follows_formula(layer, store[:7, :24])
+    assert len(launches) == 10
+    assert torch.equal(store, before)
+
+
+def test_a_nan_stays_in_its_own_row(place):
+    layer, x = SKLinear(24, 16, 9, dtype=HALF, device=place), torch.randn(5, 24, dtype=HALF, device=place)
+    clean = layer(x)
+    x[2, 0] = torch.nan
+    assert torch.equal(layer(x)[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+    assert layer(x)[2].isnan().all()
+
+
+@pytest.mark.parametrize("wanted", ["x s1 s2 bias", "x s1 u2 u1 s2", "x", "u2", "s2", "bias"])
+def test_gradients_follow_the_formula(place, launches, wanted):
+    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
+    x, upstream = (torch.randn(2, 35, size, dtype=HALF, device=place) for size in (40, 24))
+    named = {"x": x, **dict(layer.named_parameters())}
+    leaves = [
+        leaf for name, leaf in named.items() if leaf.requires_grad_(name in wanted.split()).requires_grad
+    ]
+    assert_near(*(torch.autograd.grad(y.mul_(2), leaves, upstream) for y in (layer(x), by_formula(layer, x))))
+    assert len(launches) == 1 + x.requires_grad
+
+
+def test_second_and_batched_derivatives_follow_the_formula(place):
+    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
+    x, upstream = (torch.randn(*shape, dtype=HALF, device=place) for shape in ((3, 40), (2, 3, 24)))
+    leaves = [x.requires_grad_(), layer.s1, layer.s2]
+
+    def derivatives(y):
+        batched = torch.autograd.grad(y, leaves, upstream, retain_graph=True, is_grads_batched=True)
+        first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
+        return *batched, *torch.autograd.grad(sum(part.float().square().sum() for part in first), leaves)
+
+    assert_near(derivatives(layer(x)), derivatives(by_formula(layer, x)))
+
+
+def test_autocast_runs_it_on_float32_parameters(place, launches):
+    layer, x = SKLinear(40, 24, 11, device=place), torch.randn(9, 40, device=place, requires_grad=True)
+    with torch.autocast(place, HALF):
+        y = layer(x)
+    leaves, exact = [x, layer.s1, layer.s2, layer.bias], by_formula(layer, x)
+    assert_near(
+        (y, *torch.autograd.grad(y.sum(), leaves)), (exact, *torch.autograd.grad(exact.sum(), leaves))
+    )
+    assert (y.dtype, len(launches)) == (HALF, 2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_compiles_whole_with_the_kernel(place, launches, dynamic):
+    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for rows in (3, 70):
+        x = torch.randn(rows, 40, dtype=HALF, device=place, requires_grad=True)
+        assert_near(
+            *(
+                (y, *torch.autograd.grad(y.sum(), [x, layer.s1, layer.s2]))
+                for y in (compiled(x), by_formula(layer, x))
+            )
+        )
+        with torch.no_grad():
+            assert_near([compiled(x)], [by_formula(layer, x)])
+    assert len(launches) == 6
+
+
+def test_the_operator_passes_opcheck(place):
+    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
+    x = torch.randn(2, 3, 40, dtype=HALF, device=place)
+    for keeps_inner in (False, True):
+        torch.library.opcheck(
+            torch.ops.unmat._low_rank, (x, *(p.detach().clone() for p in layer.parameters()), keeps_inner)
+        )
+
+
+def test_transforms_exports_and_counters_see_plain_products(place, launches):
+    layer, x = SKLinear(40, 24, 8, dtype=HALF, device=place), torch.randn(3, 40, dtype=HALF, device=place)
+    exact, matrix = by_formula(layer, x), layer.weight.detach().double()
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x))).tangent
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    torch.compiler.reset()
+    gradient = torch.compile(func.grad(lambda row: layer(row).sum()), fullgraph=True, backend="aot_eager")
+    found = func.vmap(layer)(x), torch.export.export(layer, (x,)).module()(x), tangent, gradient(x[0])
+    assert_near(found, (exact, exact, x.double() @ matrix.T, matrix.sum(0)))
+    assert counter.get_total_flops() == 2 * 3 * 8 * (40 + 24)
+    assert not launches
+
+
+def test_what_the_kernel_cannot_take_goes_to_plain_products(place, launches):
+    options = {"dtype": HALF, "device": place}
+    for layer in (
+        SKLinear(41, 24, 8, **options),
+        SKLinear(40, 24, 65, **options),
+        SKLinear(40, 24, 8, device=place),
+        SKLinear.from_linear(nn.Linear(40, 24, **options), 8, backend="reference"),
+    ):
+        assert_follows_formula(layer, layer.s1.new_empty(3, layer.in_features).normal_())
+    layer = SKLinear(40, 24, 8, **options)
+    assert layer(torch.empty(0, 40, **options)).shape == (0, 24)
+    misfit = copy.deepcopy(layer)
+    misfit.u1 = nn.Parameter(layer.u1[:, :16])
+    for call in (
+        lambda: layer(torch.ones(3, 40, device=place)),
+        lambda: misfit(torch.ones(3, 40, **options)),
+    ):
+        with pytest.raises(RuntimeError):
+            call()
+    assert not launches
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows", [100, 1025, 4096, 5000, 2**19 + 3])
+def test_large_products_repeat_and_can_be_captured(rows):
+    layer = SKLinear(4096, 4104, 64, dtype=HALF, device="cuda").requires_grad_(False)
+    x = torch.randn(rows, 4096, dtype=HALF, device="cuda")
+    first = layer(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = layer(x)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(captured, first)
+    assert_near([first[-5000:]], [by_formula(layer, x[-5000:])])
