@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from unmat.attention import PQIndex, Selection, indexer_first, indexer_next, sparse_attention
 
-from .harness import Row, copy_bandwidth, graph_time, wall_time, wall_times
+from .harness import Row, best_bandwidth, graph_time, wall_time, wall_times
 
 PACKAGES = ("numba", "transformers")
 HEADS, DIMENSIONS = 32, 128
@@ -114,17 +114,10 @@ def _select_row(name: str, context: Context, target: float | None) -> Row:
     if device.type == "cpu":
         return Row(name, "Selecting", eager["ours"], {TORCH: eager[TORCH]})
     note = f"eager: {eager['ours'] * 1e6:.0f} µs against {eager[TORCH] * 1e6:.0f}" if eager else ""
-    floor = shape.batch * shape.kv_heads * shape.tokens * shape.subvectors * shape.bits / 8 / _bandwidth()
+    floor = shape.batch * shape.kv_heads * shape.tokens * shape.subvectors * shape.bits / 8 / best_bandwidth()
     return Row(
         name, "Selecting, in a graph", graph_time(ours), {TORCH: graph_time(peer * 4)}, target, floor, note
     )
-
-
-@functools.cache
-def _bandwidth() -> float:
-    """The faster of copying and summing, since attention only reads."""
-    numbers = torch.rand(1 << 29, device="cuda")
-    return max(copy_bandwidth(), numbers.nbytes / graph_time([numbers.sum] * 4))
 
 
 def _decode_row(name: str, context: Context, target: float | None, **options: object) -> Row:
@@ -137,9 +130,9 @@ def _decode_row(name: str, context: Context, target: float | None, **options: ob
             wall_time(ours, context.device),
             {SDPA: wall_time(dense, context.device)},
         )
-    peers = {READ: 2 * context.keys.nbytes / _bandwidth(), SDPA: graph_time(dense[:4])}
+    peers = {READ: 2 * context.keys.nbytes / best_bandwidth(), SDPA: graph_time(dense[:4])}
     lists = shape.batch * (shape.kv_heads if options.get("share_heads") else HEADS)
-    floor = lists * sum(shape.budget().values()) * 2 * context.keys[0, 0, 0].nbytes / _bandwidth()
+    floor = lists * sum(shape.budget().values()) * 2 * context.keys[0, 0, 0].nbytes / best_bandwidth()
     return Row(name, "Selecting and attending, in a graph", graph_time(ours), dict(peers), target, floor)
 
 

@@ -1,5 +1,6 @@
 """How every family is timed: warm, by the median, with ours and the peers in one process."""
 
+import functools
 import importlib
 import importlib.metadata
 import itertools
@@ -112,6 +113,13 @@ def copy_bandwidth() -> float:
     source = torch.rand(1 << 28, device="cuda")
     target = torch.empty_like(source)
     return 2 * source.nbytes / graph_time([lambda: target.copy_(source)])
+
+
+@functools.cache
+def best_bandwidth() -> float:
+    """Measure the faster of copying and summing."""
+    numbers = torch.rand(1 << 29, device="cuda")
+    return max(copy_bandwidth(), numbers.nbytes / graph_time([numbers.sum] * 4))
 
 
 def matmul_rate() -> float:

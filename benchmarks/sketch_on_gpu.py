@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from unmat.nn import SKLinear
 from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, hadamard
 
-from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, wall_times
+from .harness import Call, Row, best_bandwidth, graph_time, matmul_rate, wall_times
 from .report import duration
 
 HALF, GPU = torch.float16, torch.device("cuda")
@@ -40,7 +40,7 @@ PROJECTIONS = [
 ]
 PROJECTION_TARGETS = {(SRHTSketch, PROJECTIONS[0]): 2.5, (RademacherSketch, PROJECTIONS[1]): 3.0}
 
-_bandwidth, _rate = functools.cache(copy_bandwidth), functools.cache(matmul_rate)
+_rate = functools.cache(matmul_rate)
 
 
 def _verify(found: Tensor, exact: Tensor) -> None:
@@ -97,8 +97,10 @@ def _eager(calls: dict[str, list[Call]], peer: str) -> str:
 @torch.no_grad()
 def _layer(name: str, sizes: tuple[int, int, int, int]) -> Row:
     (rows, inputs, outputs, width), calls = sizes, _layer_calls(*sizes, False, (TWO, DENSE))
-    times, both = _in_graphs(calls), inputs + outputs
-    floor = max(2 * (rows + width) * both / _bandwidth(), 2 * rows * width * both / _rate())
+    # A large dense product lowers the card's clock for a while, so it goes last.
+    times = _in_graphs({who: calls[who] for who in ("", TWO)}) | _in_graphs({DENSE: calls[DENSE]})
+    both = inputs + outputs
+    floor = max(2 * (rows + width) * both / best_bandwidth(), 2 * rows * width * both / _rate())
     note = (
         f"{times[DENSE] / times['']:.1f}× dense, which takes {duration(times[DENSE])}; {_eager(calls, TWO)}"
     )
@@ -124,7 +126,7 @@ def _transform(name: str, rows: int, length: int, target: float | None) -> Row:
     xs = [torch.randn(rows, length, dtype=HALF, device=GPU) for _ in range(2)]
     _verify(hadamard(xs[0])[-8:], hadamard(xs[0][-8:].double(), backend="reference"))
     times = _in_graphs({"": [functools.partial(hadamard, x) for x in xs], COPY: [x.clone for x in xs]}, 4)
-    floor = 2 * xs[0].nbytes / _bandwidth()
+    floor = 2 * xs[0].nbytes / best_bandwidth()
     return Row(name, "The Hadamard transform on a GPU", times.pop(""), dict(times), target, floor)
 
 
@@ -149,7 +151,7 @@ def _projection(name: str, kind: type, sizes: tuple[int, int, int, torch.dtype])
         },
         3,
     )
-    floor = (xs[0].nbytes + y.nbytes) / _bandwidth()
+    floor = (xs[0].nbytes + y.nbytes) / best_bandwidth()
     if kind in (GaussianSketch, RademacherSketch):
         floor = max(floor, 2 * vectors * inputs * outputs / _rate())
     note = f"{workspace / 2**20:.0f} MiB against {matrix.nbytes >> 20:,}"

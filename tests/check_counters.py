@@ -9,12 +9,14 @@ import sys
 
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from unmat.nn import SKLinear
 from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, hadamard
 from unmat.tensor_cores import _profile
 
-COUNTER = "sm__pipe_tensor_cycles_active.sum"
+# Not the pipe's active cycles: the compiler also uses it to load constants, in any kernel.
+COUNTER = "sm__inst_executed_pipe_tensor.sum"
 
 
 @torch.no_grad()
@@ -33,6 +35,8 @@ def work():
         functional.conv2d(images, images.new_ones(64, 64, 3, 3))
         functional.scaled_dot_product_attention(*[x.view(2, 8, 1024, 64)] * 3)
     x = x.half()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        functional.scaled_dot_product_attention(*[x.view(2, 8, 1024, 64)] * 3)
     hadamard(x), SKLinear(1024, 1024, 64, dtype=x.dtype, device="cuda")(x)
     for kind in (GaussianSketch, RademacherSketch, SRHTSketch, SparseSignSketch):
         kind(1024, 256, device="cuda")(x[:32])

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests import shim
 from unmat._runtime import launch
-from unmat.nn import SKLinear, _cuda, _fused
+from unmat.nn import SKLinear, _cuda, _products
 
 from .test_layer import assert_follows_formula, by_formula
 
@@ -21,9 +21,10 @@ HALF = torch.float16
 @pytest.fixture(params=["shim", pytest.param("cuda", marks=pytest.mark.cuda)])
 def place(request, monkeypatch):
     """The device for a test's tensors, on which the kernel runs."""
+    monkeypatch.setattr(_cuda, "choose_shape", _cuda.choose_shape.__wrapped__)  # without its cache
     if request.param == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-        monkeypatch.setattr(_fused, "_has_kernel", lambda device, backend: backend != "reference")
+        monkeypatch.setattr(_products, "_has_kernel", lambda device: True)
         return "cpu"
     if not launch.is_hopper(torch.device("cuda", 0)):
         pytest.skip("only Hopper runs it")
@@ -70,9 +71,10 @@ def test_every_launch_shape_follows_the_formula(
     place, launches, monkeypatch, shape, rows, sizes, dtype, bias
 ):
     monkeypatch.setattr(_cuda, "_shape_for", lambda *_: shape)
+    monkeypatch.setattr(_cuda, "_SAVED_NANOSECONDS", 10**9)
     layer = SKLinear(*sizes, bias=bias, dtype=dtype, device=place)
     assert_follows_formula(layer, torch.randn(rows, sizes[0], dtype=dtype, device=place))
-    assert len(launches) == 2
+    assert len(launches) == 1
 
 
 def test_any_layout_of_input_and_parameters_works(place, launches):
@@ -85,10 +87,11 @@ def test_any_layout_of_input_and_parameters_works(place, launches):
         assert_follows_formula(layer, x)
     layer.bias, layer.u2 = nn.Parameter(store[3, 1:17]), nn.Parameter(store[:24, :4].T / 5)
     assert_follows_formula(layer, store[:7, :24])
-    assert len(launches) == 10
+    assert len(launches) == 5
     assert torch.equal(store, before)
 
 
+@torch.no_grad()
 def test_a_nan_stays_in_its_own_row(place):
     layer, x = SKLinear(24, 16, 9, dtype=HALF, device=place), torch.randn(5, 24, dtype=HALF, device=place)
     clean = layer(x)
@@ -97,69 +100,52 @@ def test_a_nan_stays_in_its_own_row(place):
     assert layer(x)[2].isnan().all()
 
 
-@pytest.mark.parametrize("wanted", ["x s1 s2 bias", "x s1 u2 u1 s2", "x", "u2", "s2", "bias"])
-def test_gradients_follow_the_formula(place, launches, wanted):
-    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
-    x, upstream = (torch.randn(2, 35, size, dtype=HALF, device=place) for size in (40, 24))
-    named = {"x": x, **dict(layer.named_parameters())}
-    leaves = [
-        leaf for name, leaf in named.items() if leaf.requires_grad_(name in wanted.split()).requires_grad
-    ]
-    assert_near(*(torch.autograd.grad(y.mul_(2), leaves, upstream) for y in (layer(x), by_formula(layer, x))))
-    assert len(launches) == 1 + x.requires_grad
+@pytest.mark.parametrize("wanted", ["x", "u2", "s2", "bias"])
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_gradient_for_any_one_tensor_is_kept(place, wanted, compiles):
+    layer = SKLinear(40, 24, 11, dtype=HALF, device=place).requires_grad_(False)
+    x = torch.randn(2, 35, 40, dtype=HALF, device=place)
+    layer(x)
+    leaf = (x if wanted == "x" else getattr(layer, wanted)).requires_grad_()
+    torch.compiler.reset()
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiles else layer
+    assert_near(*(torch.autograd.grad(y.sum(), leaf) for y in (run(x), by_formula(layer, x))))
 
 
-def test_second_and_batched_derivatives_follow_the_formula(place):
-    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
-    x, upstream = (torch.randn(*shape, dtype=HALF, device=place) for shape in ((3, 40), (2, 3, 24)))
-    leaves = [x.requires_grad_(), layer.s1, layer.s2]
-
-    def derivatives(y):
-        batched = torch.autograd.grad(y, leaves, upstream, retain_graph=True, is_grads_batched=True)
-        first = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
-        return *batched, *torch.autograd.grad(sum(part.float().square().sum() for part in first), leaves)
-
-    assert_near(derivatives(layer(x)), derivatives(by_formula(layer, x)))
-
-
-def test_autocast_runs_it_on_float32_parameters(place, launches):
-    layer, x = SKLinear(40, 24, 11, device=place), torch.randn(9, 40, device=place, requires_grad=True)
+@torch.no_grad()
+@pytest.mark.parametrize("stored", [HALF, torch.float32])
+def test_autocast_runs_it_on_float32(place, launches, stored):
+    layer, x = SKLinear(40, 24, 11, dtype=stored, device=place), torch.randn(9, 40, device=place)
+    torch.compiler.reset()
     with torch.autocast(place, HALF):
-        y = layer(x)
-    leaves, exact = [x, layer.s1, layer.s2, layer.bias], by_formula(layer, x)
-    assert_near(
-        (y, *torch.autograd.grad(y.sum(), leaves)), (exact, *torch.autograd.grad(exact.sum(), leaves))
-    )
-    assert (y.dtype, len(launches)) == (HALF, 2)
+        found = layer(x), torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    assert_near(found, [by_formula(layer, x)] * 2)
+    assert [y.dtype for y in found] == [HALF, HALF]
+    assert len(launches) == (2 if stored == HALF else 1)
 
 
+@torch.no_grad()
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_compiles_whole_with_the_kernel(place, launches, dynamic):
     layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for rows in (3, 70):
-        x = torch.randn(rows, 40, dtype=HALF, device=place, requires_grad=True)
-        assert_near(
-            *(
-                (y, *torch.autograd.grad(y.sum(), [x, layer.s1, layer.s2]))
-                for y in (compiled(x), by_formula(layer, x))
-            )
-        )
-        with torch.no_grad():
-            assert_near([compiled(x)], [by_formula(layer, x)])
-    assert len(launches) == 6
+        x = torch.randn(rows, 40, dtype=HALF, device=place)
+        assert_near([compiled(x)], [by_formula(layer, x)])
+    assert len(launches) == 2
 
 
-def test_the_operator_passes_opcheck(place):
-    layer = SKLinear(40, 24, 11, dtype=HALF, device=place)
-    x = torch.randn(2, 3, 40, dtype=HALF, device=place)
-    for keeps_inner in (False, True):
-        torch.library.opcheck(
-            torch.ops.unmat._low_rank, (x, *(p.detach().clone() for p in layer.parameters()), keeps_inner)
-        )
+@pytest.mark.parametrize("width", [11, 70])
+def test_the_operator_passes_opcheck(place, width):
+    *factors, bias = (
+        part.detach().clone() for part in SKLinear(40, 24, width, dtype=HALF, device=place).parameters()
+    )
+    x = torch.randn(3, 2, 40, dtype=HALF, device=place).transpose(0, 1)
+    torch.library.opcheck(torch.ops.unmat._sketched_linear, (x, factors, bias, None))
 
 
+@torch.no_grad()
 def test_transforms_exports_and_counters_see_plain_products(place, launches):
     layer, x = SKLinear(40, 24, 8, dtype=HALF, device=place), torch.randn(3, 40, dtype=HALF, device=place)
     exact, matrix = by_formula(layer, x), layer.weight.detach().double()
@@ -175,6 +161,7 @@ def test_transforms_exports_and_counters_see_plain_products(place, launches):
     assert not launches
 
 
+@torch.no_grad()
 def test_what_the_kernel_cannot_take_goes_to_plain_products(place, launches):
     options = {"dtype": HALF, "device": place}
     for layer in (
@@ -198,7 +185,7 @@ def test_what_the_kernel_cannot_take_goes_to_plain_products(place, launches):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("rows", [100, 1025, 4096, 5000, 2**19 + 3])
+@pytest.mark.parametrize("rows", [100, 1025, 4096, 8001, 2**19 + 3])
 def test_large_products_repeat_and_can_be_captured(rows):
     layer = SKLinear(4096, 4104, 64, dtype=HALF, device="cuda").requires_grad_(False)
     x = torch.randn(rows, 4096, dtype=HALF, device="cuda")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import safetensors.torch
@@ -147,6 +148,26 @@ def test_it_compiles_whole(device, dynamic):
         )
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compiled_inference_copies_no_factor(backend):
+    layer, x = SKLinear(13, 11, 5), torch.randn(3, 13)
+    torch.compiler.reset()
+    layer.compile(fullgraph=True, backend=backend)
+    copies_its_factors(layer)  # compiles
+    assert not copies_its_factors(layer)
+    with torch.no_grad():
+        layer.u2.neg_()
+        torch.testing.assert_close(layer(x).double(), by_formula(layer, x), rtol=1e-5, atol=1e-5)
+
+
+def test_a_moved_layer_lets_go_of_its_old_memory():
+    layer = SKLinear(13, 11, 5).requires_grad_(False)
+    layer(torch.ones(13))
+    old = weakref.ref(layer.s1.untyped_storage())
+    layer.double()
+    assert old() is None
+
+
 def test_it_can_be_traced_and_exported():
     model, x = nn.Sequential(SKLinear(13, 11, 5)), torch.randn(3, 13)
     with torch.no_grad():
@@ -196,7 +217,7 @@ def test_any_way_of_changing_a_parameter_is_seen():
         lambda: nn.utils.vector_to_parameters(torch.randn(11 * 32 + 12) / 5, layer.parameters()),
     ]
     for change in changes:
-        before = layer(x)
+        before = torch.no_grad()(layer)(x)
         change()
         assert not torch.equal(layer(x), before)
         assert_follows_formula(layer, x)

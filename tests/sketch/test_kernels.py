@@ -83,7 +83,7 @@ def test_float64_covers_a_matrix_of_many_tiles(kind, kernels, monkeypatch):
 @pytest.mark.parametrize(
     ("vectors", "offset", "width", "k"),
     [
-        (1025, 3, 999, 130),
+        (2049, 3, 999, 130),
         (1030, 0, 9000, 2000),
         (1024, 8, 5000, 2500),
         (40_000, 0, 64, 24),

@@ -19,6 +19,16 @@ Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...]], Any]
 INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("unmat_interceptor", default=None)
 
 
+def is_watched() -> bool:
+    """Say whether something traces or transforms the operators that are called."""
+    return (
+        is_compiling()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+    )
+
+
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
     """Register ``torch.ops.unmat.<name>``, with no gradient of its own, and return the way to call it.
 
@@ -31,18 +41,11 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     op = getattr(torch.ops.unmat, name).default
 
     def call(*arguments: Any) -> Any:
-        if (
-            is_compiling()
-            or _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or _is_tracing()
-        ):
+        if is_watched():
             return op(*arguments)
         for argument in arguments:
             kind = type(argument)
-            if kind not in _CONSTANTS and (
-                kind not in PLAIN_TENSORS or argument.is_meta or argument.is_neg()
-            ):
+            if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
                 return op(*arguments)
         intercept = INTERCEPTOR.get()
         return run(*arguments) if intercept is None else intercept(name, run, arguments)

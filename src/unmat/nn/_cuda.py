@@ -8,11 +8,15 @@ from torch import Tensor
 
 from .._runtime import launch, tile_maps
 from .._runtime.launch import FLOAT_TYPES, Kernel
-from ._stacks import copied
 
 TILE = 64
 _TILE_BYTES, _WARP_ROWS = 2 * TILE * TILE, 16
 _CACHE_BYTES = 50 * 2**20  # Hopper's L2
+_MAX_SIZE = 2**30
+
+# Fitted on an H100 and an H200: what a multiprocessor takes for a column of 64 rows, what cuBLAS takes for a
+# value of x or y, and how much sooner one kernel starts and ends than two.
+_COLUMN_NANOSECONDS, _CUBLAS_VALUE_NANOSECONDS, _SAVED_NANOSECONDS = 3.86, 0.00069, 4000
 
 
 class LowRankTask(NamedTuple):
@@ -23,8 +27,6 @@ class LowRankTask(NamedTuple):
     up: bytes
     y: bytes
     bias: int
-    inner: int
-    rows: int
     inputs: int
     outputs: int
     passing: int
@@ -53,15 +55,6 @@ def low_rank(dtype: torch.dtype, shape: Shape) -> Kernel:
     )
 
 
-def wins(rows: int, inputs: int, outputs: int) -> bool:
-    """Say whether the kernel is at least as fast as two cuBLAS calls.
-
-    A cluster has at most 8 blocks, so with few rows it reads large factors slower than the whole GPU does.
-    """
-    return rows >= 2048 or inputs + outputs <= 12_288 + 4 * rows
-
-
-@functools.lru_cache(maxsize=1024)
 def _shape_for(tiles: int, multiprocessors: int) -> Shape:
     # A cluster lies within one group of 16 or 18 multiprocessors, so large ones cannot cover them all.
     for cluster in (8, 4):
@@ -72,47 +65,43 @@ def _shape_for(tiles: int, multiprocessors: int) -> Shape:
     return Shape(1, 2, 4)  # Two fit on a multiprocessor.
 
 
+@functools.lru_cache(maxsize=4096)
+def choose_shape(device: torch.device, count: int, down: torch.Size, up: torch.Size) -> Shape | None:
+    """Share out ``count`` inputs, or return None for sizes that the kernel refuses or loses at."""
+    (width, inputs), (outputs, same_width) = down, up
+    if width != same_width or inputs % 8 or outputs % 8 or not (0 < width <= TILE and 0 < inputs <= count):
+        return None
+    rows, multiprocessors = count // inputs, launch.device_limits(device).multiprocessors
+    if not outputs or max(rows, inputs, outputs) > _MAX_SIZE:
+        return None
+    tiles = -(-rows // TILE)
+    shape = _shape_for(tiles, multiprocessors)
+    busiest = -(-tiles * shape.cluster // multiprocessors) / shape.cluster
+    lag = (inputs + outputs) * (_COLUMN_NANOSECONDS * busiest - _CUBLAS_VALUE_NANOSECONDS * rows)
+    return shape if lag <= _SAVED_NANOSECONDS else None
+
+
 def _aligned(tensor: Tensor) -> Tensor:
-    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
     return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _start_of(top: Tensor, bottom: Tensor) -> Tensor:
-    """Return a tensor from whose address the rows of both follow each other."""
-    address = top.data_ptr()
-    is_joined = bottom.data_ptr() == address + top.nbytes and top.is_contiguous() and bottom.is_contiguous()
-    return top if is_joined and address % 16 == 0 else copied(top, bottom).contiguous()
-
-
-def multiply(
-    x: Tensor, s1: Tensor, u2: Tensor, u1: Tensor, s2: Tensor, bias: Tensor | None, keeps_inner: bool
-) -> tuple[Tensor, Tensor]:
-    """Return (x A) B + bias, and x A as [rows, 64] or [0, 64]. The arguments must suit the kernel."""
-    device, (top_width, inputs), outputs = x.device, s1.shape, u1.shape[1]
-    rows, width = x.numel() // inputs, top_width + u2.shape[0]
-    y, inner = x.new_empty(*x.shape[:-1], outputs), x.new_empty(rows if keeps_inner else 0, TILE)
-    x, down, up, bias = (
-        _aligned(x),
-        _start_of(s1, u2),
-        _start_of(u1, s2),
-        bias if bias is None else _aligned(bias),
-    )
-    tile_map = tile_maps.tile_map
+def multiply(shape: Shape, x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return x downᵀ upᵀ + bias, for tensors of one half type whose sizes ``choose_shape`` took."""
+    device, (width, inputs), outputs, tile_map = x.device, down.shape, up.shape[0], tile_maps.tile_map
+    rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
+    x, down, bias = _aligned(x), _aligned(down), bias if bias is None else _aligned(bias)
+    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else _aligned(up.T)
     task = LowRankTask(
         tile_map(device, x.data_ptr(), rows, inputs, TILE),
         tile_map(device, down.data_ptr(), width, inputs, TILE),
         tile_map(device, up.data_ptr(), width, outputs, TILE),
         tile_map(device, y.data_ptr(), rows, outputs, _WARP_ROWS),
         0 if bias is None else bias.data_ptr(),
-        inner.data_ptr() if keeps_inner else 0,
-        rows,
         inputs,
         outputs,
         2 * rows * (inputs + outputs) > _CACHE_BYTES,
     )
-    tiles = -(-rows // TILE)
-    shape = _shape_for(tiles, launch.device_limits(device).multiprocessors)
-    low_rank(x.dtype, shape).launch(
-        device, tiles * shape.cluster, 128 * shape.groups + 32, shape.shared_bytes, task
-    )
-    return y, inner
+    blocks = -(-rows // TILE) * shape.cluster
+    low_rank(x.dtype, shape).launch(device, blocks, 128 * shape.groups + 32, shape.shared_bytes, task)
+    return y

@@ -8,12 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn import functional
 
 from .._core.checks import check_float_dtype, check_floats, checked_count
 from .._runtime.backend import Backend, check_backend
 from .._runtime.precision import without_autocast
-from . import _dense, _fused, _pretrained, _stacks
+from . import _dense, _pretrained, _products, _stacks
 from ._calibration import add_gram
 from ._fitting import Fit, fit
 from ._stacks import ROW_MULTIPLE
@@ -46,7 +45,7 @@ class SKLinear(nn.Module):
     ``sketch_size=None`` gives about half of a dense layer's weights.
 
     The parameters ``s1`` and ``u2`` hold A's columns as their rows; ``u1`` and ``s2`` hold B's rows.
-    On Hopper, a narrow half-precision layer runs as one kernel, unless ``backend`` is ``"reference"``.
+    On Hopper, inference with a narrow half-precision layer is one kernel, unless ``backend="reference"``.
 
     >>> layer = SKLinear(1024, 512, sketch_size=64)
     >>> layer(torch.ones(8, 1024)).shape
@@ -76,7 +75,7 @@ class SKLinear(nn.Module):
             check_float_dtype("dtype", dtype)
         if backend is not None:
             check_backend("backend", backend)
-        self._backend = backend
+        self._backend, self._views = backend, _stacks.Views()
         self._weight_is_transposed = False  # as in the Conv1D that it replaces
 
         def parameter(*shape: int, trained: bool) -> nn.Parameter:
@@ -154,13 +153,13 @@ class SKLinear(nn.Module):
         """Map ``input`` [..., in_features] to [..., out_features]."""
         if isinstance(input, Tensor) and (not input.dim() or input.size(-1) != self.in_features):
             raise ValueError(f"input must be [..., {self.in_features}]; got shape {tuple(input.shape)}.")
-        s1, u2, u1, s2, bias = self.s1, self.u2, self.u1, self.s2, self.bias
-        if self.sketch_size <= _fused.MAX_WIDTH:
-            fused = _fused.try_product(input, s1, u2, u1, s2, bias, self._backend)
-            if fused is not None:
-                return fused
-        inner = functional.linear(input, _stacks.stacked(s1, u2))
-        return functional.linear(inner, _stacks.stacked(u1, s2).T, bias)
+        factors, bias = (self.s1, self.u2, self.u1, self.s2), self.bias
+        if (
+            is_compiling()
+            and (y := _products.compiled_inference(input, factors, bias, self._backend)) is not None
+        ):
+            return y
+        return _products.product(input, *self._views.of(*factors), bias, self._backend)
 
     @property
     def weight(self) -> Tensor:
@@ -200,6 +199,7 @@ class SKLinear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         was_joined = self._is_joined()  # If not, they may be views that a sharding wrapper relies on.
+        self._views = _stacks.Views()  # The old ones would hold on to the old memory.
         super()._apply(fn, recurse)
         if was_joined:
             self._join()

@@ -24,7 +24,9 @@ def suits(layout: Layout, dtype: torch.dtype, vectors: int) -> bool:
         return dtype == torch.float64 and layout.kind in (GAUSSIAN, RADEMACHER)
     if layout.kind == SPARSE_SIGN:
         return vectors >= 1024 and layout.sketch_dim <= _MOST_SPARSE_ROWS
-    return layout.kind == GAUSSIAN and vectors >= (256 if dtype == torch.float16 else 1024)
+    if layout.kind == GAUSSIAN:
+        return vectors >= (256 if dtype == torch.float16 else 1024)
+    return layout.kind == RADEMACHER and vectors >= 2048
 
 
 def _cuts(length: int, step: int) -> list[slice]:

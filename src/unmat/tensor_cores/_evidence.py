@@ -19,10 +19,12 @@ class Verdict(enum.StrEnum):
 
 # "gemm", "half" and "xmma" say nothing: cuBLAS gives the last to its float32 kernels too.
 _NAMES_TENSOR_CORES = re.compile(
-    r"nvjet|tensorop|gmma|hmma|tensor16x8x\d+|[hsi](?:884|1688|8816|16816|16832)"
+    r"nvjet|tensorop|gmma|hmma|warpgroupsize|fmha_cutlass|flash_fwd_kernel|tensor16x8x\d+|[hsi](?:884|1688|8816|16816|16832)"
 )
 _NAMES_CUDA_CORES = re.compile(r"ffma|simt")
-_NAMES_NO_PRODUCT = re.compile(r"elementwise_kernel|reduce_kernel")
+_NAMES_NO_PRODUCT = re.compile(
+    r"elementwise_(?:grid_stride_)?kernel|reduce_kernel|softmax_warp|catarray|nchwtonhwc|nhwctonchw"
+)
 
 _COMMENT = re.compile(r"//.*")
 _ROUTINE = re.compile(r"\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)")

@@ -16,8 +16,6 @@ struct LowRankTask {
   TileMap up;
   TileMap y;  // 16 rows at a time
   const Element* bias;  // or null
-  Element* inner;  // [rows, 64], or null
-  i64 rows;
   i64 inputs;
   i64 outputs;
   i64 passing;  // whether x and y are too large to stay in L2
@@ -136,15 +134,6 @@ DEVICE void share_inner() {
   }
 }
 
-DEVICE void keep_inner(const LowRankTask& task, const Fragment (&inner)[4]) {
-#pragma unroll
-  for (int k = 0; k < 16; ++k) {
-    const i64 row = first_row() + member() / 32 * 16 + lane() / 4 + k % 2 * 8;
-    if (row < task.rows)
-      reinterpret_cast<u32*>(task.inner + 64 * row)[k / 2 * 4 + lane() % 4] = inner[k / 4].pairs[k % 4];
-  }
-}
-
 // Each warp writes its own 16 rows.
 DEVICE void write_rows(const LowRankTask& task, const Product& product, Tile& tile, int column) {
   const int top = member() / 32 * 16;
@@ -164,7 +153,6 @@ DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int gro
   Fragment inner[4];
 #pragma unroll
   for (int k = 0; k < 4; ++k) inner[k] = shared().inner[k][member()];
-  if (task.inner && rank() == 0 && group == 0) keep_inner(task, inner);
 #pragma unroll 1
   for (int step = 0; step < part.steps; ++step, turn.advance()) {
     wait_for_end_of(turn.lap, turn.filled());

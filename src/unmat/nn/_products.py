@@ -1,0 +1,95 @@
+"""A sketched layer's two products: by one kernel where that wins, and otherwise by PyTorch's own."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.functional import linear
+
+from .._runtime import launch
+from .._runtime.backend import choose_implementation
+from .._runtime.ops import PLAIN_TENSORS, define_op, is_watched
+from .._runtime.precision import is_autocasting, without_autocast
+from . import _cuda
+from ._stacks import viewed
+
+_HALVES = (torch.float16, torch.bfloat16)
+_AUTOCAST = (*_HALVES, torch.float32)
+
+
+def _has_kernel(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and launch.is_hopper(device)
+
+
+def _is_inference(tensors: Sequence[Tensor], device: torch.device, dtypes: Sequence[torch.dtype]) -> bool:
+    """Say whether these are ordinary tensors of which no derivative can be asked."""
+    records = torch.is_grad_enabled()
+    for tensor in tensors:
+        if type(tensor) not in PLAIN_TENSORS or (records and tensor.requires_grad):
+            return False
+        if tensor.dtype not in dtypes or tensor.device != device:
+            return False
+    return forward_ad._current_level < 0 and tensors[0].layout == torch.strided and not tensors[0].is_nested
+
+
+def _fused(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor | None:
+    """Return the kernel's result, or None to leave the call, or its refusal, to PyTorch."""
+    if type(x) not in PLAIN_TENSORS or not _has_kernel(device := x.device):
+        return None
+    casts = is_autocasting(device)
+    dtype = torch.get_autocast_dtype(device.type) if casts else x.dtype
+    if dtype not in _HALVES or (shape := _cuda.choose_shape(device, x.numel(), down.shape, up.shape)) is None:
+        return None
+    tensors = (x, down, up) if bias is None else (x, down, up, bias)
+    if not _is_inference(tensors, device, _AUTOCAST if casts else (dtype,)):
+        return None
+    if x.shape[-1] != down.shape[1] or (bias is not None and bias.shape != (up.shape[0],)):
+        return None
+    if choose_implementation(backend, device) == "reference":
+        return None
+    return _cuda.multiply(shape, *([tensor.to(dtype) for tensor in tensors] if casts else tensors))
+
+
+def product(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor:
+    """Return x downᵀ upᵀ + bias."""
+    may_fuse = not is_watched() and type(down) is Tensor and down.shape[0] <= _cuda.TILE
+    if may_fuse and (y := _fused(x, down, up, bias, backend)) is not None:
+        return y
+    return linear(linear(x, down), up, bias)
+
+
+def _run(x: Tensor, factors: Sequence[Tensor], bias: Tensor | None, backend: str | None) -> Tensor:
+    s1, u2, u1, s2 = factors
+    with torch.no_grad(), without_autocast(x.device):
+        return product(x, viewed(s1, u2), viewed(u1, s2).T, bias, backend).contiguous()
+
+
+def _fake(x: Tensor, factors: Sequence[Tensor], bias: Tensor | None, backend: str | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], factors[-1].shape[1])
+
+
+_sketched_linear = define_op(
+    "_sketched_linear(Tensor x, Tensor[] factors, Tensor? bias, str? backend) -> Tensor", _run, _fake
+)
+
+
+def compiled_inference(
+    x: Tensor, factors: Sequence[Tensor], bias: Tensor | None, backend: str | None
+) -> Tensor | None:
+    """Return the product as one operator, where ``torch.compile`` needs no derivative of it.
+
+    The compiler cannot know that the factors are joined, and would copy them at every call.
+    """
+    # In PyTorch 2.11, is_exporting() is also true under torch.compile.
+    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
+        return None
+    device, dtype = x.device, factors[0].dtype
+    casts = is_autocasting(device)
+    if (casts and torch.get_autocast_dtype(device.type) != dtype) or x.dtype not in (
+        _AUTOCAST if casts else (dtype,)
+    ):
+        return None
+    x = x.to(dtype)
+    tensors = [x, *factors] if bias is None else [x, *factors, bias]
+    return _sketched_linear(x, factors, bias, backend) if _is_inference(tensors, device, (dtype,)) else None
