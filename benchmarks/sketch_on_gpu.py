@@ -112,7 +112,7 @@ def _layer(name: str, sizes: tuple[int, int, int, int]) -> Row:
 def _training(name: str, sizes: tuple[int, int, int, int]) -> Row:
     calls = _layer_calls(*sizes, True, (TWO, DENSE))
     times = _in_graphs(calls, 6)
-    note = f"{TWO} under autograd take {duration(times[TWO])}; {_eager(calls, DENSE)}"
+    note = f"{TWO} under autograd take {duration(times[TWO])}; {_eager(calls, TWO)}"
     return Row(name, "SKLinear, forward and backward", times[""], {DENSE: times[DENSE]}, 8.0, note=note)
 
 

@@ -81,7 +81,7 @@ KERNELS = [
     *sparse_tasks.LIST.values(),
     *sparse_tasks.FILL.values(),
 ]
-VARIANTS = {"-".join([Path(k.path).stem, *k.defines.values()]): k for k in KERNELS}
+VARIANTS = {"-".join([Path(k.path).stem, *(text[:20] for text in k.defines.values())]): k for k in KERNELS}
 ROOT = Path(__file__).parents[1]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from unmat import tensor_cores
+from unmat.nn import SKLinear
 from unmat.sketch import (
     GaussianSketch,
     RademacherSketch,
@@ -58,6 +59,11 @@ def test_long_sketches_hold(kind, kernels, k):
 
 def test_a_long_vector_is_added_up_through_several_levels(kernels):
     assert_part_and_adjoint_hold(SRHTSketch(2**19, 3, device=kernels), 1, 7, 300_000, [torch.float32])
+
+
+def test_many_short_vectors_share_a_table_of_signs(kernels):
+    vectors, sketch = 600 if kernels == "cuda" else 25, SRHTSketch(2**30, 20, device=kernels)
+    assert_part_and_adjoint_hold(sketch, vectors, 2**29 - 9000, 18_000, [torch.float16])
 
 
 def test_an_infinity_stays_infinite_in_float32(kind, kernels):
@@ -145,6 +151,19 @@ def test_a_captured_product_follows_its_input_and_a_reloaded_seed(kind, vectors)
         x.normal_()
         graph.replay()
         assert torch.equal(result, chain(other))
+
+
+@pytest.mark.cuda
+@torch.no_grad()
+def test_the_compiler_can_replay_sketches_and_layers_from_graphs():
+    model = torch.nn.Sequential(
+        GaussianSketch(2**14, 4096), SRHTSketch(4096, 256), SKLinear(256, 128, 24)
+    ).to("cuda", torch.float16)
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(5, 2**14, dtype=torch.float16, device="cuda")
+        assert torch.equal(compiled(x), model(x))
 
 
 @pytest.mark.cuda

@@ -53,7 +53,7 @@ def _fused(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: st
 
 def product(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor:
     """Return x downᵀ upᵀ + bias."""
-    may_fuse = not is_watched() and type(down) is Tensor and down.shape[0] <= _cuda.TILE
+    may_fuse = type(down) is Tensor and down.shape[0] <= _cuda.TILE and not is_watched()
     if may_fuse and (y := _fused(x, down, up, bias, backend)) is not None:
         return y
     return linear(linear(x, down), up, bias)

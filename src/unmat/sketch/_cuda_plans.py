@@ -4,16 +4,16 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._core._cuda_hadamard import PADDED_BLOCK
 from .._runtime import launch
 from .._runtime.launch import HOPPER, Kernel, Limits
 from . import _cuda_tasks as tasks
-from ._layout import BLOCK_BITS, GAUSSIAN, SPARSE_SIGN, SRHT, Layout, normal_quantiles
+from ._layout import BLOCK_BITS, GAUSSIAN, SPARSE_SIGN, SRHT, Layout
 
 _DENSE_WARPS, _WARP_LINES = 8, 64
 _SPARSE_WARPS, _SPARSE_STEP, _LEAST_SLOTS = 24, 128, 512
+_MOST_TABLED = 64
 _LIFT_THREADS, _LIFT_VECTORS = 256, 32
 
 
@@ -45,12 +45,6 @@ class Plan(NamedTuple):
     tile_sums: int = 0
 
 
-@functools.cache
-def positive_quantiles(device: torch.device) -> Tensor:
-    """Return the sizes that a Gaussian entry can have, in float16."""
-    return normal_quantiles(torch.device("cpu"))[: 2**15].half().to(device)
-
-
 def _cut(tiles: int, steps: int, workers: int, overhead: int, most_rounds: int) -> tuple[int, int]:
     """Return the pieces and span that finish soonest, if a piece costs ``overhead`` steps more."""
 
@@ -63,7 +57,7 @@ def _cut(tiles: int, steps: int, workers: int, overhead: int, most_rounds: int) 
     return -(-steps // span), span
 
 
-def _plan_dense(product: Product, limits: Limits, device: torch.device) -> Plan:
+def _plan_dense(product: Product, limits: Limits) -> Plan:
     kind, dtype, octets = product.layout.kind, product.dtype, 1 if product.vectors <= 8 else 4
     sizes = product.layout.sketch_dim, product.skipped % 8 + product.width
     lines, depths = sizes[::-1] if product.lifts else sizes
@@ -74,7 +68,7 @@ def _plan_dense(product: Product, limits: Limits, device: torch.device) -> Plan:
     tiles = -(-lines // (_DENSE_WARPS * _WARP_LINES)) * -(-product.vectors // (8 * octets))
     pieces, span = _cut(tiles, -(-depths // stage_depth), workers, 2, 3)
     blocks = min(tiles * pieces, workers)
-    own = tasks.DenseTask(positive_quantiles(device).data_ptr() if kind == GAUSSIAN else 0, blocks)
+    own = tasks.DenseTask(blocks)
     kernel = tasks.dense(kind, dtype, product.lifts, octets, limits.capability == HOPPER)
     shape = blocks, 32 * _DENSE_WARPS, shared_bytes
     return Plan(kernel, shape, own, pieces, span, tiles * _DENSE_WARPS, _WARP_LINES * 8 * octets)
@@ -87,8 +81,9 @@ def _plan_srht(product: Product, limits: Limits) -> Plan:
     pieces, span = _cut(tiles, steps, limits.multiprocessors * warps, 1 if product.lifts else 3, 3)
     busy = min(warps, -(-tiles * pieces // limits.multiprocessors))
     blocks = min(limits.multiprocessors, -(-tiles * pieces // busy))
-    shape = blocks, 32 * warps, warps * PADDED_BLOCK * product.real_bytes + 2 * block
-    own = tasks.HadamardTask(min(layout.order_bits, BLOCK_BITS), blocks, busy)
+    shape = blocks, 32 * warps, warps * PADDED_BLOCK * product.real_bytes + 2 * block + 256 * _MOST_TABLED
+    tabled = steps if layout.bands == 1 and steps <= _MOST_TABLED and product.vectors >= 4 * blocks else 0
+    own = tasks.HadamardTask(min(layout.order_bits, BLOCK_BITS), tabled, blocks, busy)
     kernel = tasks.srht(product.dtype, product.lifts)
     return Plan(kernel, shape, own, pieces, span, 0 if product.lifts else tiles, block)
 
@@ -126,4 +121,4 @@ def plan(product: Product, device: torch.device) -> Plan:
         return _plan_srht(product, limits)
     if product.layout.kind == SPARSE_SIGN:
         return (_plan_sparse_lift if product.lifts else _plan_sparse)(product, limits)
-    return _plan_dense(product, limits, device)
+    return _plan_dense(product, limits)

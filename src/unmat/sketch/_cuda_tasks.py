@@ -6,9 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .._runtime.launch import FLOAT_TYPES, Kernel
-from ._layout import GAUSSIAN
-
-_KINDS = ("GAUSSIAN", "RADEMACHER", "SRHT", "SPARSE_SIGN")
+from ._layout import GAUSSIAN, normal_quantiles
 
 
 class MatrixTask(NamedTuple):
@@ -43,7 +41,6 @@ class PiecesTask(NamedTuple):
 class DenseTask(NamedTuple):
     """Mirrors the struct's own fields in ``kernels/dense.cu``."""
 
-    quantiles: int
     blocks: int
 
 
@@ -51,6 +48,7 @@ class HadamardTask(NamedTuple):
     """Mirrors the struct's own fields in ``kernels/srht.cu``."""
 
     shuffled_bits: int
+    tabled: int
     blocks: int
     busy_warps: int
 
@@ -66,9 +64,16 @@ class EntriesTask(NamedTuple):
     """Mirrors the struct's own fields in ``kernels/entries.cu``."""
 
     tile: int
-    quantiles: int
     top: int
     rows: int
+
+
+def _of_kind(kind: int) -> dict[str, str]:
+    defines = {"KIND": ("GAUSSIAN", "RADEMACHER", "SRHT", "SPARSE_SIGN")[kind]}
+    if kind == GAUSSIAN:
+        words = normal_quantiles(torch.device("cpu"))[: 2**15].half().view(torch.int64)
+        defines["QUANTILES"] = ",".join(map(hex, words.tolist()))
+    return defines
 
 
 def _product(file: str, name: str, own: type, dtype: torch.dtype, **defines: object) -> Kernel:
@@ -85,7 +90,7 @@ def needs_tf32(kind: int, dtype: torch.dtype) -> bool:
 def dense(kind: int, dtype: torch.dtype, lifts: bool, octets: int, on_hopper: bool) -> Kernel:
     """Return the Gaussian or Rademacher kernel whose blocks take 8 × ``octets`` vectors."""
     operand = "TensorFloat" if needs_tf32(kind, dtype) else FLOAT_TYPES[dtype]
-    defines = {"KIND": _KINDS[kind], "OPERAND": operand, "LIFTS": int(lifts), "OCTETS": octets}
+    defines = {**_of_kind(kind), "OPERAND": operand, "LIFTS": int(lifts), "OCTETS": octets}
     return _product("dense", "multiply_dense", DenseTask, dtype, **defines, ON_HOPPER=int(on_hopper))
 
 
@@ -105,5 +110,5 @@ def sparse(dtype: torch.dtype, lifts: bool, together: int = 1, slot_bits: int = 
 @functools.cache
 def entries(kind: int, dtype: torch.dtype) -> Kernel:
     """Return the kernel that writes out a tile of any matrix but an SRHT."""
-    defines = {"ELEMENT": FLOAT_TYPES[dtype], "KIND": _KINDS[kind]}
+    defines = {"ELEMENT": FLOAT_TYPES[dtype], **_of_kind(kind)}
     return Kernel("sketch/kernels/entries.cu", "write_entries", (MatrixTask, EntriesTask), **defines)

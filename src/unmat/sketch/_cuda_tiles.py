@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .._runtime.precision import without_autocast
 from . import _cuda_tasks as tasks
-from ._cuda_plans import positive_quantiles
 from ._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout
 
 _MOST_SPARSE_ROWS = 2048  # Past this, multiplying by the zeros costs more than Tensor Cores save.
@@ -40,9 +39,8 @@ def _terms(
     height, width = rows.stop - rows.start, columns.stop - columns.start
     is_split = tasks.needs_tf32(kind, like.dtype)
     tile = like.new_empty(height, width, dtype=torch.float16 if is_split else like.dtype)
-    quantiles = positive_quantiles(like.device).data_ptr() if kind == GAUSSIAN else 0
     part = matrix._replace(offset=matrix.offset + columns.start, width=width)
-    fields = *part, *tasks.EntriesTask(tile.data_ptr(), quantiles, rows.start, height)
+    fields = *part, *tasks.EntriesTask(tile.data_ptr(), rows.start, height)
     blocks = -(-height * -(-width // _WARP_ENTRIES) // _WARPS)
     tasks.entries(kind, tile.dtype).launch(like.device, blocks, 32 * _WARPS, 0, fields)
     yield (high := tile.to(like.dtype))

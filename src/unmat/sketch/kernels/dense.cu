@@ -10,7 +10,6 @@ struct DenseTask {
   MatrixTask matrix;
   VectorsTask vectors;
   PiecesTask pieces;
-  const Run<u32, 4>* quantiles;  // the 2^15 positive Gaussian values, in float16
   i64 blocks;
 };
 
@@ -204,10 +203,13 @@ struct Job {
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, OCTETS == 1 ? 2 : 1)
     multiply_dense(const __grid_constant__ DenseTask task) {
-  if (KIND == GAUSSIAN)
-#pragma unroll 16
-    for (int at = 0; at < sizeof shared().quantiles / 16; at += 32 * WARPS)
-      reinterpret_cast<Run<u32, 4>*>(shared().quantiles)[at + threadIdx.x] = task.quantiles[at + threadIdx.x];
+#ifdef QUANTILES
+  using Chunk = Run<u32, 4>;
+  const Chunk* sizes = reinterpret_cast<const Chunk*>(&NORMAL_SIZES) + threadIdx.x;
+#pragma unroll
+  for (int at = 0; at < sizeof NORMAL_SIZES / sizeof(Chunk); at += 32 * WARPS)
+    reinterpret_cast<Chunk*>(shared().quantiles)[at + threadIdx.x] = sizes[at];
+#endif
   const u64 key = key_of(task.matrix, KIND);
   const Extent lines(task.matrix, !LIFTS), depths(task.matrix, LIFTS);
   const i64 down = lines.units(WARPS * WARP_LINES), tiles = down * ((task.vectors.vectors - 1) / (8 * OCTETS) + 1);

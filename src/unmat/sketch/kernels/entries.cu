@@ -4,7 +4,6 @@
 struct EntriesTask {
   MatrixTask matrix;
   Element* tile;  // [rows, width]
-  const Half* quantiles;
   i64 top;
   i64 rows;
 };
@@ -25,7 +24,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) write_entries(const __g
     const u64 column = task.matrix.offset + at, bits = word(key, column / side);
     const u32 field = bits >> 64 / (side * side) * (side * (column % side) + row % side);
     float entry = field & 1 ? -1 : 1;
-    if (KIND == GAUSSIAN) entry = widened(task.quantiles[field & 0x7fff]) * (field & 0x8000 ? -1 : 1);
+#ifdef QUANTILES
+    entry = widened(reinterpret_cast<const Half*>(&NORMAL_SIZES)[field & 0x7fff]) * (field & 0x8000 ? -1 : 1);
+#endif
     if (KIND == SPARSE_SIGN && band.top + band.row_of(bits) != row) entry = 0;
     round_to(task.tile[job / across * width + at], Real(entry));
   }

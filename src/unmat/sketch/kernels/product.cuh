@@ -25,6 +25,12 @@ struct VectorsTask {
   i64 source_stride;
 };
 
+#ifdef QUANTILES
+// The 2^15 positive Gaussian values, in float16. As a part of the module they need no allocation or upload,
+// which would break the capture of a graph.
+__device__ const Run<u64, 1 << 13> NORMAL_SIZES = {{QUANTILES}};
+#endif
+
 constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ULL;
 
 DEVICE u64 mixed(u64 z) {

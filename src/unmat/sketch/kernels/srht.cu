@@ -11,15 +11,18 @@ struct HadamardTask {
   VectorsTask vectors;
   PiecesTask pieces;
   i64 shuffled_bits;
+  i64 tabled;  // 0, or with one band the number of blocks, whose signs are then made once for all the vectors
   i64 blocks;
-  i64 busy_warps;  // The others only help to shuffle.
+  i64 busy_warps;  // The others only help to fill shared memory.
 };
 
 constexpr int WARPS = sizeof(Real) == 4 ? 16 : 8, SHUFFLE_ROUNDS = 6, SHIFT_STREAM = 7, HIGH_STREAM = 8;
+constexpr int MOST_TABLED = 64;
 
 struct Shared {
   Real blocks[WARPS][PADDED_BLOCK];
   unsigned short shuffled[BLOCK];
+  u32 signs[MOST_TABLED][2][32];  // of a block's columns, and of the strata within it
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
@@ -40,7 +43,6 @@ DEVICE void shuffle_rows(const HadamardTask& task, u64 key) {
     }
     shared().shuffled[row] = high << low_bits | low;
   }
-  __syncthreads();
 }
 
 DEVICE Real with_sign(Real x, u32 signs, int k) { return signs >> k & 1 ? -x : x; }
@@ -61,9 +63,10 @@ struct Strata {
     comb_key = word(key, HIGH_STREAM) + GOLDEN * (64 * (i64(band) * BLOCK + comb_start()) + stratum_bits);
   }
 
-  DEVICE void move_to(i64 wanted) {
+  DEVICE u32 signs_in(i64 wanted) {
     for (i64 changed = wanted ^ group; changed; changed &= changed - 1) signs ^= word(comb_key, __ffsll(changed) - 1);
     group = wanted;
+    return signs;
   }
 
   DEVICE int place_of(int row) const { return padded(shared().shuffled[row] ^ shift); }
@@ -94,13 +97,31 @@ struct Worker {
 
   DEVICE Element* source(i64 vector) const { return task.vectors.source + vector * task.vectors.source_stride; }
 
+  DEVICE u32* tabled(i64 block, int which) const { return shared().signs[u32(block) % MOST_TABLED][which] + lane(); }
+
+  DEVICE void fill_table() {
+    for (int own = threadIdx.x / 32; own < task.tabled; own += WARPS) {
+      const i64 block = task.matrix.offset / BLOCK + own;
+      strata.choose(task, key, 0);
+      *tabled(block, 0) = column_signs(signs_key, block), *tabled(block, 1) = strata.signs_in(block);
+    }
+  }
+
+  DEVICE u32 signs_of_columns(i64 block) const {
+    return task.tabled ? *tabled(block, 0) : column_signs(signs_key, block);
+  }
+
+  DEVICE u32 signs_of_strata(i64 block) {
+    return task.tabled ? *tabled(block, 1) : strata.signs_in(block >> band_bits);
+  }
+
   DEVICE void project(i64 vector, int band, int piece, i64 first, int count) {
     const Row<Element> x = {source(vector), task.matrix.width};
     strata.choose(task, key, band);
     Butterflies<Real> sums = {}, own = {};
     Runs<Element> runs(x, first * BLOCK - task.matrix.offset);
     for (i64 block = first; count--; ++block) {
-      const u32 signs = column_signs(signs_key, block) ^ -u32(strata.negates(block));
+      const u32 signs = signs_of_columns(block) ^ -u32(strata.negates(block));
       const Real scale = task.matrix.scale;
 #pragma unroll
       for (int k = 0; k < 32; ++k) own.at[k] += runs[k] * with_sign(scale, signs, k);
@@ -109,12 +130,12 @@ struct Worker {
       own.all_levels();
       __syncwarp();
       own.write_runs(room);
-      strata.move_to(block >> band_bits);
+      const u32 row_signs = signs_of_strata(block);
       __syncwarp();
       own.read_comb(room);
       own.all_levels();
 #pragma unroll
-      for (int k = 0; k < 32; ++k) sums.at[k] += with_sign(own.at[k], strata.signs, k), own.at[k] = 0;
+      for (int k = 0; k < 32; ++k) sums.at[k] += with_sign(own.at[k], row_signs, k), own.at[k] = 0;
     }
     if (!Piece{task.pieces, vector * bands + band, piece, BLOCK}.complete(sums.at)) return;
     sums.write_comb(room);
@@ -146,15 +167,14 @@ struct Worker {
       for (int band = 0; band < bands; ++band) {
         strata.choose(task, key, band);
         if (bands > 1 || block == first) given = spread(source(vector));
-        strata.move_to(block >> band_bits);
-        const u32 signs = strata.signs ^ -u32(strata.negates(block));
+        const u32 signs = signs_of_strata(block) ^ -u32(strata.negates(block));
 #pragma unroll
         for (int k = 0; k < 32; ++k) own.at[k] += with_sign(given.at[k], signs, k);
       }
       own.all_levels();
       __syncwarp();
       own.write_comb(room);
-      const u32 signs = column_signs(signs_key, block);
+      const u32 signs = signs_of_columns(block);
       __syncwarp();
       own.read_runs(room);
       own.all_levels();
@@ -174,6 +194,8 @@ struct Worker {
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) multiply_srht(const __grid_constant__ HadamardTask task) {
   Worker worker(task);
   shuffle_rows(task, worker.key);
+  worker.fill_table();
+  __syncthreads();
   const int warp = threadIdx.x / 32, pieces = task.pieces.pieces;
   if (warp >= task.busy_warps) return;
   // The bands of a piece go to neighbouring warps, which share its reads in their cache.
