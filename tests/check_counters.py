@@ -3,6 +3,7 @@
 Run it as ``python -m tests.check_counters``. It fails if a counter contradicts a verdict.
 """
 
+import collections
 import csv
 import subprocess
 import sys
@@ -15,8 +16,11 @@ from unmat.nn import SKLinear
 from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, hadamard
 from unmat.tensor_cores import _profile
 
-# Not the pipe's active cycles: the compiler also uses it to load constants, in any kernel.
-COUNTER = "sm__inst_executed_pipe_tensor.sum"
+# The compiler also sends plain half-precision instructions down the Tensor Cores' pipe, in any kernel.
+COUNTERS = {
+    "sm__inst_executed_pipe_tensor.sum": 1,
+    "sm__inst_executed_pipe_tensor_op_hmma_type_hfma2.sum": -1,
+}
 
 
 @torch.no_grad()
@@ -43,6 +47,17 @@ def work():
     torch.cuda.synchronize()
 
 
+def counted_products():
+    """Say for each launch of ``work``, in order, whether it ran a matrix instruction."""
+    options = "--csv --print-units base --clock-control none --profile-from-start off --metrics"
+    command = ["ncu", *options.split(), ",".join(COUNTERS), sys.executable, "-m", __spec__.name, "--counted"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    counts = collections.Counter()
+    for row in csv.DictReader(line for line in lines if line.startswith('"')):
+        counts[row["ID"]] += COUNTERS[row["Metric Name"]] * int(row["Metric Value"].replace(",", ""))
+    return [count > 0 for count in counts.values()]
+
+
 def main():
     work()
     if "--counted" in sys.argv:
@@ -54,14 +69,7 @@ def main():
     events = sorted(recording.events(), key=lambda event: event.time_range.start)
     names = [event.name for event in events if event.name in uses]
 
-    options = f"--csv --print-units base --clock-control none --profile-from-start off --metrics {COUNTER}"
-    command = ["ncu", *options.split(), sys.executable, "-m", __spec__.name, "--counted"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    rows = csv.DictReader(line for line in lines if line.startswith('"'))
-    # The two tools spell names differently, so launches are matched by their order.
-    seen = {
-        (name, float(row["Metric Value"].replace(",", "")) > 0) for name, row in zip(names, rows, strict=True)
-    }
+    seen = set(zip(names, counted_products(), strict=True))  # The two tools spell names differently.
     wrong = 0
     for name, active in sorted(seen):
         verdict = uses[name].verdict

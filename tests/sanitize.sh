@@ -37,7 +37,7 @@ attention() {
 
 sketch() {
     sanitize 'hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank' \
-        'not reference and (any_part or long_sketches or several_levels or many_tiles or every_length or launch_shape or gradients_follow)' \
+        'not reference and (any_part or long_sketches or several_levels or many_tiles or every_length or launch_shape or many_short)' \
         tests/sketch/test_kernels.py tests/sketch/test_hadamard.py tests/nn/test_fused.py
 }
 

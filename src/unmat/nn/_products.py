@@ -85,11 +85,9 @@ def compiled_inference(
     if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
         return None
     device, dtype = x.device, factors[0].dtype
-    casts = is_autocasting(device)
-    if (casts and torch.get_autocast_dtype(device.type) != dtype) or x.dtype not in (
-        _AUTOCAST if casts else (dtype,)
-    ):
-        return None
-    x = x.to(dtype)
+    if is_autocasting(device):
+        if torch.get_autocast_dtype(device.type) != dtype or x.dtype not in _AUTOCAST:
+            return None  # Casting the factors is a copy anyway.
+        x = x.to(dtype)
     tensors = [x, *factors] if bias is None else [x, *factors, bias]
     return _sketched_linear(x, factors, bias, backend) if _is_inference(tensors, device, (dtype,)) else None

@@ -145,7 +145,8 @@ DEVICE void write_rows(const LowRankTask& task, const Product& product, Tile& ti
         rounded_pair(Element{}, product.at[2 * k], product.at[2 * k + 1]);
   publish_to_products();
   __syncwarp();
-  if (lane() == 0) start_writing(tile.bytes + 128 * top, task.y, first_row() + top, column, cache_policy(task.passing));
+  if (lane() == 0)
+    start_writing(tile.bytes + 128 * top, task.y, first_row() + top, column, cache_policy(task.passing));
 }
 
 DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int group) {
@@ -162,8 +163,10 @@ DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int gro
     for (int piece = 0; piece < 8; ++piece) {
       const u32 pair = task.bias ? bias[4 * piece] : 0;
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
-        keep_in_register(product.at[4 * piece + k] = widened(Element{static_cast<unsigned short>(pair >> k % 2 * 16)}));
+      for (int k = 0; k < 4; ++k) {
+        const unsigned short bits = pair >> k % 2 * 16;
+        keep_in_register(product.at[4 * piece + k] = widened(Element{bits}));
+      }
     }
     begin_products();
 #pragma unroll
