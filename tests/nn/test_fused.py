@@ -57,7 +57,6 @@ def assert_near(found, exact):
         _cuda.Shape(1, 2, 10),
         _cuda.Shape(1, 2, 4),
     ],
-    ids=str,
 )
 @pytest.mark.parametrize(
     ("rows", "sizes", "dtype", "bias"),

@@ -28,7 +28,11 @@ DEVICE u32 address_in(int block, const void* own) {
 template <int COUNT>
 DEVICE void send(int block, void* place, const float* words, Gate& gate) {
   const u32 to = address_in(block, place), counter = address_in(block, &gate);
-  if constexpr (COUNT == 2)
+  struct alignas(4 * COUNT) Message { float at[COUNT]; } message;
+  for (int k = 0; k < COUNT; ++k) message.at[k] = words[k];
+  if constexpr (CLUSTER == 1)  // A lone block may not use the cluster's stores.
+    *static_cast<Message*>(place) = message;
+  else if constexpr (COUNT == 2)
     asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%2, %3}, [%1];"
                  ::"r"(to), "r"(counter), "f"(words[0]), "f"(words[1]) : "memory");
   else
@@ -36,9 +40,14 @@ DEVICE void send(int block, void* place, const float* words, Gate& gate) {
                  ::"r"(to), "r"(counter), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3]) : "memory");
 }
 
+// THREADS of the block call it, among them all that send.
+template <int THREADS>
 DEVICE void wait_for_cluster_at(Gate& gate) {
-  asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], 0;"
-               "@!ended bra again; }" ::"r"(shared_address(&gate)) : "memory");
+  if constexpr (CLUSTER == 1)
+    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+  else
+    asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], 0;"
+                 "@!ended bra again; }" ::"r"(shared_address(&gate)) : "memory");
 }
 
 #else
@@ -54,6 +63,7 @@ DEVICE void send(int block, void* place, const float* words, Gate& gate) {
   theirs.bytes -= 4 * COUNT, open_if_due(theirs);
 }
 
+template <int THREADS>
 DEVICE void wait_for_cluster_at(Gate& gate) { wait_for_end_of(0, gate); }
 
 #endif

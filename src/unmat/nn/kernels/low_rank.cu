@@ -112,7 +112,7 @@ DEVICE void multiply_down(DownPart part) {
 
 // Gives the block's totals to all. Two quads of a product make a fragment.
 DEVICE void share_inner() {
-  wait_for_cluster_at(shared().summed);
+  wait_for_cluster_at<WORKERS>(shared().summed);
 #pragma unroll
   for (int at = 0; at < 128 * OWN_QUADS; at += WORKERS) {
     const int own = (at + threadIdx.x) / 128, quad = rank() * OWN_QUADS + own;
@@ -150,7 +150,7 @@ DEVICE void write_rows(const LowRankTask& task, const Product& product, Tile& ti
 }
 
 DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int group) {
-  wait_for_cluster_at(shared().totalled);
+  wait_for_cluster_at<WORKERS>(shared().totalled);
   Fragment inner[4];
 #pragma unroll
   for (int k = 0; k < 4; ++k) inner[k] = shared().inner[k][member()];
