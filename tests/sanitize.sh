@@ -36,8 +36,10 @@ attention() {
 }
 
 sketch() {
+    # Racecheck does not see that a gate orders the stores between the blocks of a cluster.
+    layers=$([ "$tool" = racecheck ] && echo 'launch_shape and 1-blocks' || echo launch_shape)
     sanitize 'hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank' \
-        'not reference and (any_part or long_sketches or several_levels or many_tiles or every_length or launch_shape or many_short)' \
+        "not reference and (any_part or long_sketches or several_levels or many_ or every_length or $layers)" \
         tests/sketch/test_kernels.py tests/sketch/test_hadamard.py tests/nn/test_fused.py
 }
 

@@ -57,6 +57,7 @@ def assert_near(found, exact):
         _cuda.Shape(1, 2, 10),
         _cuda.Shape(1, 2, 4),
     ],
+    ids=lambda shape: f"{shape.cluster}-blocks-{shape.stages}-stages",
 )
 @pytest.mark.parametrize(
     ("rows", "sizes", "dtype", "bias"),
@@ -72,7 +73,9 @@ def test_every_launch_shape_follows_the_formula(
     monkeypatch.setattr(_cuda, "_shape_for", lambda *_: shape)
     monkeypatch.setattr(_cuda, "_SAVED_NANOSECONDS", 10**9)
     layer = SKLinear(*sizes, bias=bias, dtype=dtype, device=place)
-    assert_follows_formula(layer, torch.randn(rows, sizes[0], dtype=dtype, device=place))
+    x, room = torch.randn(rows, sizes[0], dtype=dtype, device=place), 8 * torch.finfo(dtype).eps
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x).double(), by_formula(layer, x), rtol=room, atol=room)
     assert len(launches) == 1
 
 

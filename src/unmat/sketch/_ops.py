@@ -32,14 +32,13 @@ def _run(
     if not x.numel() or not width:
         return x.new_zeros(shape)
     implementation = _module(_MODULES[name])
-    arguments = (
-        x.detach().reshape(-1, x.shape[-1]),
-        recipe[SEED_AT],
-        Layout(kind, input_dim, sketch_dim),
-        offset,
-    )
+    # Each view takes microseconds, so none is made without need.
+    x, is_matrix = x.detach() if x.requires_grad else x, x.dim() == 2
+    rows = x if is_matrix else x.reshape(-1, x.shape[-1])
+    arguments = rows, recipe[SEED_AT], Layout(kind, input_dim, sketch_dim), offset
     result = implementation.lift(*arguments, width) if transposed else implementation.project(*arguments)
-    return torch.ops.aten._unsafe_view(result, shape)  # Autograd would forbid changing a true view in place.
+    # Autograd would forbid changing a true view in place.
+    return result if is_matrix else torch.ops.aten._unsafe_view.default(result, shape)
 
 
 def _fake(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:

@@ -173,6 +173,7 @@ DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int gro
     for (int k = 0; k < 4; ++k) start_fragment_by_columns(Element{}, product, inner[k], turn.tiles()[group], k);
     commit_products();
     finish_products(product);
+    __syncwarp();  // Every lane has read the bias.
     if (lane() == 0) arrive(turn.spent());
     write_rows(task, product, shared().y[group][step % 2], part.column(step) + 64 * group);
   }
