@@ -103,7 +103,7 @@ DEVICE void multiply_down(DownPart part) {
       start_rows_by_rows(Element{}, sums, turn.tiles()[k / 4 * 2], turn.tiles()[k / 4 * 2 + 1], k % 4);
     commit_products();
     finish_products(sums);
-    if (lane() < GROUPS) arrive(turn.spent());
+    for (int group = 0; group < GROUPS; ++group) arrive(turn.spent());
   }
 #pragma unroll
   for (int quad = 0; quad < 8; ++quad)
@@ -173,8 +173,7 @@ DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int gro
     for (int k = 0; k < 4; ++k) start_fragment_by_columns(Element{}, product, inner[k], turn.tiles()[group], k);
     commit_products();
     finish_products(product);
-    __syncwarp();  // Every lane has read the bias.
-    if (lane() == 0) arrive(turn.spent());
+    arrive(turn.spent());
     write_rows(task, product, shared().y[group][step % 2], part.column(step) + 64 * group);
   }
   if (lane() == 0) wait_for_writes<0>();
@@ -186,7 +185,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WOR
   const UpPart up(task.outputs);
   const int group = uniform(threadIdx.x / 128);
   if (threadIdx.x < STAGES)
-    set_up(shared().filled[threadIdx.x], GROUPS + 1), set_up(shared().spent[threadIdx.x], 4 * GROUPS);
+    set_up(shared().filled[threadIdx.x], GROUPS + 1), set_up(shared().spent[threadIdx.x], WORKERS);
   if (threadIdx.x == 32)
     expect(shared().summed, sizeof shared().sums), expect(shared().totalled, sizeof shared().inner);
   if (threadIdx.x == WORKERS) prefetch(task.x), prefetch(task.down), prefetch(task.up), prefetch(task.y);
