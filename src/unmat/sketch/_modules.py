@@ -180,7 +180,7 @@ class RademacherSketch(_Sketch):
 
 
 class SRHTSketch(_Sketch):
-    """The subsampled randomised Hadamard transform: random signs, the transform, then random coordinates.
+    """The subsampled randomised Hadamard transform: random signs, the transform, then a stratified sample.
 
     The input may have any length. A vector takes about ``input_dim`` × log ``sketch_dim`` additions.
     """
