@@ -189,7 +189,7 @@ def test_several_passes_give_the_same_fit(monkeypatch):
     model, batches = mlp(32, 48, 32, 40), torch.randn(3, 20, 32, dtype=torch.float64).unbind()
     at_once = fitted_weights(model, batches)
     monkeypatch.setattr(_calibration, "_PASS_BYTES", 1)
-    monkeypatch.setattr(_calibration, "_CHUNK_VALUES", 300)
+    monkeypatch.setattr("unmat._core.gram._CHUNK_VALUES", 300)
     torch.testing.assert_close(fitted_weights(model, iter(batches)), at_once)
 
 

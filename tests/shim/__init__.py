@@ -101,7 +101,7 @@ def install(monkeypatch, backwards):
     """Send launches to the host, and fill fresh memory with junk, as a GPU's may hold."""
     source_of = functools.cache(launch.Kernel.source)
 
-    def launch_on_host(kernel, device, blocks, threads, shared_bytes, fields, cooperative=False):
+    def launch_on_host(kernel, device, blocks, threads, shared_bytes, fields, cooperative=False, early=False):
         argument = kernel.layout.pack(*fields)
         run(source_of(kernel), kernel.name, argument, blocks, threads, shared_bytes, cooperative, backwards)
 

@@ -258,6 +258,11 @@ static unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xff) * (b >> shift & 0xff);
   return sum;
 }
+static int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+static int __float2int_rn(float x) { return fabsf(x) < 0x1p31f ? int(rintf(x)) : 0; }
 static int __popc(unsigned x) { return __builtin_popcount(x); }
 static int __ffsll(long long x) { return __builtin_ffsll(x); }
 static int __ffs(unsigned x) { return __builtin_ffs(x); }

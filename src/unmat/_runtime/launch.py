@@ -98,12 +98,15 @@ class _LaunchBuffers(threading.local):
         self.argument = ctypes.create_string_buffer(4096)  # the most that a kernel can take
         self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.argument))
         self.address = ctypes.addressof(self.pointers)
-        together = driver.CUlaunchAttribute()
+        together, early = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
         together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         together.value.cooperative = 1
-        self.config = config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.attrs = [together]
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        self.configs = driver.CUlaunchConfig(), driver.CUlaunchConfig()
+        for config, attribute in zip(self.configs, (together, early), strict=True):
+            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+            config.attrs = [attribute]
 
 
 _launch_buffers = functools.cache(_LaunchBuffers)
@@ -156,14 +159,18 @@ class Kernel:
         shared_bytes: int,
         fields: tuple[int | float | bytes, ...],
         cooperative: bool = False,
+        early: bool = False,
     ) -> None:
-        """Queue the kernel. ``cooperative`` blocks all run at once, so they can wait for each other."""
+        """Queue the kernel. ``cooperative`` blocks all run at once, so they can wait for each other.
+
+        An ``early`` kernel may start before the last one ends (``streaming.cuh``), from sm_90 on.
+        """
         function, context = self._loaded.get(device) or self._load(device)
         buffers = _launch_buffers()
-        driver, config = buffers.driver, buffers.config
+        driver, config = buffers.driver, buffers.configs[early]
         self.layout.pack_into(buffers.argument, 0, *fields)
         config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
-        config.numAttrs = cooperative
+        config.numAttrs = cooperative or early
         config.hStream = torch._C._cuda_getCurrentRawStream(device.index)
         if driver.cuCtxGetCurrent()[1] == context:
             checked(driver.cuLaunchKernelEx(config, function, buffers.address, 0))

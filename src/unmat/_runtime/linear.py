@@ -27,10 +27,12 @@ def define_linear_op(
     *,
     vmap: Callable[..., tuple[Tensor, int]],
     adjoint: Callable[..., tuple[Any, ...]],
+    copies_options: bool = True,
 ) -> Callable[..., Tensor]:
     """Register ``torch.ops.unmat.<name>(x, *options)``, and return the way to call it.
 
-    ``adjoint(*options)`` gives the options with which the operator is its own transpose.
+    ``adjoint(*options)`` gives the options with which the operator is its own transpose. Tensors among them
+    are copied for the backward pass, unless they are too large for that and ``copies_options`` is off.
     """
     name = schema.partition("(")[0]
     plain_call = define_op(schema, run, fake)
@@ -42,7 +44,9 @@ def define_linear_op(
 
     def forward(ctx: Any, x: Tensor, keys: Any, options: tuple[Any, ...]) -> Tensor:
         # Copied, because DistributedDataParallel rewrites a module's buffers at each forward.
-        ctx.options = [option.clone() if isinstance(option, Tensor) else option for option in options]
+        ctx.options = [
+            option.clone() if copies_options and isinstance(option, Tensor) else option for option in options
+        ]
         # A Function turns both modes off, and the transforms outside this one still need them.
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
             return below_autograd(keys, x, *options)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from .._core.gram import add_gram
 from ._candidates import Candidate
 from ._dense import features_of
 from ._padding import Masks, masks_of, real_rows
@@ -15,23 +16,6 @@ from ._padding import Masks, masks_of, real_rows
 Batch = Mapping[str, Any] | Tensor
 
 _PASS_BYTES = 2**31  # A model whose Gram matrices take more is run once for each group of layers.
-_CHUNK_VALUES = 2**24
-
-
-def in_float64(values: Tensor) -> Tensor:
-    """Convert, on the CPU if the tensor's own device may lack the type."""
-    return (values if values.is_cuda else values.cpu()).detach().double()
-
-
-def add_gram(gram: Tensor | None, rows: Tensor) -> Tensor | None:
-    """Add XᵀX to a sum, which is None until it has a row.
-
-    It is float64 because a few channels of a transformer are thousands of times the size of the rest.
-    """
-    for chunk in rows.split(max(1, _CHUNK_VALUES // rows.shape[1])) if len(rows) else ():
-        wide = in_float64(chunk)
-        gram = wide.T @ wide if gram is None else gram.addmm_(wide.T, wide)
-    return gram
 
 
 def checked_batches(calibration: Iterable[Batch] | Batch) -> list[Batch]:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._core.gram import in_float64
 from .._core.rng import uniforms
-from ._calibration import in_float64
 
 # Directions that the calibration never reached are ranked by the weight alone. The share is of the median
 # channel's energy, because a transformer's few huge channels would set a mean.

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._core.checks import check_float_dtype, check_floats, checked_count
+from .._core.gram import gram_of
 from .._runtime.backend import Backend, check_backend
 from .._runtime.precision import without_autocast
 from . import _dense, _pretrained, _products, _stacks
-from ._calibration import add_gram
 from ._fitting import Fit, fit
 from ._stacks import ROW_MULTIPLE
 from ._weight import LazyWeight
@@ -121,15 +121,7 @@ class SKLinear(nn.Module):
         check_floats("linear.weight", weight)
         if weight.is_meta or not weight.numel():
             raise ValueError("linear.weight holds no values to fit: it is empty, or on the meta device.")
-        gram = None
-        if calibration is not None:
-            check_floats("calibration", calibration)
-            if calibration.shape[-1:] != weight.shape[1:] or not calibration.numel():
-                raise ValueError(
-                    f"calibration must be inputs [T, {weight.shape[1]}] with T ≥ 1; "
-                    f"got shape {tuple(calibration.shape)}."
-                )
-            gram = add_gram(None, calibration.reshape(-1, weight.shape[1]))
+        gram = None if calibration is None else gram_of(calibration, weight.shape[1])
         return cls._from_fit(linear, fit(weight, sketch_size, gram, "linear"), backend)
 
     @classmethod

@@ -1,5 +1,6 @@
 // What every product with a sketch is given, and the words that its matrix is made of (docs/sketch-design.md).
 #include "_core/kernels/groups.cuh"
+#include "_core/kernels/rng.cuh"
 #include "_core/kernels/rows.cuh"
 
 using Element = ELEMENT;
@@ -31,16 +32,6 @@ struct VectorsTask {
 __device__ const Run<u64, 1 << 13> NORMAL_SIZES = {{QUANTILES}};
 #endif
 
-constexpr u64 GOLDEN = 0x9e3779b97f4a7c15ULL;
-
-DEVICE u64 mixed(u64 z) {
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ULL;
-  z = (z ^ z >> 27) * 0x94d049bb133111ebULL;
-  return z ^ z >> 31;
-}
-
-DEVICE u64 counted(i64 counter) { return u64(counter + 1) * GOLDEN; }
-DEVICE u64 word(u64 key, i64 counter) { return mixed(key + counted(counter)); }
 DEVICE u64 key_of(const MatrixTask& matrix, Kind kind) { return word(mixed(*matrix.seed), kind); }
 
 struct Band {

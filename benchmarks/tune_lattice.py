@@ -1,0 +1,101 @@
+"""Regenerates the lattice product's table of launch shapes: ``python -m benchmarks.tune_lattice``."""
+
+import argparse
+import functools
+import itertools
+import json
+import multiprocessing
+import re
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from unmat._runtime import nvrtc
+from unmat._runtime.launch import HOPPER
+from unmat.lattice import LatticeMatrix, _cuda_plans, _cuda_tasks, matmul
+from unmat.lattice._cuda_tasks import Shape
+from unmat.lattice._format import Rotation
+
+from .harness import graph_time
+
+VECTORS = {0: 1, 1: 4, 2: 8, 4: 16}  # by the tiles of digits
+SIZES = {32: [(4096, 4096), (4096, 14_336)], 64: [(8192, 8192), (28_672, 8192)]}  # by the rows to a multiprocessor
+LEADS = (0, 2, 4, 8)
+
+
+def candidates(bits: int, column_tiles: int) -> Iterator[Shape]:
+    """Yield the shapes whose operands and sums may fit in registers."""
+    blocks = ((1024, 1), (512, 2), (512, 1), (256, 2), (256, 1))
+    for (threads, resident), row_tiles, piece, depth in itertools.product(blocks, (1, 2, 4), (4, 8), (1, 2, 3)):
+        registers = min(255, 2**16 // (threads * resident))
+        operands = piece * (row_tiles * bits // 2 + 2 * column_tiles)
+        needed = depth * operands + 4 * row_tiles * max(1, column_tiles) + (30 if column_tiles else 45)
+        is_wanted = row_tiles >= column_tiles // 2 if column_tiles else row_tiles < 4 and threads > 256
+        if registers // 2 < needed <= registers and is_wanted and (bits < 4 or piece == 4):
+            yield from (Shape(threads, resident, row_tiles, piece, depth, 0, keep) for keep in (0, 1))
+
+
+def build(bits: int, column_tiles: int, shape: Shape) -> None:
+    nvrtc.cached_cubin(_cuda_tasks.multiply(torch.bfloat16, bits, column_tiles, shape).source(), HOPPER)
+
+
+@functools.lru_cache(4)
+def matrices(rows: int, features: int, bits: int) -> list[LatticeMatrix]:
+    """Enough to exceed L2. Any codes take as long as a real matrix's, which are close to uniform."""
+    count, scales = max(4, 2**31 // (rows * features * bits)), torch.rand(rows, device="cuda")
+    codes = torch.randint(256, (count, rows, features // 8, bits), dtype=torch.uint8, device="cuda")
+    return [LatticeMatrix(some, scales.clone(), Rotation(features, 0, True)) for some in codes]
+
+
+def time_with(name: str, shape: Shape, bits: int, vectors: int, size: tuple[int, int]) -> float:
+    xs, ws = torch.randn(vectors, size[1], device="cuda", dtype=torch.bfloat16), matrices(*size, bits)
+    expected = matmul(xs, ws[0])
+    before, _cuda_plans.shapes()[name] = _cuda_plans.shapes()[name], shape
+    _cuda_plans.plan.cache_clear()
+    assert torch.equal(matmul(xs, ws[0]), expected), f"{shape} gives another product"
+    time = graph_time([functools.partial(matmul, xs, w) for w in (ws * 4)[: max(16, len(ws))]], 5)
+    _cuda_plans.shapes()[name] = before
+    _cuda_plans.plan.cache_clear()
+    return time
+
+
+def best_shape(bits: int, column_tiles: int, rows_each: int) -> Shape:
+    """Rank the builds at one lead, then try every lead on the best."""
+    name, sizes = _cuda_plans.bucket(bits, column_tiles, rows_each), SIZES[rows_each]
+
+    @functools.cache
+    def times(shape: Shape) -> list[float]:
+        return [time_with(name, shape, bits, VECTORS[column_tiles], size) for size in sizes]
+
+    def ranked(shapes: Iterator[Shape]) -> list[Shape]:
+        return sorted(shapes, key=lambda shape: statistics.geometric_mean(times(shape)))
+
+    builds = ranked(shape._replace(lead=4) for shape in candidates(bits, column_tiles))
+    finalists = ranked(shape._replace(lead=lead) for shape in builds[:3] for lead in LEADS)
+    for shape in (*finalists, *builds[3:]):
+        print(name, tuple(shape), *(f"{1e6 * time:.2f}" for time in times(shape)), flush=True)
+    return finalists[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="tune just these entries")
+    parser.add_argument("--output", type=Path, default=_cuda_plans.SHAPES_FILE)
+    parser.add_argument("--build", action="store_true", help="only fill the cache of kernels, which takes no GPU")
+    arguments = parser.parse_args()
+    buckets = itertools.product((1, 2, 3, 4), VECTORS, SIZES)
+    buckets = [bucket for bucket in buckets if re.search(arguments.only, _cuda_plans.bucket(*bucket))]
+    builds = {(bits, tiles, shape) for bits, tiles, _ in buckets for shape in candidates(bits, tiles)}
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(build, *zip(*builds, strict=True)))
+    for bucket in () if arguments.build else buckets:
+        _cuda_plans.shapes()[_cuda_plans.bucket(*bucket)] = best_shape(*bucket)
+        lines = [f" {json.dumps(name)}: {json.dumps(shape)}" for name, shape in _cuda_plans.shapes().items()]
+        arguments.output.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The lattice matrix's loops, compiled by Numba. Each takes a range of items last, for ``run_in_threads``."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._core._cpu_hadamard import butterflies
+from .._runtime.cpu import jit
+from . import _beam
+
+Array = NDArray[Any]
+
+# Numba's cache would not notice a change of these in their own file.
+_WIDTH, _INDEX_MASK = 8, 0xFFF
+assert (_WIDTH, _INDEX_MASK) == (_beam.WIDTH, _beam.INDEX_MASK)
+
+_TAKEN = 2**31 - 1
+_STRIP, _BAND = 16, 128  # A strip's tables stay in the first-level cache while a band of rows reads them.
+
+
+@jit
+def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop: int) -> None:
+    """Rotate padded vectors in place."""
+    for row in range(start, stop):
+        first = 0
+        for length in lengths:
+            part, flips = x[row, first : first + length], signs[first : first + length]
+            scale = x.dtype.type(1 / np.sqrt(length))
+            for k in range(length):
+                part[k] *= scale if back else scale * flips[k]
+            butterflies(part)
+            for k in range(length if back else 0):
+                part[k] *= flips[k]
+            first += length
+
+
+@jit
+def decode(
+    codes: Array, words: Array, offsets: Array, scales: Array, tile: Array, levels: Any, start: int, stop: int
+) -> None:
+    """``words`` holds a byte for each coordinate. ``levels`` is a tuple, so that its length is a constant."""
+    packed = np.empty(tile.shape[1] // 8, np.uint64)
+    digits, bits = packed.view(np.uint8), np.uint64(len(levels))
+    for row in range(start, stop):
+        own, weights, scale = codes[row], tile[row], scales[row]
+        for block in range(len(packed)):
+            total = np.uint64(0)
+            for level in range(len(levels)):
+                total += words[own[np.uint64(block) * bits + np.uint64(level)]] << np.uint64(level)
+            packed[block] = total
+        for k in range(len(weights)):
+            weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
+
+
+@jit
+def fill_tables(x: Array, words: Array, tables: Array) -> None:
+    """Write the product of each block of x with each codeword."""
+    for block in range(len(tables)):
+        for code in range(256):
+            total = np.float32(0)
+            for k in range(8):
+                total += x[8 * block + k] * words[k, code]
+            tables[block, code] = total
+
+
+@jit
+def look_up(codes: Array, tables: Array, sums: Array, levels: Any, start: int, stop: int) -> None:
+    """Add up each row's entries of one vector's tables, which are flat and a whole number of half strips."""
+    bits, blocks = np.uint64(len(levels)), len(tables) // 256
+    for top in range(start, stop, _BAND):
+        for left in range(0, blocks, _STRIP):
+            for row in range(top, min(top + _BAND, stop)):
+                total = np.float32(0)
+                for first in range(left, min(left + _STRIP, blocks), 8):
+                    for level in range(len(levels)):
+                        part = np.float32(0)
+                        for k in range(8):
+                            block = np.uint64(first + k)
+                            code = codes[np.uint64(row), block * bits + np.uint64(level)]
+                            part += tables[block * np.uint64(256) + np.uint64(code)]
+                        total += np.float32(1 << level) * part
+                sums[row] += total
+
+
+@jit
+def encode(targets: Array, words: Array, gram: Array, codes: Array, start: int, stop: int) -> None:
+    """A survivor keeps its residual's products with all the codewords: its parent's, less a row of ``gram``."""
+    norms, distances = np.diag(gram).copy(), np.empty((_WIDTH, 256), np.float32)
+    keys, least = distances.view(np.int32), np.empty(_WIDTH, np.int32)
+    products = np.empty((2, _WIDTH, 256), np.float32)
+    lengths, paths = np.empty((2, _WIDTH), np.float32), np.empty((2, _WIDTH), np.int64)
+    for block in range(start, stop):
+        fill_tables(targets[block], words, products[0, :1])
+        lengths[0, 0], paths[0, 0], count, old = 0, 0, 1, 0
+        for k in range(8):
+            lengths[0, 0] += targets[block, k] * targets[block, k]
+        for level in range(codes.shape[1] - 1, -1, -1):
+            step, new = np.float32(1 << level), 1 - old
+            square, twice = step * step, step + step
+            for parent in range(count):
+                length, low = lengths[old, parent], np.int32(_TAKEN)
+                for code in range(256):
+                    distances[parent, code] = length + square * norms[code] - twice * products[old, parent, code]
+                for code in range(256):
+                    key = np.int32(np.int32(keys[parent, code] & ~_INDEX_MASK) | np.int32(parent << 8 | code))
+                    keys[parent, code], low = key, min(low, key)
+                least[parent] = low
+            for rank in range(_WIDTH):
+                low = least[0]
+                for parent in range(1, count):
+                    low = min(low, least[parent])
+                parent, chosen = low >> 8 & _WIDTH - 1, low & 255
+                paths[new, rank] = paths[old, parent] << 8 | chosen
+                if not level:
+                    break
+                change = square * norms[chosen] - twice * products[old, parent, chosen]
+                lengths[new, rank] = lengths[old, parent] + change
+                for code in range(256):
+                    products[new, rank, code] = products[old, parent, code] - step * gram[chosen, code]
+                keys[parent, chosen], low = _TAKEN, np.int32(_TAKEN)
+                for code in range(256):
+                    low = min(low, keys[parent, code])
+                least[parent] = low
+            count, old = _WIDTH, new
+        for level in range(codes.shape[1]):
+            codes[block, level] = paths[old, 0] >> 8 * level & 255

@@ -1,0 +1,85 @@
+"""How a product straight from the codes is shared out over a GPU."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from .._runtime import launch
+from .._runtime.launch import Kernel
+from . import _cuda_tasks as tasks
+from ._cuda_tasks import PartsTask, Shape
+from ._format import SEGMENT
+
+SHAPES_FILE = Path(__file__).with_name("launch_shapes.json")
+
+_MAX_WIDTH = 2**18  # Beyond it, a sum could overflow 32 bits.
+_MAX_HALF_VECTORS = 96  # Beyond it, decoding the matrix once for cuBLAS is quicker.
+_MAX_SPAN = 8192
+_OWN_SEGMENTS = 32  # More of them would take each block longer than a kernel of their own takes.
+_FIXED_SHARED_BYTES, _SUMMARY_BYTES, _PAIR_BYTES = 256 * 32 * 4 + 16 * 16, 16, 16
+
+
+class Plan(NamedTuple):
+    """A launch, and the one before it that writes ``digit_bytes``, unless the blocks make their own digits."""
+
+    kernel: Kernel
+    blocks: int
+    threads: int
+    shared_bytes: int
+    parts: PartsTask
+    early: bool
+    preparation: Kernel | None
+    digit_bytes: int
+    scratch_bytes: int
+
+
+def bucket(bits: int, column_tiles: int, rows_each: float) -> str:
+    """Name the entry of the table of shapes, for so many rows to a multiprocessor."""
+    digits = f"{8 * column_tiles} digits" if column_tiles else "own digits"
+    return f"{bits} bits, {digits}, {'short' if rows_each <= 32 else 'tall'}"
+
+
+@functools.cache
+def shapes() -> dict[str, Shape]:
+    """Read the table that ``benchmarks/tune_lattice.py`` writes."""
+    return {name: Shape(*shape) for name, shape in json.loads(SHAPES_FILE.read_text("utf-8")).items()}
+
+
+def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) -> int:
+    has_room = 2 * columns * segments * SEGMENT <= shared_bytes
+    if columns <= 8 and has_room and (vectors == 1 or vectors * segments <= _OWN_SEGMENTS):
+        return 0
+    return 1 if columns <= 8 else 2 if columns <= 16 else 4
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(device: torch.device, dtype: torch.dtype, vectors: int, rows: int, width: int, bits: int) -> Plan | None:
+    """Return the launches, or None for a product that has to go, or is quicker, through tiles."""
+    limits, digits, segments = launch.device_limits(device), dtype.itemsize, -(-width // SEGMENT)
+    if dtype == torch.float64 or width > _MAX_WIDTH or (digits == 2 and vectors > _MAX_HALF_VECTORS):
+        return None
+    column_tiles = _column_tiles(vectors, vectors * digits, segments, limits.shared_bytes)
+    columns = min(vectors * digits, 32)
+    batches, batch_bytes = -(-vectors * digits // columns), columns * segments * SEGMENT
+    shape = shapes()[bucket(bits, column_tiles, rows * batches / limits.multiprocessors)]
+
+    fixed_bytes, group_rows = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes), 16 * shape.row_tiles
+    most_groups = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns) - 4) // group_rows
+    groups = -(-rows // group_rows)
+    waves = -(-batches * -(-groups // most_groups) // limits.multiprocessors)
+    span = group_rows * -(-groups // (waves * limits.multiprocessors // batches))
+    digit_bytes = batches * batch_bytes if column_tiles else 0
+    return Plan(
+        tasks.multiply(dtype, bits, column_tiles, shape),
+        batches * -(-rows // span),
+        shape.threads,
+        fixed_bytes + 4 * columns * (span + 4),
+        PartsTask(rows, span, batches, columns, batch_bytes // _PAIR_BYTES, shape.lead),
+        limits.capability >= launch.HOPPER,
+        tasks.prepare(dtype, bits, shape.piece) if column_tiles else None,
+        digit_bytes,
+        digit_bytes + _SUMMARY_BYTES * vectors,
+    )

@@ -1,0 +1,164 @@
+"""The lattice matrix's CUDA kernels, and mirrors of the structs that they take."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from .._runtime.launch import FLOAT_TYPES, Kernel
+from ._beam import centred_codewords
+from ._format import digits_from_zero
+
+PREPARING_THREADS = 512
+
+
+class RotationTask(NamedTuple):
+    """Mirrors the struct in ``kernels/rotation.cuh``."""
+
+    features: int
+    width: int
+    seed: int
+    mixes: int
+
+
+class RotateTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/rotate.cu``."""
+
+    source: int
+    target: int
+    divisors: int
+    vectors: int
+    source_stride: int
+
+
+class DecodeTask(NamedTuple):
+    """Mirrors the struct in ``kernels/decode.cu``."""
+
+    codes: int
+    scales: int
+    tile: int
+    rows: int
+    blocks: int
+    row_bytes: int
+
+
+class RescaleTask(NamedTuple):
+    """Mirrors the struct in ``kernels/rescale.cu``."""
+
+    y: int
+    divisors: int
+    scales: int
+    bias: int
+    outputs: int
+    parts: int
+
+
+class EncodeTask(NamedTuple):
+    """Mirrors the struct in ``kernels/encode.cu``."""
+
+    targets: int
+    codes: int
+    blocks: int
+    bits: int
+    warps: int
+
+
+class VectorsTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/digits.cuh``."""
+
+    x: int
+    vectors: int
+    x_stride: int
+
+
+class PrepareTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/prepare.cu``."""
+
+    digits: int
+    summaries: int
+    columns: int
+    batch_pairs: int
+
+
+class OperandsTask(NamedTuple):
+    """Mirrors the addresses of the struct in ``kernels/multiply.cu``."""
+
+    codes: int
+    scales: int
+    bias: int
+    y: int
+    digits: int
+    summaries: int
+
+
+class PartsTask(NamedTuple):
+    """Mirrors the sizes that follow them."""
+
+    rows: int
+    span: int
+    batches: int
+    columns: int
+    batch_pairs: int
+    lead: int
+
+
+class Shape(NamedTuple):
+    """How ``kernels/multiply.cu`` is built, and the items that a warp prefetches."""
+
+    threads: int
+    resident: int  # blocks that must fit on a multiprocessor
+    row_tiles: int
+    piece: int
+    depth: int
+    lead: int
+    keep_prefetching: int
+
+
+def _kernel(file: str, name: str, *argument: type, **defines: object) -> Kernel:
+    texts = {key: str(value) for key, value in defines.items()}
+    return Kernel(f"lattice/kernels/{file}.cu", name, argument, **texts)
+
+
+def _of_code(bits: int) -> dict[str, object]:
+    digits, offsets = digits_from_zero(bits)
+    words = [sum(digit << 8 * (k % 4) + 4 * (k // 4) for k, digit in enumerate(row)) for row in digits.tolist()]
+    return {"BITS": bits, "NIBBLES": ",".join(map(hex, words)), "OFFSETS": ",".join(map(str, offsets))}
+
+
+@functools.cache
+def rotate(source: torch.dtype, target: torch.dtype, back: bool) -> Kernel:
+    """Return the rotation between two types, which are both float64 or neither."""
+    types = {"SOURCE": FLOAT_TYPES[source], "TARGET": FLOAT_TYPES[target]}
+    return _kernel("rotate", "rotate_vectors", RotationTask, RotateTask, **types, BACK=int(back))
+
+
+@functools.cache
+def decode(dtype: torch.dtype, bits: int) -> Kernel:
+    """Return the kernel that writes out a tile."""
+    return _kernel("decode", "decode_tile", DecodeTask, ELEMENT=FLOAT_TYPES[dtype], **_of_code(bits))
+
+
+@functools.cache
+def encode() -> Kernel:
+    """Return the beam search."""
+    numbers = ",".join(map(str, centred_codewords().long().flatten().tolist()))
+    return _kernel("encode", "encode_blocks", EncodeTask, CENTRED=numbers)
+
+
+@functools.cache
+def prepare(dtype: torch.dtype, bits: int, piece: int) -> Kernel:
+    """Return the kernel that writes vectors' digits."""
+    defines = {"ELEMENT": FLOAT_TYPES[dtype], "THREADS": PREPARING_THREADS, "PIECE": piece, **_of_code(bits)}
+    return _kernel("prepare", "prepare_vectors", RotationTask, VectorsTask, PrepareTask, **defines)
+
+
+@functools.cache
+def multiply(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape) -> Kernel:
+    """Return the product for so many tiles of 8 digits. With 0, it has one and makes the digits itself."""
+    defines = {name.upper(): value for name, value in shape._asdict().items() if name != "lead"}
+    defines |= {"COLUMN_TILES": column_tiles or 1, "OWN_DIGITS": int(not column_tiles), **_of_code(bits)}
+    argument = RotationTask, VectorsTask, OperandsTask, PartsTask
+    return _kernel("multiply", "multiply_codes", *argument, ELEMENT=FLOAT_TYPES[dtype], **defines)
+
+
+RESCALE = _kernel("rescale", "rescale_product", RescaleTask)

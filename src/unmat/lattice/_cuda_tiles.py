@@ -1,0 +1,127 @@
+"""Rotating and decoding on a GPU, and the products that pass decoded tiles to cuBLAS."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._runtime.precision import product_dtype, without_autocast
+from . import _cuda_tasks as tasks
+from ._format import BLOCK, SEGMENT, Rotation
+
+_TILE_BYTES = 64 * 2**20
+_TILE_MULTIPLE = 256  # of rows or columns, so that cuBLAS's own tiles are full
+_DECODED_BLOCKS, _DECODING_THREADS, _RESCALED_VALUES = 1024, 256, 1024
+
+
+def with_adjacent_values(x: Tensor) -> Tensor:
+    """Return vectors [T, n] as the kernels read them: any distance apart, each in one run."""
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def rotate(
+    x: Tensor,
+    rotation: Rotation,
+    back: bool = False,
+    dtype: torch.dtype | None = None,
+    divisors: Tensor | None = None,
+) -> Tensor:
+    """Take vectors [T, features] to [T, width], or back, each over its divisor."""
+    x, width = with_adjacent_values(x), rotation.width
+    result = x.new_empty((len(x), rotation.features if back else width), dtype=dtype)
+    fields = (
+        *tasks.RotationTask(rotation.features, width, rotation.seed, rotation.mixes),
+        *tasks.RotateTask(x.data_ptr(), result.data_ptr(), address_of(divisors), len(x), x.stride(0)),
+    )
+    warps = len(x) * -(-width // SEGMENT)
+    tasks.rotate(x.dtype, result.dtype, back).launch(x.device, -(-warps // 4), 128, 0, fields)
+    return result
+
+
+def address_of(tensor: Tensor | None) -> int:
+    """Return the address of a contiguous tensor, or null."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
+    rows, blocks, bits = codes.shape
+    tile = codes.new_empty((rows, BLOCK * blocks), dtype=dtype)
+    task = tasks.DecodeTask(codes.data_ptr(), address_of(scales), tile.data_ptr(), rows, blocks, codes.stride(0))
+    grid = -(-rows * blocks // _DECODED_BLOCKS)
+    tasks.decode(dtype, bits).launch(codes.device, grid, _DECODING_THREADS, 4 * 256, task)
+    return tile
+
+
+def _cuts(count: int, bytes_each: int) -> Iterator[slice]:
+    """Cut rows or columns in tiles of about equal size."""
+    most = max(BLOCK, _TILE_BYTES // bytes_each)
+    multiple = _TILE_MULTIPLE if most >= _TILE_MULTIPLE else BLOCK
+    tiles = -(-count // (most - most % multiple))
+    size = -(-count // (tiles * multiple)) * multiple
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    return x.dtype if x.itemsize == 2 else product_dtype(x.dtype, x.device)
+
+
+def _divisors(lengths: Tensor, terms: int) -> Tensor:
+    """Over these, vectors have no product with ``terms`` of a matrix's integers that is past float16's range."""
+    return lengths.mul_(math.sqrt(terms) / 256)
+
+
+def _times_rows(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
+    y = rotated.new_empty((len(rotated), len(codes)))
+    for rows in _cuts(len(codes), rotated[0].nbytes):
+        some_scales = None if scales is None else scales[rows]
+        torch.mm(rotated, decode(codes[rows], some_scales, y.dtype).T, out=y[:, rows])
+    return y
+
+
+def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
+    """Return x Wᵀ + bias for vectors [T, features]."""
+    if x.dtype != torch.float16:
+        y = _times_rows(rotate(x.to(_working_dtype(x)), rotation), codes, scales)
+        return (y if bias is None else y.add_(bias)).to(x.dtype)
+    # The weights, the rotated vectors and the partial sums might each be outside float16's range.
+    with without_autocast(x.device):
+        divisors = _divisors(torch.linalg.vector_norm(x, dim=1, dtype=torch.float32), rotation.width)
+    y, parts = _times_rows(rotate(x, rotation, divisors=divisors), codes, None), -(-len(codes) // _RESCALED_VALUES)
+    addresses = y.data_ptr(), divisors.data_ptr(), scales.data_ptr(), address_of(bias)
+    tasks.RESCALE.launch(x.device, len(x) * parts, 128, 0, tasks.RescaleTask(*addresses, len(codes), parts))
+    return y
+
+
+def _times_columns(y: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
+    rotated = y.new_empty((len(y), BLOCK * codes.shape[1]))
+    for columns in _cuts(rotated.shape[1], len(codes) * y.itemsize):
+        some_codes = codes[:, columns.start // BLOCK : columns.stop // BLOCK]
+        torch.mm(y, decode(some_codes, scales, y.dtype), out=rotated[:, columns])
+    return rotated
+
+
+def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) -> Tensor:
+    """Return y W for vectors [T, rows]."""
+    if y.dtype != torch.float16:
+        return rotate(_times_columns(y.to(_working_dtype(y)), codes, scales), rotation, True).to(y.dtype)
+    scaled = y * scales
+    divisors = _divisors(torch.linalg.vector_norm(scaled, dim=1, dtype=torch.float64), len(codes)).float()
+    divisors.clamp_(min=torch.finfo(torch.float32).tiny)
+    rotated = _times_columns(scaled.div_(divisors[:, None]).half(), codes, None)
+    return rotate(rotated, rotation, True, divisors=divisors.reciprocal_())
+
+
+def integer_products(a: Tensor, b: Tensor) -> Tensor:
+    """Return the float32 products [rows of a, rows of b] of two matrices' integers, which bfloat16 holds."""
+    products, row_bytes = a.new_empty((len(a), len(b)), dtype=torch.float32), 2 * BLOCK * a.shape[1]
+    for rows in _cuts(len(a), row_bytes):
+        left = decode(a[rows], None, torch.bfloat16)
+        for columns in _cuts(len(b), row_bytes):
+            _exact_product(left, decode(b[columns], None, torch.bfloat16).T, products[rows, columns])
+    return products
+
+
+def _exact_product(left: Tensor, right: Tensor, result: Tensor) -> None:
+    torch.mm(left, right, out_dtype=torch.float32, out=result)

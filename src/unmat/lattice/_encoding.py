@@ -1,0 +1,98 @@
+"""From weights to codes and scales: rotate, scale each row, search, and fit the scale to what was found."""
+
+import math
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .._core import progress
+from .._runtime.precision import without_autocast
+from . import _beam
+from ._format import BLOCK, FINENESS, Rotation
+from ._ops import implementation_for
+
+# The lattice's unit over a row's root mean square, by the number of levels: the best for Gaussian weights.
+_UNITS = {1: 1.55, 2: 0.94, 3: 0.53, 4: 0.29}
+_FED_FORWARD = 1.03  # Errors from earlier blocks widen the later ones.
+_DAMPING = 0.01  # of the mean channel's energy, as in GPTQ
+_PANEL = 128  # columns whose errors reach the rest in one product
+_PIECE_VALUES = 2**24
+
+
+class _Feedback:
+    """Block LDLQ (Tseng et al., QuIP#, 2024) for the inputs' Gram matrix H = U D Uᵀ, U being block unit upper.
+
+    If each block aims at its weights plus the earlier errors times U, the outputs' error is that of D alone.
+    """
+
+    def __init__(self, gram: Tensor, rotation: Rotation, implementation: ModuleType) -> None:
+        width, blocks = rotation.width, rotation.width // BLOCK
+        self.gram = implementation.rotate(implementation.rotate(gram / gram.diagonal().mean(), rotation).T, rotation)
+        self.gram.diagonal().add_(_DAMPING)  # which also makes it definite, whatever channels are dead
+        upper = torch.linalg.cholesky(self.gram.flip(0, 1)).flip(0, 1)
+        columns = upper.reshape(width, blocks, BLOCK).transpose(0, 1)
+        diagonal = upper.reshape(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        self.upper = (columns @ torch.linalg.inv(diagonal)).transpose(0, 1).reshape(width, width)
+
+    def encode(self, rows: Tensor, bits: int, implementation: ModuleType) -> Tensor:
+        """Return the codes of float64 rows in units of their scales."""
+        shift, codes, errors = _beam.shift(bits, rows.device), [], rows.clone()
+        for left in range(0, rows.shape[1], _PANEL):
+            panel = slice(left, left + _PANEL)
+            aims = torch.addmm(rows[:, panel], errors[:, :left], self.upper[:left, panel])
+            for first in range(0, aims.shape[1], BLOCK):
+                block = slice(left + first, left + first + BLOCK)
+                codes.append(implementation.encode(_beam.targets(aims[:, first : first + BLOCK], shift), bits))
+                errors[:, block] -= implementation.decode(codes[-1][:, None], None, torch.float64)
+                aims.addmm_(errors[:, block], self.upper[block, panel])
+        return torch.stack(codes, 1)
+
+
+def _encode_rows(
+    weight: Tensor, bits: int, rotation: Rotation, feedback: _Feedback | None, implementation: ModuleType
+) -> tuple[Tensor, Tensor]:
+    # Over its largest weight, a row of any size has squares that are in range.
+    peaks = weight.abs().amax(1, keepdim=True).double()
+    rows = implementation.rotate(weight / peaks.masked_fill(peaks == 0, 1), rotation)
+    units = rows.norm(dim=1, keepdim=True) * (_UNITS[bits] / FINENESS / math.sqrt(rotation.width))
+    if not rotation.mixes:  # The padding is then left out, since it stays zero.
+        units *= math.sqrt(rotation.width / rotation.features)
+    units *= 1 if feedback is None else _FED_FORWARD
+    rows /= units.masked_fill(units == 0, 1)
+    if feedback is None:
+        targets = _beam.targets(rows.view(-1, BLOCK), _beam.shift(bits, rows.device))
+        codes = implementation.encode(targets, bits).view(len(rows), -1, bits)
+    else:
+        codes = feedback.encode(rows, bits, implementation)
+    found = implementation.decode(codes, None, torch.float64)
+    weighted = found if feedback is None else found @ feedback.gram
+    fit = torch.linalg.vecdot(weighted, rows) / torch.linalg.vecdot(weighted, found)
+    return codes, (fit.nan_to_num(0) * units[:, 0] * peaks[:, 0]).float()
+
+
+def encode(
+    weight: Tensor, bits: int, rotation: Rotation, gram: Tensor | None, backend: str | None, name: str
+) -> tuple[Tensor, Tensor]:
+    """Return the codes and scales of ``weight`` [N, K], for inputs with this float64 Gram matrix.
+
+    ``name`` words the weight for errors.
+    """
+    implementation, weight = implementation_for(backend, weight.device), weight.detach()
+    codes = weight.new_zeros(len(weight), rotation.width // BLOCK, bits, dtype=torch.uint8)
+    scales = weight.new_zeros(len(weight), dtype=torch.float32)
+    if not weight.numel():
+        return codes, scales
+    if not torch.stack(weight.aminmax()).float().isfinite().all():
+        raise ValueError(f"{name} holds NaN, an infinity, or a number past float32's range.")
+    if gram is not None and not gram.isfinite().all():
+        raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
+    with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
+        has_energy = gram is not None and bool(gram.trace() > 0)
+        feedback = _Feedback(gram.to(weight.device), rotation, implementation) if gram is not None and has_energy else None
+        height = max(1, _PIECE_VALUES // rotation.width)
+        for top in range(0, len(weight), height):
+            rows = slice(top, top + height)
+            codes[rows], scales[rows] = _encode_rows(weight[rows], bits, rotation, feedback, implementation)
+            progress.report(min(top + height, len(weight)), len(weight))
+    return codes, scales

@@ -1,0 +1,127 @@
+"""The lattice matrix on a CPU: one-sided tables for a vector or two, and tiles that stay in cache for more."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._runtime.cpu import run_in_threads
+from .._runtime.precision import product_dtype, without_autocast
+from . import _beam, _cpu_loops
+from ._format import BLOCK, Rotation, centre, codewords, digits_from_zero
+
+Array = NDArray[Any]
+
+_CPU = torch.device("cpu")
+_TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
+_TABLED_VECTORS, _TABLED_ROWS = 2, 64  # With fewer rows, making the tables takes longer than decoding.
+_SEARCH_WORK = 1000
+
+
+@functools.lru_cache(maxsize=64)
+def _rotation_arrays(rotation: Rotation) -> tuple[Array, Array]:
+    return rotation.signs(_CPU).float().numpy(), np.array(rotation.transform_lengths())
+
+
+@functools.lru_cache(maxsize=64)
+def _decoding_arrays(bits: int, blocks: int) -> tuple[Array, Array]:
+    digits, offsets = digits_from_zero(bits)
+    return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.tile(np.int32(offsets), blocks)
+
+
+@functools.cache
+def _table_words(bits: int) -> Array:
+    """Each level takes a share of the centre, so the tables leave nothing to subtract."""
+    return (codewords().numpy() - np.array(centre(bits)) / (2**bits - 1)).T.astype(np.float32, order="C")
+
+
+@functools.cache
+def _search_arrays() -> tuple[Array, Array]:
+    words = _beam.centred_codewords().numpy()
+    return words.T.copy(), words @ words.T
+
+
+def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
+    """Take float32 or float64 vectors [T, features] to [T, width], or back."""
+    padded = x.new_zeros(len(x), rotation.width)
+    padded[:, : x.shape[1]] = x
+    if rotation.mixes:
+        task = functools.partial(_cpu_loops.rotate, padded.numpy(), *_rotation_arrays(rotation), back)
+        run_in_threads(task, len(x), rotation.width // 2)
+    return padded[:, : rotation.features].contiguous() if back else padded
+
+
+def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
+    rows, blocks, bits = codes.shape
+    tile = codes.new_empty(rows, BLOCK * blocks, dtype=dtype)
+    factors = tile.new_ones(rows) if scales is None else scales.to(dtype).contiguous()
+    arrays = codes.flatten(1).contiguous().numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
+    run_in_threads(functools.partial(_cpu_loops.decode, *arrays, tile.numpy(), (0,) * bits), rows, blocks // 2)
+    return tile
+
+
+def encode(targets: Tensor, bits: int) -> Tensor:
+    """Return the codes [count, bits] of ``_beam.targets`` [count, 8]."""
+    codes = targets.new_empty(len(targets), bits, dtype=torch.uint8)
+    task = functools.partial(_cpu_loops.encode, targets.numpy(), *_search_arrays(), codes.numpy())
+    run_in_threads(task, len(targets), _SEARCH_WORK * bits // 4)
+    return codes
+
+
+def _by_tables(rotated: Array, codes: Tensor, scales: Tensor) -> Array:
+    (rows, blocks, bits), flat = codes.shape, codes.flatten(1).contiguous().numpy()
+    tables, sums = np.empty((blocks, 256), np.float32), np.zeros((len(rotated), rows))
+    with np.errstate(all="ignore"):
+        for vector, own in zip(rotated, sums, strict=True):
+            unit = np.abs(vector).max() or 1  # Dividing by it keeps the tables in range.
+            _cpu_loops.fill_tables(vector / unit, _table_words(bits), tables)
+            task = functools.partial(_cpu_loops.look_up, flat, tables.ravel(), own, (0,) * bits)
+            run_in_threads(task, rows, blocks * bits // 8)
+            own *= unit
+        return sums * scales.numpy()
+
+
+def _tiles(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    height = max(_LEAST_TILE_ROWS, _TILE_VALUES // (BLOCK * codes.shape[1]))
+    for top in range(0, len(codes), height):
+        rows = slice(top, top + height)
+        yield rows, decode(codes[rows], None if scales is None else scales[rows], dtype)
+
+
+def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
+    y = rotated.new_empty(len(rotated), len(codes))
+    with without_autocast(_CPU):
+        for rows, tile in _tiles(codes, scales, rotated.dtype):
+            torch.mm(rotated, tile.T, out=y[:, rows])
+    return y
+
+
+def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
+    """Return x Wᵀ + bias for vectors [T, features]."""
+    if len(x) <= _TABLED_VECTORS and len(codes) >= _TABLED_ROWS and x.dtype != torch.float64:
+        y = torch.from_numpy(_by_tables(rotate(x.float(), rotation).numpy(), codes, scales))
+    else:
+        y = _by_tiles(rotate(x.to(product_dtype(x.dtype, _CPU)), rotation), codes, scales)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) -> Tensor:
+    """Return y W for vectors [T, rows]."""
+    total = y.new_zeros(len(y), rotation.width, dtype=product_dtype(y.dtype, _CPU))
+    for rows, tile in _tiles(codes, scales, total.dtype):
+        total.addmm_(y[:, rows].to(total.dtype), tile)
+    return rotate(total, rotation, back=True).to(y.dtype)
+
+
+def integer_products(a: Tensor, b: Tensor) -> Tensor:
+    """Return the float32 products [rows of a, rows of b] of two matrices' integers."""
+    dtype = product_dtype(torch.float32, _CPU)
+    products = a.new_empty(len(a), len(b), dtype=torch.float32)
+    for rows, tile in _tiles(a, None, dtype):
+        products[rows] = _by_tiles(tile, b, None)
+    return products

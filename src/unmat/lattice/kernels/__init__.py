@@ -1,0 +1,1 @@
+"""CUDA kernels of the lattice codes."""

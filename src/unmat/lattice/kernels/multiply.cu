@@ -1,0 +1,232 @@
+// y = x Wᵀ for a few vectors, straight from the codes. Reading those once is the ceiling.
+// A lane looks each code up in its own copy of the codebook, so no two lanes meet in a bank. The levels add up to one
+// byte a weight, which the Tensor Cores multiply by the digits of x. The sums are integers, so they are exact: the
+// result is the same whatever the order, the launch shape or the rest of the batch.
+// A block takes some rows and a batch of vectors. An item is ROW_TILES x 16 rows by a step of 4 pieces, one for each
+// lane of a quad, and the warps take items in turn, so that together they read the block's codes from first to last.
+#include "_runtime/streaming.cuh"
+#include "lattice/kernels/digits.cuh"
+
+constexpr int GROUP_ROWS = 16 * ROW_TILES, PIECE_WORDS = PIECE * BITS / 4;
+constexpr int READ_WORDS = PIECE_WORDS % 4 == 0 ? 4 : PIECE_WORDS % 2 == 0 ? 2 : 1;
+
+struct MultiplyTask {
+  VectorsTask source;
+  const u8* codes;
+  const float* scales;
+  const Element* bias;  // or null
+  Element* y;
+  Pair* digits;  // from prepare.cu, unless the block makes its OWN_DIGITS
+  const Summary* summaries;
+  i64 rows;
+  i64 span;  // rows for a block
+  i64 batches;
+  i64 columns;
+  i64 batch_pairs;
+  i64 lead;  // items that each warp asks L2 for before it starts
+};
+
+// The sums, [columns, span + 4], and any digits follow it.
+struct Shared {
+  u32 codewords[256][32];
+  Summary summaries[16];
+};
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+DEVICE int* shared_sums() { return reinterpret_cast<int*>(&shared() + 1); }
+
+// What the block has to do.
+struct Part {
+  i64 top, first_vector;
+  const u8* codes;
+  int rows, groups, vectors, pieces, steps, row_bytes, sums_stride, batch;
+  int more_groups, more_steps;  // from a warp's item to its next
+
+  DEVICE explicit Part(const MultiplyTask& task) {
+    const u32 batches = task.batches, per_batch = task.columns / DIGITS;
+    batch = OWN_DIGITS ? 0 : blockIdx.x % batches;
+    top = (OWN_DIGITS ? blockIdx.x : blockIdx.x / batches) * task.span, first_vector = i64(batch) * per_batch;
+    rows = min(task.span, task.rows - top), groups = (rows - 1) / GROUP_ROWS + 1;
+    vectors = min(i64(per_batch), task.source.vectors - first_vector);
+    pieces = u32(task.source.rotation.width) / (8 * PIECE), steps = (pieces + 3) / 4;
+    row_bytes = pieces * PIECE * BITS, codes = task.codes + top * row_bytes;
+    sums_stride = task.span + 4;  // keeps the columns of a quad in different banks
+    more_groups = WARPS / u32(steps), more_steps = WARPS - more_groups * steps;
+  }
+
+  // Past the end it repeats the last row, whose sums are dropped, or the last piece, whose digits are zeros.
+  DEVICE const u8* address(int row, int piece) const {
+    return codes + (u32(min(row, rows - 1)) * u32(row_bytes) + u32(min(piece, pieces - 1)) * (4 * PIECE_WORDS));
+  }
+};
+
+struct Item {
+  int group, step;
+
+  DEVICE explicit Item(const Part& part) {
+    const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    group = warp / part.steps, step = warp - group * part.steps;
+  }
+
+  DEVICE void advance(const Part& part) {
+    group += part.more_groups, step += part.more_steps;
+    if (step >= part.steps) step -= part.steps, ++group;
+  }
+};
+
+// A lane's share of an item.
+struct Operands {
+  u32 codes[2 * ROW_TILES][PIECE_WORDS];
+  Pair digits[COLUMN_TILES][PAIRS];
+
+  DEVICE void read_digits(Digits from, int step) {
+#pragma unroll
+    for (int tile = 0; tile < COLUMN_TILES; ++tile)
+#pragma unroll
+      for (int pair = 0; pair < PAIRS; ++pair)
+        digits[tile][pair] = from.of(step, pair, min(8 * tile + lane() / 4, from.columns - 1), lane() % 4);
+  }
+
+  DEVICE void read_codes(const Part& part, Item item) {
+#pragma unroll
+    for (int k = 0; k < 2 * ROW_TILES; ++k) {
+      const u8* piece = part.address(item.group * GROUP_ROWS + 8 * k + lane() / 4, 4 * item.step + lane() % 4);
+#pragma unroll
+      for (int at = 0; at < PIECE_WORDS; at += READ_WORDS) read_ahead<READ_WORDS>(codes[k] + at, piece + 4 * at);
+    }
+  }
+
+  DEVICE Octet weights(int row, int block) const {
+    return bytes_of([&](int level) {
+      // One instruction picks the byte, multiplies it by the stride and adds the lane's bank.
+      const int at = BITS * block + level;
+      return *reinterpret_cast<const u32*>(shared_memory() + __dp4a(codes[row][at / 4], 128u << at % 4 * 8, 4u * lane()));
+    });
+  }
+};
+
+struct Sums {
+  int at[ROW_TILES][COLUMN_TILES][4] = {};
+
+  DEVICE void add(const Operands& operands) {
+#pragma unroll
+    for (int block = 0; block < PIECE; ++block)
+#pragma unroll
+      for (int down = 0; down < ROW_TILES; ++down) {
+        const Octet upper = operands.weights(2 * down, block), lower = operands.weights(2 * down + 1, block);
+#pragma unroll
+        for (int across = 0; across < COLUMN_TILES; ++across)
+          add_byte_product(at[down][across], upper, lower, operands.digits[across][block / 2].at[block % 2]);
+      }
+  }
+
+  DEVICE void hand_over(const Part& part, int group) {
+#pragma unroll
+    for (int across = 0; across < COLUMN_TILES; ++across) {
+      const int column = 8 * across + lane() % 4 * 2;
+      int* sums = shared_sums() + column * part.sums_stride + group * GROUP_ROWS + lane() / 4;
+      if (column < DIGITS * part.vectors)
+#pragma unroll
+        for (int k = 0; k < 4 * ROW_TILES; ++k) atomicAdd(sums + k % 2 * part.sums_stride + k / 2 * 8, at[k / 4][across][k % 4]);
+    }
+    *this = {};
+  }
+};
+
+DEVICE void prefetch(const Part& part, Item item) {
+  constexpr int SECTORS = (PIECE_WORDS + 1) / 2;  // of 32 bytes, in a row of an item
+#pragma unroll
+  for (int at = lane(); at < GROUP_ROWS * SECTORS; at += 32)
+    prefetch_to_l2(part.address(item.group * GROUP_ROWS + at / SECTORS, 4 * item.step + at % SECTORS * 4 / SECTORS));
+}
+
+// A thread's share of the codebook, between its read and its copies.
+struct Codewords {
+  u32 at[2048 / THREADS];
+
+  DEVICE Codewords() {
+#pragma unroll
+    for (int k = 0; k < 2048 / THREADS; ++k) read_ahead<1>(at + k, CODEWORDS + (k * THREADS + threadIdx.x) / 8);
+  }
+
+  DEVICE void share() const {
+#pragma unroll
+    for (int k = 0; k < 2048 / THREADS; ++k)
+      reinterpret_cast<Run<u32, 4>*>(shared().codewords)[k * THREADS + threadIdx.x] = {at[k], at[k], at[k], at[k]};
+  }
+};
+
+DEVICE void write_products(const MultiplyTask& task, const Part& part) {
+  for (u32 at = threadIdx.x; at < part.vectors * part.rows; at += THREADS) {
+    const u32 vector = at / part.rows, row = at - vector * part.rows;
+    const Summary summary = shared().summaries[vector];
+    i64 total = 0;
+#pragma unroll
+    for (int digit = DIGITS - 1; digit >= 0; --digit)
+      total = 256 * total + shared_sums()[(DIGITS * vector + digit) * part.sums_stride + row];
+    // In a double, no order of the factors can leave the range. An infinity in x makes the unit NaN.
+    const float largest = __uint_as_float(summary.largest);
+    const double unit = double(largest + (largest - largest)) * (1.0 / LARGEST) * task.scales[part.top + row];
+    const float product = double(4 * total - i64(summary.offset)) * unit;
+    round_to(task.y[(part.first_vector + vector) * task.rows + part.top + row],
+             task.bias ? product + widened(task.bias[part.top + row]) : product);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(const __grid_constant__ MultiplyTask task) {
+  const Part part(task);
+  const int sums_count = task.columns * part.sums_stride;
+  const Digits digits = {OWN_DIGITS ? reinterpret_cast<Pair*>(shared_sums() + sums_count)
+                                    : task.digits + part.batch * task.batch_pairs, int(task.columns)};
+  let_next_kernel_start();
+  const Codewords codewords;
+  Item now(part), ahead = now, far = now;
+  for (int k = 0; k < task.lead && far.group < part.groups; ++k, far.advance(part)) prefetch(part, far);
+  for (int row = 8 * threadIdx.x; row < part.rows; row += 8 * THREADS) prefetch_to_l2(task.scales + part.top + row);
+  for (int at = threadIdx.x; at < sums_count; at += THREADS) shared_sums()[at] = 0;
+  if (threadIdx.x < 16) shared().summaries[threadIdx.x] = {};
+  __syncthreads();
+  wait_for_earlier_kernels();
+
+  Operands ring[DEPTH];
+  const auto refill = [&](Operands& operands) {
+    if (ahead.group < part.groups) {
+      operands.read_codes(part, ahead);
+      if (!OWN_DIGITS) operands.read_digits(digits, ahead.step);
+    }
+    ahead.advance(part);
+  };
+  const auto start = [&] {
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) refill(ring[k]);
+    codewords.share();
+  };
+  if (OWN_DIGITS) {
+    write_digits(task.source, 0, part.vectors, shared().summaries, digits, 0, start);
+  } else {
+    const Summary summary = task.summaries[part.first_vector + min(int(threadIdx.x), part.vectors - 1)];
+    start();
+    if (threadIdx.x < part.vectors) shared().summaries[threadIdx.x] = summary;
+    __syncthreads();
+  }
+
+  Sums sums;
+  while (now.group < part.groups) {
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+      if (now.group >= part.groups) break;
+#if KEEP_PREFETCHING
+      if (far.group < part.groups) prefetch(part, far);
+      far.advance(part);
+#endif
+      if (OWN_DIGITS) ring[k].read_digits(digits, now.step);
+      sums.add(ring[k]);
+      refill(ring[k]);
+      const int group = now.group;
+      now.advance(part);
+      if (now.group != group) sums.hand_over(part, group);
+    }
+  }
+  __syncthreads();
+  write_products(task, part);
+}

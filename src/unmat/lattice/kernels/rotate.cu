@@ -1,0 +1,39 @@
+// Rotates vectors, or rotates them back, a warp to a segment.
+#include "lattice/kernels/rotation.cuh"
+
+using Source = SOURCE;
+using Target = TARGET;
+
+struct RotateTask {
+  RotationTask rotation;
+  Source* source;
+  Target* target;
+  const float* divisors;  // one for each vector, or null
+  i64 vectors;
+  i64 source_stride;
+};
+
+extern "C" __global__ void __launch_bounds__(128) rotate_vectors(const __grid_constant__ RotateTask task) {
+  const RotationTask& rotation = task.rotation;
+  const i64 segments = (rotation.width - 1) / SEGMENT + 1, item = blockIdx.x * 4LL + threadIdx.x / 32;
+  const i64 vector = item / segments, first = item % segments * SEGMENT;
+  if (vector >= task.vectors) return;
+  const i64 taken = BACK ? rotation.width : rotation.features, given = BACK ? rotation.features : rotation.width;
+
+  Segment<RealOf<Source>> segment;
+  segment.read(Row<Source>{task.source + vector * task.source_stride, taken}, first);
+  if (task.divisors) {
+    const float factor = task.divisors[vector] > 0 ? 1 / task.divisors[vector] : 0;
+#pragma unroll
+    for (int k = 0; k < 32; ++k) segment.at[k] *= factor;
+  }
+  if (BACK) segment.rotate_back(rotation, first);
+  else segment.rotate(rotation, first);
+
+  const Row<Target> row = {task.target + vector * given, given};
+#pragma unroll
+  for (int run = 0; run < 4; ++run) {
+    const i64 place = first + segment.place(run);
+    if (place < given) row.template write<8>(place, segment.at + 8 * run, row.is_plain(place, 8));
+  }
+}

@@ -1,0 +1,45 @@
+"""Fixtures that run one test through every implementation."""
+
+import zlib
+
+import pytest
+
+from tests import shim
+from unmat.lattice import _cuda_plans, _cuda_tiles, _ops
+
+
+def _params(*names):
+    return [pytest.param(name, marks=pytest.mark.cuda if name.startswith("cuda") else ()) for name in names]
+
+
+def _select(request, monkeypatch):
+    device, _, method = request.param.partition("-")
+    _cuda_plans.plan.cache_clear()
+    request.addfinalizer(_cuda_plans.plan.cache_clear)
+    if method == "reference":
+        monkeypatch.setenv("UNMAT_BACKEND", method)
+    if device != "shim":
+        return device
+    shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+    monkeypatch.setitem(_ops._MODULES, "cpu", _ops._MODULES["cuda"])
+    # Only cuBLAS gives a float32 product of bfloat16 matrices.
+    monkeypatch.setattr(_cuda_tiles, "_exact_product", lambda a, b, result: result.copy_(a.float() @ b.float()))
+    return "cpu"
+
+
+@pytest.fixture(params=_params("cpu-reference", "cpu", "shim", "cuda", "cuda-reference"))
+def place(request, monkeypatch):
+    """The device for a test's tensors, with one implementation chosen."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("cpu", "cuda"))
+def fast(request, monkeypatch):
+    """The same for the implementations that can take large inputs."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("shim", "cuda"))
+def kernels(request, monkeypatch):
+    """The same for the CUDA kernels alone."""
+    return _select(request, monkeypatch)
