@@ -23,18 +23,18 @@ from .harness import graph_time
 
 VECTORS = {0: 1, 1: 4, 2: 8, 4: 16}  # by the tiles of digits
 SIZES = {32: [(4096, 4096), (4096, 14_336)], 64: [(8192, 8192), (28_672, 8192)]}  # by the rows to a multiprocessor
-LEADS = (0, 2, 4, 8)
+LEADS = (0, 16, 32, 64, 96)  # KiB
 
 
 def candidates(bits: int, column_tiles: int) -> Iterator[Shape]:
     """Yield the shapes whose operands and sums may fit in registers."""
-    blocks = ((1024, 1), (512, 2), (512, 1), (256, 2), (256, 1))
-    for (threads, resident), row_tiles, piece, depth in itertools.product(blocks, (1, 2, 4), (4, 8), (1, 2, 3)):
+    blocks = ((1024, 1), (512, 1), (256, 1))
+    for (threads, resident), row_tiles, piece, depth in itertools.product(blocks, (1, 2, 4), (4, 8), (1, 2, 3, 4)):
         registers = min(255, 2**16 // (threads * resident))
         operands = piece * (row_tiles * bits // 2 + 2 * column_tiles)
         needed = depth * operands + 4 * row_tiles * max(1, column_tiles) + (30 if column_tiles else 45)
         is_wanted = row_tiles >= column_tiles // 2 if column_tiles else row_tiles < 4 and threads > 256
-        if registers // 2 < needed <= registers and is_wanted and (bits < 4 or piece == 4):
+        if registers // 3 < needed <= registers + 12 and is_wanted and piece == (4 if bits == 4 else 8):
             yield from (Shape(threads, resident, row_tiles, piece, depth, 0, keep) for keep in (0, 1))
 
 
@@ -73,7 +73,7 @@ def best_shape(bits: int, column_tiles: int, rows_each: int) -> Shape:
     def ranked(shapes: Iterator[Shape]) -> list[Shape]:
         return sorted(shapes, key=lambda shape: statistics.geometric_mean(times(shape)))
 
-    builds = ranked(shape._replace(lead=4) for shape in candidates(bits, column_tiles))
+    builds = ranked(shape._replace(lead=32) for shape in candidates(bits, column_tiles))
     finalists = ranked(shape._replace(lead=lead) for shape in builds[:3] for lead in LEADS)
     for shape in (*finalists, *builds[3:]):
         print(name, tuple(shape), *(f"{1e6 * time:.2f}" for time in times(shape)), flush=True)

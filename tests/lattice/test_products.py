@@ -5,7 +5,7 @@ import torch
 
 from unmat.lattice import LatticeMatrix, _cuda_tiles, _ops, cpu, inner_products, matmul, quantize
 
-from .oracle import assert_near, dense, random_matrix
+from .oracle import assert_near, codebook, dense, random_matrix
 
 HALVES = [torch.float16, torch.bfloat16]
 FLOATS = [*HALVES, torch.float32, torch.float64]
@@ -43,10 +43,18 @@ def test_every_type_and_its_gradient(place, dtype, vectors):
     assert_near(torch.autograd.grad(y, x, upstream)[0], upstream.double() @ dense(w))
 
 
-@pytest.mark.parametrize("features", [1, 12, 63, 64, 65, 576, 1024, 10_944, 13_696, 17_000])
+@pytest.mark.parametrize("features", [1, 12, 63, 64, 65, 576, 1024, 10_944, 13_696, 70_000])
 @pytest.mark.parametrize("vectors", [1, 4])
 def test_any_number_of_features(place, features, vectors):
     w, x = random_matrix(20, features, 4, place), torch.randn(vectors, features, device=place)
+    assert_near(matmul(x, w), x.double() @ dense(w).T)
+
+
+@pytest.mark.parametrize("features", [120_000, 200_000])
+def test_the_largest_sums_do_not_overflow_their_integers(kernels, features):
+    w = random_matrix(16, features, 4, kernels, rotate=False)
+    w._codes.fill_(int(codebook().sum(1).argmax()))
+    x = torch.full((1, features), -1e-3, device=kernels).half()
     assert_near(matmul(x, w), x.double() @ dense(w).T)
 
 

@@ -28,6 +28,14 @@ def test_the_rotation_tames_heavy_tails(fast, features):
     assert decibels(weight, dense(quantize(weight, rotate=False))) < 18
 
 
+def test_one_weight_as_large_as_the_rest_of_its_row_is_not_clipped(fast):
+    weight = torch.randn(16, 8192, device=fast)
+    weight[:, 100] = 8192**0.5
+    found = dense(quantize(weight))
+    assert (found[:, 100] / weight[:, 100]).min() > 0.95
+    assert decibels(weight, found) > 16
+
+
 @pytest.mark.parametrize("bits", [1, 2, 3, 4])
 def test_every_implementation_finds_the_same_codes(place, bits):
     blocks = torch.randn(60, 8, device=place) * 2**bits * 1.7

@@ -5,14 +5,18 @@
 #if defined(__CUDACC__) && __CUDA_ARCH__ >= 900
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// Asks L2 for an aligned multiple of 16 bytes. The copy engine does that, so no read has to queue behind it.
+DEVICE void prefetch_run(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+}
 #else
 DEVICE void let_next_kernel_start() {}
 DEVICE void wait_for_earlier_kernels() {}
+DEVICE void prefetch_run(const void*, u32) {}
 #endif
 
 #ifdef __CUDACC__
-
-DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Reads 1, 2 or 4 words that nothing is writing, and has L2 fetch their neighbours too.
 template <int COUNT>
@@ -27,8 +31,6 @@ DEVICE void read_ahead(u32* words, const void* address) {
 }
 
 #else
-
-DEVICE void prefetch_to_l2(const void* address) { *static_cast<const volatile char*>(address); }
 
 template <int COUNT>
 DEVICE void read_ahead(u32* words, const void* address) {

@@ -15,15 +15,25 @@ from ._format import SEGMENT
 
 SHAPES_FILE = Path(__file__).with_name("launch_shapes.json")
 
-_MAX_WIDTH = 2**18  # Beyond it, a sum could overflow 32 bits.
+_MAX_WIDTH = 120_000  # Beyond it, a sum could overflow 32 bits.
 _MAX_HALF_VECTORS = 96  # Beyond it, decoding the matrix once for cuBLAS is quicker.
 _MAX_SPAN = 8192
-_OWN_SEGMENTS = 32  # More of them would take each block longer than a kernel of their own takes.
-_FIXED_SHARED_BYTES, _SUMMARY_BYTES, _PAIR_BYTES = 256 * 32 * 4 + 16 * 16, 16, 16
+_OWN_SEGMENTS = 16  # More of them would take each block longer than a kernel of their own takes.
+_FIXED_SHARED_BYTES, _SUMMARY_BYTES, _PAIR_BYTES = 256 * 32 * 4 + 16 * 32, 32, 16
+
+
+class Preparation(NamedTuple):
+    """The launch that writes the digits. In its scratch, the summaries and any stage follow them."""
+
+    kernel: Kernel
+    shared_bytes: int
+    summaries_at: int
+    stage_at: int  # or 0, if the stage is in shared memory
+    scratch_bytes: int
 
 
 class Plan(NamedTuple):
-    """A launch, and the one before it that writes ``digit_bytes``, unless the blocks make their own digits."""
+    """The product's launch, and the one before it, unless its blocks make their own digits."""
 
     kernel: Kernel
     blocks: int
@@ -31,9 +41,7 @@ class Plan(NamedTuple):
     shared_bytes: int
     parts: PartsTask
     early: bool
-    preparation: Kernel | None
-    digit_bytes: int
-    scratch_bytes: int
+    preparation: Preparation | None
 
 
 def bucket(bits: int, column_tiles: int, rows_each: float) -> str:
@@ -49,7 +57,7 @@ def shapes() -> dict[str, Shape]:
 
 
 def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) -> int:
-    has_room = 2 * columns * segments * SEGMENT <= shared_bytes
+    has_room = (columns + 4 * vectors) * segments * SEGMENT + 3 * _FIXED_SHARED_BYTES // 2 <= shared_bytes
     if columns <= 8 and has_room and (vectors == 1 or vectors * segments <= _OWN_SEGMENTS):
         return 0
     return 1 if columns <= 8 else 2 if columns <= 16 else 4
@@ -64,22 +72,28 @@ def plan(device: torch.device, dtype: torch.dtype, vectors: int, rows: int, widt
     column_tiles = _column_tiles(vectors, vectors * digits, segments, limits.shared_bytes)
     columns = min(vectors * digits, 32)
     batches, batch_bytes = -(-vectors * digits // columns), columns * segments * SEGMENT
+    stage_bytes = 4 * segments * SEGMENT
     shape = shapes()[bucket(bits, column_tiles, rows * batches / limits.multiprocessors)]
 
-    fixed_bytes, group_rows = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes), 16 * shape.row_tiles
-    most_groups = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns) - 4) // group_rows
+    fixed_bytes, group_rows = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes + vectors * stage_bytes), 16 * shape.row_tiles
+    most_groups = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns + 8) - 4) // group_rows
     groups = -(-rows // group_rows)
     waves = -(-batches * -(-groups // most_groups) // limits.multiprocessors)
     span = group_rows * -(-groups // (waves * limits.multiprocessors // batches))
-    digit_bytes = batches * batch_bytes if column_tiles else 0
+    preparation = None
+    if column_tiles:
+        kernel, summaries_at = tasks.prepare(dtype, bits, shape.piece), batches * batch_bytes
+        end = summaries_at + _SUMMARY_BYTES * vectors
+        if _SUMMARY_BYTES + stage_bytes <= limits.shared_bytes:
+            preparation = Preparation(kernel, _SUMMARY_BYTES + stage_bytes, summaries_at, 0, end)
+        else:
+            preparation = Preparation(kernel, _SUMMARY_BYTES, summaries_at, end, end + vectors * stage_bytes)
     return Plan(
         tasks.multiply(dtype, bits, column_tiles, shape),
         batches * -(-rows // span),
         shape.threads,
-        fixed_bytes + 4 * columns * (span + 4),
-        PartsTask(rows, span, batches, columns, batch_bytes // _PAIR_BYTES, shape.lead),
+        fixed_bytes + 4 * columns * (span + 4) + 8 * span,
+        PartsTask(rows, span, batches, columns, batch_bytes // _PAIR_BYTES, 1024 * shape.lead),
         limits.capability >= launch.HOPPER,
-        tasks.prepare(dtype, bits, shape.piece) if column_tiles else None,
-        digit_bytes,
-        digit_bytes + _SUMMARY_BYTES * vectors,
+        preparation,
     )

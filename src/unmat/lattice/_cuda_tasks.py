@@ -9,7 +9,7 @@ from .._runtime.launch import FLOAT_TYPES, Kernel
 from ._beam import centred_codewords
 from ._format import digits_from_zero
 
-PREPARING_THREADS = 512
+PREPARING_THREADS = 1024
 
 
 class RotationTask(NamedTuple):
@@ -76,6 +76,7 @@ class PrepareTask(NamedTuple):
 
     digits: int
     summaries: int
+    stage: int
     columns: int
     batch_pairs: int
 
@@ -111,7 +112,7 @@ class Shape(NamedTuple):
     piece: int
     depth: int
     lead: int
-    keep_prefetching: int
+    variant: int
 
 
 def _kernel(file: str, name: str, *argument: type, **defines: object) -> Kernel:

@@ -1,6 +1,5 @@
 """From weights to codes and scales: rotate, scale each row, search, and fit the scale to what was found."""
 
-import math
 from types import ModuleType
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 from .._core import progress
 from .._runtime.precision import without_autocast
 from . import _beam
-from ._format import BLOCK, FINENESS, Rotation
+from ._format import BLOCK, FINENESS, WIDTH_MULTIPLE, Rotation
 from ._ops import implementation_for
 
-# The lattice's unit over a row's root mean square, by the number of levels: the best for Gaussian weights.
+# The lattice's unit over a row's deviation, by the number of levels: the best for Gaussian weights.
 _UNITS = {1: 1.55, 2: 0.94, 3: 0.53, 4: 0.29}
 _FED_FORWARD = 1.03  # Errors from earlier blocks widen the later ones.
 _DAMPING = 0.01  # of the mean channel's energy, as in GPTQ
@@ -49,16 +48,23 @@ class _Feedback:
         return torch.stack(codes, 1)
 
 
+def _deviations(rows: Tensor) -> Tensor:
+    """Return each row's spread, weighted towards its larger parts: clipping costs more than a coarse step.
+
+    One huge weight widens only the segment that it is mixed into. A Gaussian row gets its deviation.
+    """
+    variances = rows.view(len(rows), -1, WIDTH_MULTIPLE).square().mean(2)
+    weighted = variances.square().sum(1, keepdim=True) / variances.sum(1, keepdim=True)
+    return (weighted.nan_to_num(0) / (1 + 2 / WIDTH_MULTIPLE)).sqrt()
+
+
 def _encode_rows(
     weight: Tensor, bits: int, rotation: Rotation, feedback: _Feedback | None, implementation: ModuleType
 ) -> tuple[Tensor, Tensor]:
     # Over its largest weight, a row of any size has squares that are in range.
     peaks = weight.abs().amax(1, keepdim=True).double()
     rows = implementation.rotate(weight / peaks.masked_fill(peaks == 0, 1), rotation)
-    units = rows.norm(dim=1, keepdim=True) * (_UNITS[bits] / FINENESS / math.sqrt(rotation.width))
-    if not rotation.mixes:  # The padding is then left out, since it stays zero.
-        units *= math.sqrt(rotation.width / rotation.features)
-    units *= 1 if feedback is None else _FED_FORWARD
+    units = _deviations(rows) * (_UNITS[bits] / FINENESS * (1 if feedback is None else _FED_FORWARD))
     rows /= units.masked_fill(units == 0, 1)
     if feedback is None:
         targets = _beam.targets(rows.view(-1, BLOCK), _beam.shift(bits, rows.device))

@@ -20,7 +20,7 @@ struct VectorsTask {
 
 // What turns a vector's integer sums back into its products. It starts as zeros.
 struct alignas(16) Summary {
-  u64 offset;  // the vector's product with the coordinates' offsets
+  int offsets[DIGITS];  // each digit's product with the coordinates' offsets
   u32 largest;  // a float's bits. Those of a NaN are the highest.
 };
 
@@ -43,61 +43,111 @@ DEVICE u32 gathered(const u32* words, int which) {
   return __byte_perm(__byte_perm(words[0], words[1], pick), __byte_perm(words[2], words[3], pick), 0x5410);
 }
 
-DEVICE void write_segment(const Segment<float>& segment, int first, Summary& summary, Digits digits, int column) {
-  const float largest = __uint_as_float(summary.largest), lift = largest < 0x1p-60f ? 0x1p64f : 1;
-  const float factor = largest > 0 ? LARGEST / (largest * lift) : 0;
-  i64 offset = 0;
+// The low bytes are x times the factor, rounded, with 128 added to each.
+DEVICE u32 raised_digits(float x, float factor) {
+  if constexpr (DIGITS == 2) return __float_as_int(fmaf(x, factor, 0x1p23f + 0x8080));
+  else return __float2int_rn(x * factor) + 0x80808080u;
+}
+
+DEVICE constexpr u32 packed_offsets(int first) {
+  return offset_of(first) | offset_of(first + 1) << 8 | offset_of(first + 2) << 16 | u32(offset_of(first + 3)) << 24;
+}
+
+// A thread block turns some vectors into digits in three passes, with a barrier after each. They wait for each other's
+// numbers in `stage`, where each vector has a whole number of segments. One product is short enough for these passes
+// to count, so every warp has a share of each.
+struct Converter {
+  const VectorsTask& task;
+  const Element* x;
+  int count;
+  float* stage;
+  Summary* summaries;
+  const u32 runs = ((u32(task.rotation.width) - 1) / SEGMENT + 1) * 4;  // of a vector
+  const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+
+  // A run of a vector. The warps take turns along all of them.
+  struct Turn { u32 vector, run; };
+
+  DEVICE Turn after(Turn turn, u32 more) const {
+    for (turn.run += more; turn.run >= runs; turn.run -= runs) ++turn.vector;
+    return turn;
+  }
+
+  // The halves of a lane's block lie apart, so that a warp's 16-byte accesses are adjacent.
+  DEVICE Run<float, 4>& staged(Turn turn, int half) const {
+    return reinterpret_cast<Run<float, 4>*>(stage)[(turn.vector * runs + turn.run) * 64 + 32 * half + lane()];
+  }
+
+  DEVICE Eight<Element> read(Turn turn) const {
+    const Row<Element> row = {const_cast<Element*>(x) + turn.vector * task.x_stride, task.rotation.features};
+    return turn.vector < count ? read_block(row, RUN * turn.run + 8 * lane()) : Eight<Element>{};
+  }
+
+  // `meanwhile` runs after the first reads, which would otherwise queue behind its own.
+  template <class Work>
+  DEVICE void mix_runs(Work meanwhile) const {
+    Turn turn = after({0, 0}, warp), next = after(turn, WARPS);
+    Eight<Element> stored = read(turn), coming = read(next);
+    meanwhile();
+#pragma unroll 1
+    while (turn.vector < count) {
+      const u32 place = RUN * turn.run + 8 * lane();
+      float block[8];
 #pragma unroll
-  for (int run = 0; run < 4; ++run) {
-    u32 words[8];
-#pragma unroll
-    for (int k = 0; k < 8; ++k) {
-      const int value = __float2int_rn(segment.at[8 * run + k] * lift * factor);
-      offset += i64(value) * offset_of(k);
-      constexpr u32 HALVES = DIGITS == 2 ? 0x80 : 0x808080;  // These make the lower digits signed too.
-      words[k] = value + HALVES ^ HALVES;
+      for (int k = 0; k < 8; ++k) block[k] = stored[k];
+      if (task.rotation.mixes) flip_signs(block, task.rotation, place), mix_run(block, task.rotation, place);
+      staged(turn, 0) = {block[0], block[1], block[2], block[3]};
+      staged(turn, 1) = {block[4], block[5], block[6], block[7]};
+      turn = next, stored = coming, next = after(next, WARPS), coming = read(next);
     }
-#pragma unroll
-    for (int digit = 0; digit < DIGITS; ++digit)
-      digits.of((first + segment.place(run)) / 8, column + digit) = {gathered(words, digit), gathered(words + 4, digit)};
+    __syncthreads();
   }
-  const i64 high = int(__reduce_add_sync(ALL_LANES, u32(offset >> 24)));
-  const u32 low = __reduce_add_sync(ALL_LANES, u32(offset) & 0xffffff);
-  if (lane() == 0) atomicAdd(&summary.offset, u64(high * (1 << 24) + low));
-}
 
-// The block takes `count` vectors from `first_vector`. Its warps share out their segments, and keep the last one in
-// registers while they agree on the largest values. `meanwhile` runs before that, but after the first reads, which
-// would otherwise queue behind its own.
-template <class Work>
-DEVICE void write_digits(const VectorsTask& task, i64 first_vector, int count, Summary* summaries, Digits digits,
-                         int first_column, Work meanwhile) {
-  const int segments = (int(task.rotation.width) - 1) / SEGMENT + 1, items = count * segments;
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
-  Segment<float> segment;
-  int vector, first;
-  const auto read = [&](int item) {
-    vector = count == 1 ? 0 : item / segments, first = (item - vector * segments) * SEGMENT;
-    segment.read(Row<Element>{task.x + (first_vector + vector) * task.x_stride, task.rotation.features}, first);
-  };
-
-  int item = warp;
+  // In place of its run, a warp takes a quarter of each of the segment's runs.
+  DEVICE void mix_segments() const {
 #pragma unroll 1
-  for (; item < items; item += WARPS) {
-    read(item);
-    segment.rotate(task.rotation, first);
-    u32 largest = 0;
+    for (Turn turn = after({0, 0}, warp); turn.vector < count; turn = after(turn, WARPS)) {
+      Run<float, 2>* pairs = reinterpret_cast<Run<float, 2>*>(stage) + (turn.vector * runs + (turn.run & ~3)) * (RUN / 2);
+      pairs += turn.run % 4 * 32 + lane();
+      Run<float, 2> at[4];
 #pragma unroll
-    for (int k = 0; k < 32; ++k) largest = max(largest, u32(__float_as_int(segment.at[k])) & 0x7fffffff);
-    largest = __reduce_max_sync(ALL_LANES, largest);
-    if (lane() == 0) atomicMax(&summaries[vector].largest, largest);
+      for (int run = 0; run < 4; ++run) at[run] = pairs[run * RUN / 2];
+      const int length = task.rotation.mixes ? segment_length(task.rotation, RUN * turn.run) : 0;
+#pragma unroll
+      for (int k = 0; k < 2; ++k) mix_across_runs(at[0].at[k], at[1].at[k], at[2].at[k], at[3].at[k], length);
+      u32 largest = 0;
+#pragma unroll
+      for (int run = 0; run < 4; ++run) {
+        pairs[run * RUN / 2] = at[run];
+        for (float value : at[run].at) largest = max(largest, u32(__float_as_int(value)) & 0x7fffffff);
+      }
+      largest = __reduce_max_sync(ALL_LANES, largest);
+      if (lane() == 0) atomicMax(&summaries[turn.vector].largest, largest);
+    }
+    __syncthreads();
   }
-  meanwhile();
-  __syncthreads();
+
+  DEVICE void write(Digits digits, int first_column) const {
+    constexpr u32 RAISED = 0x80808080, FIRST = packed_offsets(0), SECOND = packed_offsets(4);
 #pragma unroll 1
-  for (item -= WARPS; item >= 0; item -= WARPS) {
-    if (item + WARPS < items) read(item), segment.rotate(task.rotation, first);
-    write_segment(segment, first, summaries[vector], digits, first_column + DIGITS * vector);
+    for (Turn turn = after({0, 0}, warp); turn.vector < count; turn = after(turn, WARPS)) {
+      Summary& summary = summaries[turn.vector];
+      const Run<float, 4> halves[2] = {staged(turn, 0), staged(turn, 1)};
+      const float largest = __uint_as_float(summary.largest), lift = largest < 0x1p-60f ? 0x1p64f : 1;
+      const float factor = largest > 0 ? LARGEST / (largest * lift) : 0;  // Without the lift, it could overflow.
+      u32 words[8];
+#pragma unroll
+      for (int k = 0; k < 8; ++k) words[k] = raised_digits(halves[k / 4].at[k % 4] * lift, factor);
+#pragma unroll
+      for (int digit = 0; digit < DIGITS; ++digit) {
+        const Octet raised = {gathered(words, digit), gathered(words + 4, digit)};
+        digits.of(32 * turn.run + lane(), first_column + DIGITS * turn.vector + digit) = {raised.first ^ RAISED,
+                                                                                          raised.second ^ RAISED};
+        const u32 of_zeros = __dp4a(RAISED, FIRST, __dp4a(RAISED, SECOND, 0u));
+        const int offset = __reduce_add_sync(ALL_LANES, __dp4a(raised.first, FIRST, __dp4a(raised.second, SECOND, -of_zeros)));
+        if (lane() == 0) atomicAdd(summary.offsets + digit, offset);
+      }
+    }
+    __syncthreads();
   }
-  __syncthreads();
-}
+};

@@ -23,10 +23,10 @@ struct MultiplyTask {
   i64 batches;
   i64 columns;
   i64 batch_pairs;
-  i64 lead;  // items that each warp asks L2 for before it starts
+  i64 lead;  // bytes that the block asks L2 for before it starts
 };
 
-// The sums, [columns, span + 4], and any digits follow it.
+// The sums, [columns, span + 4], the rows' terms, and any digits and their stage follow it.
 struct Shared {
   u32 codewords[256][32];
   Summary summaries[16];
@@ -40,6 +40,7 @@ struct Part {
   i64 top, first_vector;
   const u8* codes;
   int rows, groups, vectors, pieces, steps, row_bytes, sums_stride, batch;
+  int stagger;
   int more_groups, more_steps;  // from a warp's item to its next
 
   DEVICE explicit Part(const MultiplyTask& task) {
@@ -51,6 +52,7 @@ struct Part {
     pieces = u32(task.source.rotation.width) / (8 * PIECE), steps = (pieces + 3) / 4;
     row_bytes = pieces * PIECE * BITS, codes = task.codes + top * row_bytes;
     sums_stride = task.span + 4;  // keeps the columns of a quad in different banks
+    stagger = blockIdx.x * WARPS % u32(steps);
     more_groups = WARPS / u32(steps), more_steps = WARPS - more_groups * steps;
   }
 
@@ -66,6 +68,11 @@ struct Item {
   DEVICE explicit Item(const Part& part) {
     const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     group = warp / part.steps, step = warp - group * part.steps;
+  }
+
+  DEVICE int column(const Part& part) const {
+    if (OWN_DIGITS || !VARIANT) return step;
+    return step + part.stagger - (step + part.stagger >= part.steps ? part.steps : 0);
   }
 
   DEVICE void advance(const Part& part) {
@@ -90,7 +97,7 @@ struct Operands {
   DEVICE void read_codes(const Part& part, Item item) {
 #pragma unroll
     for (int k = 0; k < 2 * ROW_TILES; ++k) {
-      const u8* piece = part.address(item.group * GROUP_ROWS + 8 * k + lane() / 4, 4 * item.step + lane() % 4);
+      const u8* piece = part.address(item.group * GROUP_ROWS + 8 * k + lane() / 4, 4 * item.column(part) + lane() % 4);
 #pragma unroll
       for (int at = 0; at < PIECE_WORDS; at += READ_WORDS) read_ahead<READ_WORDS>(codes[k] + at, piece + 4 * at);
     }
@@ -133,11 +140,10 @@ struct Sums {
   }
 };
 
-DEVICE void prefetch(const Part& part, Item item) {
-  constexpr int SECTORS = (PIECE_WORDS + 1) / 2;  // of 32 bytes, in a row of an item
-#pragma unroll
-  for (int at = lane(); at < GROUP_ROWS * SECTORS; at += 32)
-    prefetch_to_l2(part.address(item.group * GROUP_ROWS + at / SECTORS, 4 * item.step + at % SECTORS * 4 / SECTORS));
+// Gives memory something to do while the digits are made. Too much would hold up the reads of x.
+DEVICE void prefetch(const Part& part, u32 lead) {
+  const u32 share = lead / WARPS, first = share * (threadIdx.x / 32), end = part.rows * part.row_bytes & ~15;
+  if (lane() == 0 && share && first < end) prefetch_run(part.codes + first, min(share, end - first));
 }
 
 // A thread's share of the codebook, between its read and its copies.
@@ -156,53 +162,79 @@ struct Codewords {
   }
 };
 
-DEVICE void write_products(const MultiplyTask& task, const Part& part) {
+// What a row's sums are multiplied by, and what is added.
+struct alignas(8) RowTerms { float scale, bias; };
+
+struct StoredTerms {
+  float scale = 0;
+  Element bias = {};
+
+  DEVICE void read(const MultiplyTask& task, const Part& part, int row) {
+    if (row >= part.rows) return;
+    scale = task.scales[part.top + row];
+    if (task.bias) bias = task.bias[part.top + row];
+  }
+};
+
+// `stored` is that of the thread's first row, read long ago.
+DEVICE void write_products(const MultiplyTask& task, const Part& part, RowTerms* terms, StoredTerms stored) {
+#pragma unroll 1
+  for (int row = threadIdx.x; row < part.rows; row += THREADS, stored.read(task, part, row))
+    terms[row] = {stored.scale, widened(stored.bias)};
+  __syncthreads();
+#pragma unroll 4
   for (u32 at = threadIdx.x; at < part.vectors * part.rows; at += THREADS) {
     const u32 vector = at / part.rows, row = at - vector * part.rows;
-    const Summary summary = shared().summaries[vector];
+    const Summary& summary = shared().summaries[vector];
     i64 total = 0;
 #pragma unroll
     for (int digit = DIGITS - 1; digit >= 0; --digit)
-      total = 256 * total + shared_sums()[(DIGITS * vector + digit) * part.sums_stride + row];
+      total = 256 * total + 4LL * shared_sums()[(DIGITS * vector + digit) * part.sums_stride + row] - summary.offsets[digit];
     // In a double, no order of the factors can leave the range. An infinity in x makes the unit NaN.
     const float largest = __uint_as_float(summary.largest);
-    const double unit = double(largest + (largest - largest)) * (1.0 / LARGEST) * task.scales[part.top + row];
-    const float product = double(4 * total - i64(summary.offset)) * unit;
-    round_to(task.y[(part.first_vector + vector) * task.rows + part.top + row],
-             task.bias ? product + widened(task.bias[part.top + row]) : product);
+    const double unit = double(largest + (largest - largest)) * (1.0 / LARGEST) * terms[row].scale;
+    round_to(task.y[(part.first_vector + vector) * task.rows + part.top + row], float(total * unit) + terms[row].bias);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(const __grid_constant__ MultiplyTask task) {
   const Part part(task);
   const int sums_count = task.columns * part.sums_stride;
-  const Digits digits = {OWN_DIGITS ? reinterpret_cast<Pair*>(shared_sums() + sums_count)
+  RowTerms* terms = reinterpret_cast<RowTerms*>(shared_sums() + sums_count);
+  const Digits digits = {OWN_DIGITS ? reinterpret_cast<Pair*>(terms + task.span)
                                     : task.digits + part.batch * task.batch_pairs, int(task.columns)};
   let_next_kernel_start();
   const Codewords codewords;
-  Item now(part), ahead = now, far = now;
-  for (int k = 0; k < task.lead && far.group < part.groups; ++k, far.advance(part)) prefetch(part, far);
-  for (int row = 8 * threadIdx.x; row < part.rows; row += 8 * THREADS) prefetch_to_l2(task.scales + part.top + row);
-  for (int at = threadIdx.x; at < sums_count; at += THREADS) shared_sums()[at] = 0;
+  prefetch(part, task.lead);
+#pragma unroll 1
+  for (int at = threadIdx.x; at < sums_count / 4; at += THREADS) reinterpret_cast<Run<int, 4>*>(shared_sums())[at] = {};
   if (threadIdx.x < 16) shared().summaries[threadIdx.x] = {};
   __syncthreads();
   wait_for_earlier_kernels();
 
+  Item now(part), ahead = now;
   Operands ring[DEPTH];
+  StoredTerms stored;
   const auto refill = [&](Operands& operands) {
     if (ahead.group < part.groups) {
       operands.read_codes(part, ahead);
-      if (!OWN_DIGITS) operands.read_digits(digits, ahead.step);
+      if (!OWN_DIGITS) operands.read_digits(digits, ahead.column(part));
     }
     ahead.advance(part);
   };
   const auto start = [&] {
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) refill(ring[k]);
+    stored.read(task, part, threadIdx.x);
     codewords.share();
   };
   if (OWN_DIGITS) {
-    write_digits(task.source, 0, part.vectors, shared().summaries, digits, 0, start);
+    float* stage = reinterpret_cast<float*>(digits.pairs + task.batch_pairs);
+    const Converter converter = {task.source, task.source.x, part.vectors, stage, shared().summaries};
+    converter.mix_runs([&] { if (VARIANT) start(); });
+    if (!VARIANT) start();
+    converter.mix_segments();
+    converter.write(digits, 0);
   } else {
     const Summary summary = task.summaries[part.first_vector + min(int(threadIdx.x), part.vectors - 1)];
     start();
@@ -215,10 +247,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(c
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
       if (now.group >= part.groups) break;
-#if KEEP_PREFETCHING
-      if (far.group < part.groups) prefetch(part, far);
-      far.advance(part);
-#endif
       if (OWN_DIGITS) ring[k].read_digits(digits, now.step);
       sums.add(ring[k]);
       refill(ring[k]);
@@ -227,6 +255,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(c
       if (now.group != group) sums.hand_over(part, group);
     }
   }
-  __syncthreads();
-  write_products(task, part);
+  write_products(task, part, terms, stored);
 }

@@ -6,6 +6,7 @@ struct PrepareTask {
   VectorsTask source;
   Pair* digits;
   Summary* summaries;
+  float* stage;  // or null, if shared memory has room
   i64 columns;  // of a batch: the vectors that a block of the product takes
   i64 batch_pairs;
 };
@@ -18,6 +19,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_vectors(const __gr
   __syncthreads();
   wait_for_earlier_kernels();
   const Digits digits = {task.digits + blockIdx.x / per_batch * task.batch_pairs, int(columns)};
-  write_digits(task.source, blockIdx.x, 1, summary, digits, blockIdx.x % per_batch * DIGITS, [] {});
+  const i64 padded = (task.source.rotation.width + SEGMENT - 1) & -SEGMENT;
+  float* stage = task.stage ? task.stage + blockIdx.x * padded : reinterpret_cast<float*>(summary + 1);
+  const Converter converter = {task.source, task.source.x + blockIdx.x * task.source.x_stride, 1, stage, summary};
+  converter.mix_runs([] {});
+  converter.mix_segments();
+  converter.write(digits, blockIdx.x % per_batch * DIGITS);
   if (threadIdx.x == 0) task.summaries[blockIdx.x] = *summary;
 }

@@ -1,10 +1,11 @@
-// The seeded rotation of docs/lattice-design.md. A warp holds a segment of 1,024 numbers, and a lane's number k is at
-// 256 (k / 8) + 8 lane + k % 8, so each run of 8 is one block of the code.
+// The seeded rotation of docs/lattice-design.md. A segment of 1,024 coordinates is four runs of 256. A warp mixes a
+// run, of which each lane holds one block of the code, and then the four runs are mixed with each other.
+// A short last segment is several transforms, one for each bit of its length.
 #include "_core/kernels/groups.cuh"
 #include "_core/kernels/rng.cuh"
 #include "_core/kernels/rows.cuh"
 
-constexpr int SEGMENT = 1024;
+constexpr int RUN = 256, SEGMENT = 1024;
 
 struct RotationTask {
   i64 features;
@@ -13,78 +14,54 @@ struct RotationTask {
   i64 mixes;  // if not, it only pads
 };
 
+template <class Number>
+DEVICE Eight<Number> read_block(const Row<Number>& row, i64 place) {
+  if (row.is_plain(place, 8)) return row.read(place, true);
+  return place < row.length ? row.read(place, false) : Eight<Number>{};
+}
+
+// Of the segment in which a place lies.
+DEVICE int segment_length(const RotationTask& rotation, i64 place) {
+  return min(rotation.width - (place & -SEGMENT), i64(SEGMENT));
+}
+
 template <class Real>
-struct Segment {
-  Real at[32];
+DEVICE void butterfly(Real& low, Real& high) {
+  const Real difference = low - high;
+  low += high, high = difference;
+}
 
-  static DEVICE int place(int run) { return 256 * run + 8 * lane(); }
+template <class Real>
+DEVICE void flip_signs(Real (&block)[8], const RotationTask& rotation, i64 place) {
+  const u32 signs = word(mixed(rotation.seed), place >> 6) >> lane() % 8 * 8;
+#pragma unroll
+  for (int k = 0; k < 8; ++k) block[k] = signs >> k & 1 ? -block[k] : block[k];
+}
 
-  template <class Number>
-  DEVICE void read(const Row<Number>& row, i64 first) {
-    Eight<Number> eights[4];
-    if (row.is_plain(0, 0) && row.length % 8 == 0) {
+// It also applies the whole transform's scale.
+template <class Real>
+DEVICE void mix_run(Real (&block)[8], const RotationTask& rotation, i64 place) {
+  const int levels = 31 - __clz((int(place) & SEGMENT - 1 | 63) ^ segment_length(rotation, place));
+  const Real scale = Real(levels % 2 ? 0.70710678118654752 : 1) * __int_as_float(127 - levels / 2 << 23);
 #pragma unroll
-      for (int run = 0; run < 4; ++run)
-        eights[run] = first + place(run) < row.length ? row.read(first + place(run), true) : Eight<Number>{};
-    } else {
+  for (int k = 0; k < 8; ++k) block[k] *= scale;
 #pragma unroll
-      for (int run = 0; run < 4; ++run) eights[run] = row.read(first + place(run), false);
+  for (int k = 0; k < 24; ++k)
+    if (!(k % 8 >> k / 8 & 1)) butterfly(block[k % 8], block[k % 8 + (1 << k / 8)]);
+#pragma unroll
+  for (int level = 3; level < 8; ++level) {
+    const Real sign = lane() >> level - 3 & 1 ? -1 : 1;
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const Real partner = __shfl_xor_sync(ALL_LANES, block[k], 1 << level - 3);
+      if (level < 6 || level < levels) block[k] = sign * block[k] + partner;
     }
-#pragma unroll
-    for (int k = 0; k < 32; ++k) at[k] = eights[k / 8][k % 8];
   }
+}
 
-  DEVICE void flip_signs(const RotationTask& rotation, i64 first) {
-    const u64 own = word(mixed(rotation.seed), first / 64 + lane() / 8 + lane() % 4 * 4) >> lane() / 4 % 2 * 32;
-#pragma unroll
-    for (int run = 0; run < 4; ++run) {
-      const u32 signs = __shfl_sync(ALL_LANES, u32(own), (lane() & 28) + run) >> lane() % 4 * 8;
-#pragma unroll
-      for (int k = 0; k < 8; ++k) at[8 * run + k] = signs >> k & 1 ? -at[8 * run + k] : at[8 * run + k];
-    }
-  }
-
-  DEVICE void butterfly(int low, int high) {
-    const Real sum = at[low] + at[high], difference = at[low] - at[high];
-    at[low] = sum, at[high] = difference;
-  }
-
-  // A short last segment is several transforms, one for each bit of its length.
-  DEVICE void transform(const RotationTask& rotation, i64 first) {
-    const int length = min(rotation.width - first, i64(SEGMENT));
-#pragma unroll
-    for (int run = 0; run < 4; ++run) {
-      if (256 * run >= length) break;
-      const int levels = 31 - __clz((place(run) | 63) ^ length);
-      const Real scale = Real(levels % 2 ? 0.70710678118654752 : 1) * __int_as_float(127 - levels / 2 << 23);
-#pragma unroll
-      for (int k = 0; k < 8; ++k) at[8 * run + k] *= scale;
-#pragma unroll
-      for (int k = 0; k < 24; ++k)
-        if (!(k % 8 >> k / 8 & 1)) butterfly(8 * run + k % 8, 8 * run + k % 8 + (1 << k / 8));
-#pragma unroll
-      for (int level = 3; level < 8; ++level) {
-        const Real sign = lane() >> level - 3 & 1 ? -1 : 1;
-#pragma unroll
-        for (int k = 8 * run; k < 8 * run + 8; ++k) {
-          const Real partner = __shfl_xor_sync(ALL_LANES, at[k], 1 << level - 3);
-          if (level < 6 || level < levels) at[k] = sign * at[k] + partner;
-        }
-      }
-    }
-    if (length < 512) return;
-#pragma unroll
-    for (int k = 0; k < 8; ++k) butterfly(k, k + 8);
-    if (length < 1024) return;
-#pragma unroll
-    for (int k = 0; k < 8; ++k) butterfly(k + 16, k + 24), butterfly(k, k + 16), butterfly(k + 8, k + 24);
-  }
-
-  DEVICE void rotate(const RotationTask& rotation, i64 first) {
-    if (rotation.mixes) flip_signs(rotation, first), transform(rotation, first);
-  }
-
-  DEVICE void rotate_back(const RotationTask& rotation, i64 first) {
-    if (rotation.mixes) transform(rotation, first), flip_signs(rotation, first);
-  }
-};
+// Takes the numbers at one place of each run.
+template <class Real>
+DEVICE void mix_across_runs(Real& a, Real& b, Real& c, Real& d, int length) {
+  if (length >= 2 * RUN) butterfly(a, b);
+  if (length == SEGMENT) butterfly(c, d), butterfly(a, c), butterfly(b, d);
+}
