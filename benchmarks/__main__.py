@@ -12,7 +12,7 @@ import torch
 from . import report
 from .harness import describe_machine
 
-FAMILIES = ("assignment", "transport", "sparse", "attention", "generation", "sketch")
+FAMILIES = ("assignment", "transport", "sparse", "attention", "generation", "sketch", "lattice")
 
 
 def _write(run: dict[str, object], path: Path) -> None:

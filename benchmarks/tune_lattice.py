@@ -22,20 +22,24 @@ from unmat.lattice._format import Rotation
 from .harness import graph_time
 
 VECTORS = {0: 1, 1: 4, 2: 8, 4: 16}  # by the tiles of digits
-SIZES = {32: [(4096, 4096), (4096, 14_336)], 64: [(8192, 8192), (28_672, 8192)]}  # by the rows to a multiprocessor
-LEADS = (0, 16, 32, 64, 96)  # KiB
+SIZES = {  # by the rows to a multiprocessor
+    32: [(4096, 4096), (4096, 14_336)],
+    64: [(8192, 8192)],
+    256: [(14_336, 4096), (28_672, 8192)],
+}
+LEADS = (16, 32, 64, 96)  # KiB
 
 
 def candidates(bits: int, column_tiles: int) -> Iterator[Shape]:
     """Yield the shapes whose operands and sums may fit in registers."""
-    blocks = ((1024, 1), (512, 1), (256, 1))
-    for (threads, resident), row_tiles, piece, depth in itertools.product(blocks, (1, 2, 4), (4, 8), (1, 2, 3, 4)):
-        registers = min(255, 2**16 // (threads * resident))
-        operands = piece * (row_tiles * bits // 2 + 2 * column_tiles)
+    for threads, row_tiles, depth in itertools.product((1024, 512, 256), (1, 2, 4), (1, 2, 3, 4)):
+        registers = min(255, 2**16 // threads)
+        operands = _cuda_tasks.piece_blocks(bits) * (row_tiles * bits // 2 + 2 * column_tiles)
         needed = depth * operands + 4 * row_tiles * max(1, column_tiles) + (30 if column_tiles else 45)
         is_wanted = row_tiles >= column_tiles // 2 if column_tiles else row_tiles < 4 and threads > 256
-        if registers // 3 < needed <= registers + 12 and is_wanted and piece == (4 if bits == 4 else 8):
-            yield from (Shape(threads, resident, row_tiles, piece, depth, 0, keep) for keep in (0, 1))
+        if registers // (2 if column_tiles else 3) < needed <= registers + 12 and is_wanted:
+            for staggered in range(1 + (column_tiles == 4)):
+                yield Shape(threads, row_tiles, depth, staggered, 0)
 
 
 def build(bits: int, column_tiles: int, shape: Shape) -> None:
@@ -84,7 +88,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="tune just these entries")
     parser.add_argument("--output", type=Path, default=_cuda_plans.SHAPES_FILE)
-    parser.add_argument("--build", action="store_true", help="only fill the cache of kernels, which takes no GPU")
+    parser.add_argument(
+        "--build", action="store_true", help="only fill the cache of kernels, which takes no GPU"
+    )
     arguments = parser.parse_args()
     buckets = itertools.product((1, 2, 3, 4), VECTORS, SIZES)
     buckets = [bucket for bucket in buckets if re.search(arguments.only, _cuda_plans.bucket(*bucket))]

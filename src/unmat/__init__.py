@@ -5,7 +5,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import assignment, attention, graphs, integrations, lattice, nn, sketch, sparse, tensor_cores, transport
+    from . import (
+        assignment,
+        attention,
+        graphs,
+        integrations,
+        lattice,
+        nn,
+        sketch,
+        sparse,
+        tensor_cores,
+        transport,
+    )
 
 __version__ = "0.1.0"
 __all__ = [

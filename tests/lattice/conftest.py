@@ -6,6 +6,8 @@ import pytest
 
 from tests import shim
 from unmat.lattice import _cuda_plans, _cuda_tiles, _ops
+from unmat.lattice._nested import cuda as nested_cuda
+from unmat.lattice._nested import ops as nested_ops
 
 
 def _params(*names):
@@ -14,16 +16,20 @@ def _params(*names):
 
 def _select(request, monkeypatch):
     device, _, method = request.param.partition("-")
-    _cuda_plans.plan.cache_clear()
-    request.addfinalizer(_cuda_plans.plan.cache_clear)
+    for plan in (_cuda_plans.plan, nested_cuda.plan):
+        plan.cache_clear()
+        request.addfinalizer(plan.cache_clear)
     if method == "reference":
         monkeypatch.setenv("UNMAT_BACKEND", method)
     if device != "shim":
         return device
     shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-    monkeypatch.setitem(_ops._MODULES, "cpu", _ops._MODULES["cuda"])
+    for modules in (_ops._MODULES, nested_ops._MODULES):
+        monkeypatch.setitem(modules, "cpu", modules["cuda"])
     # Only cuBLAS gives a float32 product of bfloat16 matrices.
-    monkeypatch.setattr(_cuda_tiles, "_exact_product", lambda a, b, result: result.copy_(a.float() @ b.float()))
+    monkeypatch.setattr(
+        _cuda_tiles, "_exact_product", lambda a, b, result: result.copy_(a.float() @ b.float())
+    )
     return "cpu"
 
 

@@ -34,7 +34,9 @@ def integers(codes):
     codes = codes.cpu().numpy()
     rows, blocks, bits = codes.shape
     centre = np.floor(8 * (2**bits - 1) * codebook().mean(0) + 0.5)
-    return (8 * sum(2**m * codebook()[codes[:, :, m]] for m in range(bits)) - centre).reshape(rows, 8 * blocks)
+    return (8 * sum(2**m * codebook()[codes[:, :, m]] for m in range(bits)) - centre).reshape(
+        rows, 8 * blocks
+    )
 
 
 def dense(w):
@@ -44,7 +46,9 @@ def dense(w):
     while mixes and first < width:
         length = min(1024, 2 ** int(np.log2(width - first)))
         part = slice(first, first + length)
-        signs = [1 - 2 * (word(mix(seed % 2**64), j // 64) >> j % 64 & 1) for j in range(first, first + length)]
+        signs = [
+            1 - 2 * (word(mix(seed % 2**64), j // 64) >> j % 64 & 1) for j in range(first, first + length)
+        ]
         rotated[:, part] = rotated[:, part] @ scipy.linalg.hadamard(length) / np.sqrt(length) * signs
         first += length
     return torch.tensor(rotated[:, :features], device=w.device) * w._scales[:, None]
@@ -53,7 +57,9 @@ def dense(w):
 def random_matrix(rows, features, bits, device, seed=5, rotate=True):
     """Any codes are a matrix, and these take no search."""
     codes = torch.randint(256, (rows, -(-features // 64) * 8, bits), dtype=torch.uint8, device=device)
-    return LatticeMatrix(codes, (torch.rand(rows, device=device) + 0.5) / 100, Rotation(features, seed, rotate))
+    return LatticeMatrix(
+        codes, (torch.rand(rows, device=device) + 0.5) / 100, Rotation(features, seed, rotate)
+    )
 
 
 def assert_near(found, expected, dtype=None):

@@ -16,7 +16,8 @@ from torch.autograd.function import _SingleLevelFunction
 from .ops import LIBRARY, define_op
 
 
-def _may_be_differentiated(x: Tensor) -> bool:
+def may_be_differentiated(x: Tensor) -> bool:
+    """Say whether either mode of autograd may want a derivative in x."""
     return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
 
 
@@ -62,13 +63,13 @@ def define_linear_op(
     function: Any = type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
     def with_autograd(keys: Any, x: Tensor, *options: Any) -> Tensor:
-        if not _may_be_differentiated(x):
+        if not may_be_differentiated(x):
             return below_autograd(keys, x, *options)
         with enable_single_level_autograd_function():
             return function.apply(x, keys, options)
 
     def call(x: Tensor, *options: Any) -> Tensor:
-        return op(x, *options) if _may_be_differentiated(x) else plain_call(x, *options)
+        return op(x, *options) if may_be_differentiated(x) else plain_call(x, *options)
 
     LIBRARY.impl(name, with_autograd, "Autograd", with_keyset=True)
     torch.library.register_vmap(op, vmap, lib=LIBRARY)

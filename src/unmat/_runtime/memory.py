@@ -1,4 +1,7 @@
-"""Several buffers in one allocation. A tensor for each would take longer than a small kernel runs."""
+"""Memory as kernels take it: aligned, and with several buffers in one allocation.
+
+A tensor for each buffer would take longer than a small kernel runs.
+"""
 
 from typing import NamedTuple
 
@@ -25,6 +28,12 @@ class Region(NamedTuple):
     def clear(self) -> None:
         """Fill it with zeros."""
         self.memory.narrow(0, self.offset, self.size).zero_()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Return the tensor, or a copy, contiguous and on a boundary of 16 bytes."""
+    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def allocate(device: torch.device, *sizes: int) -> list[Region]:

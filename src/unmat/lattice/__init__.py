@@ -2,6 +2,15 @@
 
 from ._functions import inner_products, matmul, quantize
 from ._matrix import LatticeMatrix
+from ._nested.quantizer import HierarchicalQuantizer, nearest_point
 from ._search import search
 
-__all__ = ["LatticeMatrix", "inner_products", "matmul", "quantize", "search"]
+__all__ = [
+    "HierarchicalQuantizer",
+    "LatticeMatrix",
+    "inner_products",
+    "matmul",
+    "nearest_point",
+    "quantize",
+    "search",
+]

@@ -101,7 +101,9 @@ def encode(targets: Array, words: Array, gram: Array, codes: Array, start: int, 
             for parent in range(count):
                 length, low = lengths[old, parent], np.int32(_TAKEN)
                 for code in range(256):
-                    distances[parent, code] = length + square * norms[code] - twice * products[old, parent, code]
+                    distances[parent, code] = (
+                        length + square * norms[code] - twice * products[old, parent, code]
+                    )
                 for code in range(256):
                     key = np.int32(np.int32(keys[parent, code] & ~_INDEX_MASK) | np.int32(parent << 8 | code))
                     keys[parent, code], low = key, min(low, key)

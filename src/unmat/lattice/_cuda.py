@@ -34,16 +34,37 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
     if chosen is None:
         return _cuda_tiles.multiply(x, codes, scales, rotation, bias)
     x, parts, digits, summaries = with_adjacent_values(x), chosen.parts, 0, 0
-    source = rotation.features, BLOCK * blocks, rotation.seed, rotation.mixes, x.data_ptr(), vectors, x.stride(0)
+    source = (
+        rotation.features,
+        BLOCK * blocks,
+        rotation.seed,
+        rotation.mixes,
+        x.data_ptr(),
+        vectors,
+        x.stride(0),
+    )
     y = x.new_empty((vectors, rows))
     if (first := chosen.preparation) is not None:
         scratch = codes.new_empty(first.scratch_bytes)
         digits = scratch.data_ptr()
         summaries, stage = digits + first.summaries_at, first.stage_at and digits + first.stage_at
         task = *source, digits, summaries, stage, parts.columns, parts.batch_pairs
-        first.kernel.launch(device, vectors, tasks.PREPARING_THREADS, first.shared_bytes, task, False, chosen.early)
-    fields = *source, codes.data_ptr(), scales.data_ptr(), address_of(bias), y.data_ptr(), digits, summaries, *parts
-    chosen.kernel.launch(device, chosen.blocks, chosen.threads, chosen.shared_bytes, fields, False, chosen.early)
+        first.kernel.launch(
+            device, vectors, tasks.PREPARING_THREADS, first.shared_bytes, task, False, chosen.early
+        )
+    fields = (
+        *source,
+        codes.data_ptr(),
+        scales.data_ptr(),
+        address_of(bias),
+        y.data_ptr(),
+        digits,
+        summaries,
+        *parts,
+    )
+    chosen.kernel.launch(
+        device, chosen.blocks, chosen.threads, chosen.shared_bytes, fields, False, chosen.early
+    )
     return y
 
 

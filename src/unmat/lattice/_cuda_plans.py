@@ -47,7 +47,8 @@ class Plan(NamedTuple):
 def bucket(bits: int, column_tiles: int, rows_each: float) -> str:
     """Name the entry of the table of shapes, for so many rows to a multiprocessor."""
     digits = f"{8 * column_tiles} digits" if column_tiles else "own digits"
-    return f"{bits} bits, {digits}, {'short' if rows_each <= 32 else 'tall'}"
+    height = "short" if rows_each <= 32 else "middling" if rows_each <= 64 else "tall"
+    return f"{bits} bits, {digits}, {height}"
 
 
 @functools.cache
@@ -64,7 +65,9 @@ def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) 
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(device: torch.device, dtype: torch.dtype, vectors: int, rows: int, width: int, bits: int) -> Plan | None:
+def plan(
+    device: torch.device, dtype: torch.dtype, vectors: int, rows: int, width: int, bits: int
+) -> Plan | None:
     """Return the launches, or None for a product that has to go, or is quicker, through tiles."""
     limits, digits, segments = launch.device_limits(device), dtype.itemsize, -(-width // SEGMENT)
     if dtype == torch.float64 or width > _MAX_WIDTH or (digits == 2 and vectors > _MAX_HALF_VECTORS):
@@ -75,14 +78,15 @@ def plan(device: torch.device, dtype: torch.dtype, vectors: int, rows: int, widt
     stage_bytes = 4 * segments * SEGMENT
     shape = shapes()[bucket(bits, column_tiles, rows * batches / limits.multiprocessors)]
 
-    fixed_bytes, group_rows = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes + vectors * stage_bytes), 16 * shape.row_tiles
+    fixed_bytes = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes + vectors * stage_bytes)
+    group_rows = 16 * shape.row_tiles
     most_groups = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns + 8) - 4) // group_rows
     groups = -(-rows // group_rows)
     waves = -(-batches * -(-groups // most_groups) // limits.multiprocessors)
     span = group_rows * -(-groups // (waves * limits.multiprocessors // batches))
     preparation = None
     if column_tiles:
-        kernel, summaries_at = tasks.prepare(dtype, bits, shape.piece), batches * batch_bytes
+        kernel, summaries_at = tasks.prepare(dtype, bits), batches * batch_bytes
         end = summaries_at + _SUMMARY_BYTES * vectors
         if _SUMMARY_BYTES + stage_bytes <= limits.shared_bytes:
             preparation = Preparation(kernel, _SUMMARY_BYTES + stage_bytes, summaries_at, 0, end)

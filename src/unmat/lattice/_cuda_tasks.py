@@ -104,15 +104,13 @@ class PartsTask(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """How ``kernels/multiply.cu`` is built, and the items that a warp prefetches."""
+    """How ``kernels/multiply.cu`` is built and started."""
 
     threads: int
-    resident: int  # blocks that must fit on a multiprocessor
     row_tiles: int
-    piece: int
-    depth: int
-    lead: int
-    variant: int
+    depth: int  # items that a warp reads ahead
+    staggered: int
+    lead: int  # KiB that a block prefetches
 
 
 def _kernel(file: str, name: str, *argument: type, **defines: object) -> Kernel:
@@ -122,8 +120,19 @@ def _kernel(file: str, name: str, *argument: type, **defines: object) -> Kernel:
 
 def _of_code(bits: int) -> dict[str, object]:
     digits, offsets = digits_from_zero(bits)
-    words = [sum(digit << 8 * (k % 4) + 4 * (k // 4) for k, digit in enumerate(row)) for row in digits.tolist()]
+    words = [
+        sum(digit << 8 * (k % 4) + 4 * (k // 4) for k, digit in enumerate(row)) for row in digits.tolist()
+    ]
     return {"BITS": bits, "NIBBLES": ",".join(map(hex, words)), "OFFSETS": ",".join(map(str, offsets))}
+
+
+def piece_blocks(bits: int) -> int:
+    """Return how many adjacent blocks of a row a lane takes at once."""
+    return 4 if bits == 4 else 8
+
+
+def _of_digits(dtype: torch.dtype, bits: int) -> dict[str, object]:
+    return {"ELEMENT": FLOAT_TYPES[dtype], "PIECE": piece_blocks(bits), **_of_code(bits)}
 
 
 @functools.cache
@@ -147,9 +156,9 @@ def encode() -> Kernel:
 
 
 @functools.cache
-def prepare(dtype: torch.dtype, bits: int, piece: int) -> Kernel:
+def prepare(dtype: torch.dtype, bits: int) -> Kernel:
     """Return the kernel that writes vectors' digits."""
-    defines = {"ELEMENT": FLOAT_TYPES[dtype], "THREADS": PREPARING_THREADS, "PIECE": piece, **_of_code(bits)}
+    defines = {"THREADS": PREPARING_THREADS, **_of_digits(dtype, bits)}
     return _kernel("prepare", "prepare_vectors", RotationTask, VectorsTask, PrepareTask, **defines)
 
 
@@ -157,9 +166,9 @@ def prepare(dtype: torch.dtype, bits: int, piece: int) -> Kernel:
 def multiply(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape) -> Kernel:
     """Return the product for so many tiles of 8 digits. With 0, it has one and makes the digits itself."""
     defines = {name.upper(): value for name, value in shape._asdict().items() if name != "lead"}
-    defines |= {"COLUMN_TILES": column_tiles or 1, "OWN_DIGITS": int(not column_tiles), **_of_code(bits)}
+    defines |= {"COLUMN_TILES": column_tiles or 1, "OWN_DIGITS": int(not column_tiles)}
     argument = RotationTask, VectorsTask, OperandsTask, PartsTask
-    return _kernel("multiply", "multiply_codes", *argument, ELEMENT=FLOAT_TYPES[dtype], **defines)
+    return _kernel("multiply", "multiply_codes", *argument, **defines, **_of_digits(dtype, bits))
 
 
 RESCALE = _kernel("rescale", "rescale_product", RescaleTask)

@@ -48,7 +48,9 @@ def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
     rows, blocks, bits = codes.shape
     tile = codes.new_empty((rows, BLOCK * blocks), dtype=dtype)
-    task = tasks.DecodeTask(codes.data_ptr(), address_of(scales), tile.data_ptr(), rows, blocks, codes.stride(0))
+    task = tasks.DecodeTask(
+        codes.data_ptr(), address_of(scales), tile.data_ptr(), rows, blocks, codes.stride(0)
+    )
     grid = -(-rows * blocks // _DECODED_BLOCKS)
     tasks.decode(dtype, bits).launch(codes.device, grid, _DECODING_THREADS, 4 * 256, task)
     return tile
@@ -88,7 +90,10 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
     # The weights, the rotated vectors and the partial sums might each be outside float16's range.
     with without_autocast(x.device):
         divisors = _divisors(torch.linalg.vector_norm(x, dim=1, dtype=torch.float32), rotation.width)
-    y, parts = _times_rows(rotate(x, rotation, divisors=divisors), codes, None), -(-len(codes) // _RESCALED_VALUES)
+    y, parts = (
+        _times_rows(rotate(x, rotation, divisors=divisors), codes, None),
+        -(-len(codes) // _RESCALED_VALUES),
+    )
     addresses = y.data_ptr(), divisors.data_ptr(), scales.data_ptr(), address_of(bias)
     tasks.RESCALE.launch(x.device, len(x) * parts, 128, 0, tasks.RescaleTask(*addresses, len(codes), parts))
     return y

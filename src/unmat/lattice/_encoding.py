@@ -27,7 +27,9 @@ class _Feedback:
 
     def __init__(self, gram: Tensor, rotation: Rotation, implementation: ModuleType) -> None:
         width, blocks = rotation.width, rotation.width // BLOCK
-        self.gram = implementation.rotate(implementation.rotate(gram / gram.diagonal().mean(), rotation).T, rotation)
+        self.gram = implementation.rotate(
+            implementation.rotate(gram / gram.diagonal().mean(), rotation).T, rotation
+        )
         self.gram.diagonal().add_(_DAMPING)  # which also makes it definite, whatever channels are dead
         upper = torch.linalg.cholesky(self.gram.flip(0, 1)).flip(0, 1)
         columns = upper.reshape(width, blocks, BLOCK).transpose(0, 1)
@@ -42,7 +44,9 @@ class _Feedback:
             aims = torch.addmm(rows[:, panel], errors[:, :left], self.upper[:left, panel])
             for first in range(0, aims.shape[1], BLOCK):
                 block = slice(left + first, left + first + BLOCK)
-                codes.append(implementation.encode(_beam.targets(aims[:, first : first + BLOCK], shift), bits))
+                codes.append(
+                    implementation.encode(_beam.targets(aims[:, first : first + BLOCK], shift), bits)
+                )
                 errors[:, block] -= implementation.decode(codes[-1][:, None], None, torch.float64)
                 aims.addmm_(errors[:, block], self.upper[block, panel])
         return torch.stack(codes, 1)
@@ -95,7 +99,11 @@ def encode(
         raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
     with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
         has_energy = gram is not None and bool(gram.trace() > 0)
-        feedback = _Feedback(gram.to(weight.device), rotation, implementation) if gram is not None and has_energy else None
+        feedback = (
+            _Feedback(gram.to(weight.device), rotation, implementation)
+            if gram is not None and has_energy
+            else None
+        )
         height = max(1, _PIECE_VALUES // rotation.width)
         for top in range(0, len(weight), height):
             rows = slice(top, top + height)

@@ -64,12 +64,14 @@ def nearest(x: Tensor, q: int = 1) -> Tensor:
     if x.shape[-1] == 4:
         return whole
     half = _nearest_with_even_sum(x - q / 2, q) + 0.5
-    lead = ((x - q * half).square() - (x - q * whole).square()).sum(-1, keepdim=True)
+    to_half, to_whole = x - q * half, x - q * whole
+    lead = ((to_half - to_whole) * (to_half + to_whole)).sum(-1, keepdim=True)
     return torch.where((lead > 0) | ((lead == 0) & (whole[..., :1] < half[..., :1])), whole, half)
 
 
-def indices_of(points: Tensor, lattice: Lattice, q: int) -> Tensor:
+def indices_of(points: Tensor, q: int) -> Tensor:
     """Return the index Σ bₖ qᵏ of the digits b = G⁻¹ point mod q."""
+    (lattice,) = (lattice for lattice in LATTICES.values() if lattice.dimension == points.shape[-1])
     inverse = torch.linalg.inv(torch.tensor(lattice.basis, dtype=torch.float64, device="cpu"))
     digits = (points @ inverse.to(points.device)).round().long() % q
     return (digits * q ** torch.arange(lattice.dimension, device=points.device)).sum(-1)

@@ -91,7 +91,9 @@ class LatticeMatrix:
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         if not isinstance(rows, slice) and not (isinstance(rows, Tensor) and rows.dim() == 1):
-            raise TypeError("A LatticeMatrix is indexed by a slice of rows, or a vector of indices or booleans.")
+            raise TypeError(
+                "A LatticeMatrix is indexed by a slice of rows, or a vector of indices or booleans."
+            )
         return type(self)(self._codes[rows].contiguous(), self._scales[rows].contiguous(), self._rotation)
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._runtime.backend import check_backend, choose_implementation
 from .._runtime.linear import define_linear_op
+from .._runtime.memory import aligned
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
 from ._format import BLOCK, Rotation
@@ -24,11 +25,6 @@ def implementation_for(backend: str | None, device: torch.device) -> ModuleType:
     if backend is not None:
         check_backend("backend", backend)
     return _module(_MODULES[choose_implementation(backend, device)])
-
-
-def _aligned(codes: Tensor) -> Tensor:
-    is_ready = codes.is_contiguous() and codes.data_ptr() % 16 == 0
-    return codes if is_ready else codes.clone(memory_format=torch.contiguous_format)
 
 
 def run_product(
@@ -50,7 +46,7 @@ def run_product(
     # Each view takes microseconds, so none is made without need.
     x, is_matrix = x.detach() if x.requires_grad else x, x.dim() == 2
     vectors = x if is_matrix else x.reshape(-1, x.shape[-1])
-    arguments = vectors, _aligned(codes), scales.contiguous(), Rotation(features, seed, mixes)
+    arguments = vectors, aligned(codes), scales.contiguous(), Rotation(features, seed, mixes)
     y = implementation.multiply_back(*arguments) if transposed else implementation.multiply(*arguments, bias)
     # Autograd would forbid changing a true view in place.
     return y if is_matrix else torch.ops.aten._unsafe_view.default(y, shape)
@@ -90,10 +86,20 @@ multiply = define_linear_op(
 
 
 def _dequantize(
-    codes: Tensor, scales: Tensor, features: int, seed: int, mixes: bool, dtype: torch.dtype, backend: str | None
+    codes: Tensor,
+    scales: Tensor,
+    features: int,
+    seed: int,
+    mixes: bool,
+    dtype: torch.dtype,
+    backend: str | None,
 ) -> Tensor:
     implementation, rotation = implementation_for(backend, codes.device), Rotation(features, seed, mixes)
-    codes, scales, weight = _aligned(codes), scales.contiguous(), codes.new_empty(len(codes), features, dtype=dtype)
+    codes, scales, weight = (
+        aligned(codes),
+        scales.contiguous(),
+        codes.new_empty(len(codes), features, dtype=dtype),
+    )
     height, working = max(1, _TILE_VALUES // max(1, features)), torch.promote_types(dtype, torch.float32)
     with without_autocast(codes.device):
         for top in range(0, len(codes) if features else 0, height):
@@ -108,7 +114,9 @@ dequantize = define_op(
     "_lattice_dequantize(Tensor codes, Tensor scales, SymInt features, SymInt seed, bool mixes, "
     "ScalarType dtype, str? backend) -> Tensor",
     _dequantize,
-    lambda codes, scales, features, seed, mixes, dtype, _: codes.new_empty(codes.shape[0], features, dtype=dtype),
+    lambda codes, scales, features, seed, mixes, dtype, _: codes.new_empty(
+        codes.shape[0], features, dtype=dtype
+    ),
 )
 
 
@@ -126,7 +134,7 @@ def _inner_products(
     implementation, rotation = implementation_for(backend, a.device), Rotation(features, 0, mixes)
     if not a.numel() or not b.numel():
         return a_scales.new_zeros(len(a), len(b))
-    a, b = _aligned(a), _aligned(b)
+    a, b = aligned(a), aligned(b)
     with without_autocast(a.device):
         if len(b) < len(a):
             return _inner_products(b, a, features, mixes, b_scales, a_scales, backend).T.contiguous()

@@ -13,17 +13,30 @@ from ._matrix import LatticeMatrix
 _SCORES_AT_ONCE, _LEAST_ROWS = 2**26, 2**14
 
 
-def _scores(queries: Tensor, w: LatticeMatrix, rows: slice, lengths: Tensor | None, metric: str, backend: Backend | None) -> Tensor:
+def _scores(
+    queries: Tensor,
+    w: LatticeMatrix,
+    rows: slice,
+    lengths: Tensor | None,
+    metric: str,
+    backend: Backend | None,
+) -> Tensor:
     """Return numbers that rise with the similarity. Each metric's division or factor goes into the scales."""
     scales = w._scales[rows]
     if lengths is not None:
         lengths = lengths[rows]
         scales = scales / lengths.masked_fill(lengths == 0, 1) if metric == "cosine" else 2 * scales
     products = _ops.multiply(queries, w._codes[rows], scales, *w._rotation, False, backend)
-    return products.sub_(lengths.to(products.dtype).square()) if lengths is not None and metric == "sqeuclidean" else products
+    return (
+        products.sub_(lengths.to(products.dtype).square())
+        if lengths is not None and metric == "sqeuclidean"
+        else products
+    )
 
 
-def _best(queries: Tensor, w: LatticeMatrix, k: int, lengths: Tensor | None, metric: str, backend: Backend | None) -> tuple[Tensor, Tensor]:
+def _best(
+    queries: Tensor, w: LatticeMatrix, k: int, lengths: Tensor | None, metric: str, backend: Backend | None
+) -> tuple[Tensor, Tensor]:
     height = max(k, 1, _SCORES_AT_ONCE // max(1, len(queries)))
     scores, indices = _scores(queries, w, slice(height), lengths, metric, backend).topk(k)
     for top in range(height, len(w), height):
@@ -60,7 +73,9 @@ def search(
             flat = (flat / norms.masked_fill(norms == 0, 1)).to(flat.dtype)
         pieces = flat.split(_SCORES_AT_ONCE // max(1, min(len(w), _LEAST_ROWS)))
         found = [_best(piece, w, k, lengths, metric, backend) for piece in pieces]
-        scores, indices = found[0] if len(found) == 1 else (torch.cat(side) for side in zip(*found, strict=True))
+        scores, indices = (
+            found[0] if len(found) == 1 else (torch.cat(side) for side in zip(*found, strict=True))
+        )
         if metric != "dot":
             scores = ((1 if metric == "cosine" else flat.square().sum(1, keepdim=True)) - scores).clamp(min=0)
     return scores.view(shape), indices.view(shape)

@@ -61,7 +61,9 @@ def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     tile = codes.new_empty(rows, BLOCK * blocks, dtype=dtype)
     factors = tile.new_ones(rows) if scales is None else scales.to(dtype).contiguous()
     arrays = codes.flatten(1).contiguous().numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
-    run_in_threads(functools.partial(_cpu_loops.decode, *arrays, tile.numpy(), (0,) * bits), rows, blocks // 2)
+    run_in_threads(
+        functools.partial(_cpu_loops.decode, *arrays, tile.numpy(), (0,) * bits), rows, blocks // 2
+    )
     return tile
 
 

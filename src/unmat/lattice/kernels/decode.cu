@@ -41,7 +41,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) decode_tile(const __grid_c
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
       // In this float, the second byte counts fours. A conversion would take eight times as long.
-      const float raised = __uint_as_float(__byte_perm(k < 4 ? bytes.first : bytes.second, 0x48000000, 0x7404 | k % 4 << 4));
+      const u32 word = k < 4 ? bytes.first : bytes.second;
+      const float raised = __uint_as_float(__byte_perm(word, 0x48000000, 0x7404 | k % 4 << 4));
       weights[k] = RealOf<Element>(raised - float(0x20000 + offset_of(k))) * scales[turn];
     }
     const i64 first = 8 * (start + turn * THREADS + threadIdx.x);

@@ -83,12 +83,9 @@ struct Converter {
     return turn.vector < count ? read_block(row, RUN * turn.run + 8 * lane()) : Eight<Element>{};
   }
 
-  // `meanwhile` runs after the first reads, which would otherwise queue behind its own.
-  template <class Work>
-  DEVICE void mix_runs(Work meanwhile) const {
+  DEVICE void mix_runs() const {
     Turn turn = after({0, 0}, warp), next = after(turn, WARPS);
     Eight<Element> stored = read(turn), coming = read(next);
-    meanwhile();
 #pragma unroll 1
     while (turn.vector < count) {
       const u32 place = RUN * turn.run + 8 * lane();
@@ -107,7 +104,7 @@ struct Converter {
   DEVICE void mix_segments() const {
 #pragma unroll 1
     for (Turn turn = after({0, 0}, warp); turn.vector < count; turn = after(turn, WARPS)) {
-      Run<float, 2>* pairs = reinterpret_cast<Run<float, 2>*>(stage) + (turn.vector * runs + (turn.run & ~3)) * (RUN / 2);
+      auto* pairs = reinterpret_cast<Run<float, 2>*>(stage) + (turn.vector * runs + (turn.run & ~3)) * (RUN / 2);
       pairs += turn.run % 4 * 32 + lane();
       Run<float, 2> at[4];
 #pragma unroll
@@ -144,7 +141,8 @@ struct Converter {
         digits.of(32 * turn.run + lane(), first_column + DIGITS * turn.vector + digit) = {raised.first ^ RAISED,
                                                                                           raised.second ^ RAISED};
         const u32 of_zeros = __dp4a(RAISED, FIRST, __dp4a(RAISED, SECOND, 0u));
-        const int offset = __reduce_add_sync(ALL_LANES, __dp4a(raised.first, FIRST, __dp4a(raised.second, SECOND, -of_zeros)));
+        const u32 own = __dp4a(raised.first, FIRST, __dp4a(raised.second, SECOND, -of_zeros));
+        const int offset = __reduce_add_sync(ALL_LANES, own);
         if (lane() == 0) atomicAdd(summary.offsets + digit, offset);
       }
     }

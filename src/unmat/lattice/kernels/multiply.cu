@@ -40,7 +40,7 @@ struct Part {
   i64 top, first_vector;
   const u8* codes;
   int rows, groups, vectors, pieces, steps, row_bytes, sums_stride, batch;
-  int stagger;
+  int stagger;  // If STAGGERED, blocks start at different steps, so that they do not all ask L2 for the same digits.
   int more_groups, more_steps;  // from a warp's item to its next
 
   DEVICE explicit Part(const MultiplyTask& task) {
@@ -71,7 +71,7 @@ struct Item {
   }
 
   DEVICE int column(const Part& part) const {
-    if (OWN_DIGITS || !VARIANT) return step;
+    if (!STAGGERED) return step;
     return step + part.stagger - (step + part.stagger >= part.steps ? part.steps : 0);
   }
 
@@ -107,7 +107,8 @@ struct Operands {
     return bytes_of([&](int level) {
       // One instruction picks the byte, multiplies it by the stride and adds the lane's bank.
       const int at = BITS * block + level;
-      return *reinterpret_cast<const u32*>(shared_memory() + __dp4a(codes[row][at / 4], 128u << at % 4 * 8, 4u * lane()));
+      const u32 offset = __dp4a(codes[row][at / 4], 128u << at % 4 * 8, 4u * lane());
+      return *reinterpret_cast<const u32*>(shared_memory() + offset);
     });
   }
 };
@@ -134,7 +135,8 @@ struct Sums {
       int* sums = shared_sums() + column * part.sums_stride + group * GROUP_ROWS + lane() / 4;
       if (column < DIGITS * part.vectors)
 #pragma unroll
-        for (int k = 0; k < 4 * ROW_TILES; ++k) atomicAdd(sums + k % 2 * part.sums_stride + k / 2 * 8, at[k / 4][across][k % 4]);
+        for (int k = 0; k < 4 * ROW_TILES; ++k)
+          atomicAdd(sums + k % 2 * part.sums_stride + k / 2 * 8, at[k / 4][across][k % 4]);
     }
     *this = {};
   }
@@ -186,10 +188,11 @@ DEVICE void write_products(const MultiplyTask& task, const Part& part, RowTerms*
   for (u32 at = threadIdx.x; at < part.vectors * part.rows; at += THREADS) {
     const u32 vector = at / part.rows, row = at - vector * part.rows;
     const Summary& summary = shared().summaries[vector];
+    const int* sums = shared_sums() + DIGITS * vector * part.sums_stride + row;
     i64 total = 0;
 #pragma unroll
     for (int digit = DIGITS - 1; digit >= 0; --digit)
-      total = 256 * total + 4LL * shared_sums()[(DIGITS * vector + digit) * part.sums_stride + row] - summary.offsets[digit];
+      total = 256 * total + 4LL * sums[digit * part.sums_stride] - summary.offsets[digit];
     // In a double, no order of the factors can leave the range. An infinity in x makes the unit NaN.
     const float largest = __uint_as_float(summary.largest);
     const double unit = double(largest + (largest - largest)) * (1.0 / LARGEST) * terms[row].scale;
@@ -197,7 +200,7 @@ DEVICE void write_products(const MultiplyTask& task, const Part& part, RowTerms*
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(const __grid_constant__ MultiplyTask task) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) multiply_codes(const __grid_constant__ MultiplyTask task) {
   const Part part(task);
   const int sums_count = task.columns * part.sums_stride;
   RowTerms* terms = reinterpret_cast<RowTerms*>(shared_sums() + sums_count);
@@ -231,8 +234,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(c
   if (OWN_DIGITS) {
     float* stage = reinterpret_cast<float*>(digits.pairs + task.batch_pairs);
     const Converter converter = {task.source, task.source.x, part.vectors, stage, shared().summaries};
-    converter.mix_runs([&] { if (VARIANT) start(); });
-    if (!VARIANT) start();
+    converter.mix_runs();
+    start();  // Any earlier, the reads of x would queue behind those of the codes.
     converter.mix_segments();
     converter.write(digits, 0);
   } else {
@@ -247,7 +250,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) multiply_codes(c
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) {
       if (now.group >= part.groups) break;
-      if (OWN_DIGITS) ring[k].read_digits(digits, now.step);
+      if (OWN_DIGITS) ring[k].read_digits(digits, now.column(part));
       sums.add(ring[k]);
       refill(ring[k]);
       const int group = now.group;

@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) prepare_vectors(const __gr
   const i64 padded = (task.source.rotation.width + SEGMENT - 1) & -SEGMENT;
   float* stage = task.stage ? task.stage + blockIdx.x * padded : reinterpret_cast<float*>(summary + 1);
   const Converter converter = {task.source, task.source.x + blockIdx.x * task.source.x_stride, 1, stage, summary};
-  converter.mix_runs([] {});
+  converter.mix_runs();
   converter.mix_segments();
   converter.write(digits, blockIdx.x % per_batch * DIGITS);
   if (threadIdx.x == 0) task.summaries[blockIdx.x] = *summary;

@@ -1,0 +1,106 @@
+"""The operators of nested-lattice codes. A ``Code`` is passed as its fields."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._runtime.backend import check_backend, choose_implementation
+from ..._runtime.memory import aligned
+from ..._runtime.ops import define_op
+from .code import Code
+from .pairing import AXES, pairing_of
+
+_MODULES = {"cuda": ".cuda", "cpu": ".cpu", "reference": ".reference"}
+_module = functools.cache(functools.partial(importlib.import_module, package=__package__))
+_CODE = "int dimension, int q, int levels, float scale"
+
+
+def _implementation_for(backend: str | None, device: torch.device) -> ModuleType:
+    if backend is not None:
+        check_backend("backend", backend)
+    return _module(_MODULES[choose_implementation(backend, device)])
+
+
+def _fake_points(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+
+
+def _nearest_points(x: Tensor, dimension: int, backend: str | None) -> Tensor:
+    implementation = _implementation_for(backend, x.device)
+    if not x.numel():
+        return _fake_points(x)
+    return implementation.nearest_points(aligned(x).view(-1, dimension)).view(x.shape)
+
+
+nearest_points = define_op(
+    "_lattice_nearest(Tensor x, int dimension, str? backend) -> Tensor", _nearest_points, _fake_points
+)
+
+
+def _fake_codes(x: Tensor, *settings: Any) -> Tensor:
+    code = Code(*settings[:-1])
+    return x.new_empty(*x.shape[:-1], x.shape[-1] // code.dimension, code.levels + 1, dtype=code.index_dtype)
+
+
+def _encode(x: Tensor, *settings: Any) -> Tensor:
+    code, implementation = Code(*settings[:-1]), _implementation_for(settings[-1], x.device)
+    if not x.numel():
+        return _fake_codes(x, *settings)
+    codes = implementation.encode(aligned(x).view(-1, code.dimension), code)
+    return codes.view(*x.shape[:-1], -1, code.levels + 1)
+
+
+encode = define_op(f"_nested_encode(Tensor x, {_CODE}, str? backend) -> Tensor", _encode, _fake_codes)
+
+
+def _fake_vectors(codes: Tensor, codebook: Tensor, dtype: torch.dtype, dimension: int, *_: Any) -> Tensor:
+    return codes.new_empty(*codes.shape[:-2], codes.shape[-2] * dimension, dtype=dtype)
+
+
+def _decode(codes: Tensor, codebook: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
+    implementation = _implementation_for(settings[-1], codes.device)
+    if not codes.numel():
+        return _fake_vectors(codes, codebook, dtype, *settings)
+    return implementation.decode(codes.contiguous(), codebook, Code(*settings[:-1]), dtype)
+
+
+decode = define_op(
+    f"_nested_decode(Tensor codes, Tensor codebook, ScalarType dtype, {_CODE}, str? backend) -> Tensor",
+    _decode,
+    _fake_vectors,
+)
+
+
+def _zero_products(queries: Tensor, codes: Tensor, *_: Any) -> Tensor:
+    is_coded = not queries.is_floating_point()
+    shape = torch.broadcast_shapes(queries.shape[: -1 - is_coded], codes.shape[:-2])
+    return queries.new_zeros(shape, dtype=torch.float32 if is_coded else None)
+
+
+def _dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Tensor:
+    implementation, is_coded = (
+        _implementation_for(settings[-1], codes.device),
+        not queries.is_floating_point(),
+    )
+    if not queries.numel() or not codes.numel():
+        return _zero_products(queries, codes)
+    if is_coded and queries.numel() > codes.numel():  # The side with fewer vectors is decoded less often.
+        queries, codes = codes, queries
+    left, right = tuple(queries.shape), tuple(codes.shape)
+    pairing = pairing_of(left[: -1 - is_coded], right[:-2], right[-2])
+    if len(pairing.axes) > AXES:
+        shape = pairing.shape
+        sides = queries.expand(shape + left[-1 - is_coded :]), codes.expand(shape + right[-2:])
+        return _dot(*sides, codebook, *settings)
+    return implementation.dot(aligned(queries), codes.contiguous(), codebook, Code(*settings[:-1]), pairing)
+
+
+dot = define_op(
+    f"_nested_dot(Tensor queries, Tensor codes, Tensor codebook, {_CODE}, str? backend) -> Tensor",
+    _dot,
+    _zero_products,
+)
