@@ -15,8 +15,8 @@ import torch
 
 from unmat._runtime import nvrtc
 from unmat._runtime.launch import HOPPER
-from unmat.lattice import LatticeMatrix, _cuda_plans, _cuda_tasks, matmul
-from unmat.lattice._cuda_tasks import Shape
+from unmat.lattice import LatticeMatrix, _cuda_plans, _cuda_tasks, _cuda_wide, matmul
+from unmat.lattice._cuda_tasks import Shape, WideShape
 from unmat.lattice._format import Rotation
 
 from .harness import graph_time
@@ -57,11 +57,11 @@ def matrices(rows: int, features: int, bits: int) -> list[LatticeMatrix]:
 def time_with(name: str, shape: Shape, bits: int, vectors: int, size: tuple[int, int]) -> float:
     xs, ws = torch.randn(vectors, size[1], device="cuda", dtype=torch.bfloat16), matrices(*size, bits)
     expected = matmul(xs, ws[0])
-    before, _cuda_plans.shapes()[name] = _cuda_plans.shapes()[name], shape
+    before, _cuda_plans.tuned()[name] = _cuda_plans.tuned()[name], shape
     _cuda_plans.plan.cache_clear()
     assert torch.equal(matmul(xs, ws[0]), expected), f"{shape} gives another product"
     time = graph_time([functools.partial(matmul, xs, w) for w in (ws * 4)[: max(16, len(ws))]], 5)
-    _cuda_plans.shapes()[name] = before
+    _cuda_plans.tuned()[name] = before
     _cuda_plans.plan.cache_clear()
     return time
 
@@ -84,6 +84,19 @@ def best_shape(bits: int, column_tiles: int, rows_each: int) -> Shape:
     return finalists[0]
 
 
+def wave_time(bits: int, shape: WideShape) -> list[int]:
+    """Return the nanoseconds that one block for each multiprocessor takes, for 8,192 features."""
+    row_blocks = torch.cuda.get_device_properties(0).multi_processor_count // 2
+    kernels = _cuda_tasks.arrange(torch.bfloat16), _cuda_tasks.multiply_wide(torch.bfloat16, bits, shape)
+    plan = _cuda_wide.Plan(*kernels, shape, row_blocks, 2)
+    xs = torch.randn(2 * _cuda_wide.TILE * shape.column_tiles, 8192, device="cuda", dtype=torch.bfloat16)
+    calls = [
+        functools.partial(_cuda_wide.multiply, plan, xs, w._codes, w._scales, w._rotation, None)
+        for w in matrices(row_blocks * shape.threads // 2, 8192, bits)
+    ]
+    return [round(1e9 * graph_time(calls, 5))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="REGEX", help="tune just these entries")
@@ -96,10 +109,15 @@ def main() -> None:
     buckets = [bucket for bucket in buckets if re.search(arguments.only, _cuda_plans.bucket(*bucket))]
     builds = {(bits, tiles, shape) for bits, tiles, _ in buckets for shape in candidates(bits, tiles)}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(build, *zip(*builds, strict=True)))
-    for bucket in () if arguments.build else buckets:
-        _cuda_plans.shapes()[_cuda_plans.bucket(*bucket)] = best_shape(*bucket)
-        lines = [f" {json.dumps(name)}: {json.dumps(shape)}" for name, shape in _cuda_plans.shapes().items()]
+        for job in [pool.submit(build, *wanted) for wanted in builds]:
+            job.result()
+    work = {_cuda_plans.bucket(*bucket): functools.partial(best_shape, *bucket) for bucket in buckets}
+    for wave in itertools.product((1, 2, 3, 4), _cuda_wide.SHAPES):
+        if re.search(arguments.only, name := _cuda_wide.entry(*wave)):
+            work[name] = functools.partial(wave_time, *wave)
+    for name, measure in () if arguments.build else work.items():
+        _cuda_plans.tuned()[name] = measure()
+        lines = [f" {json.dumps(name)}: {json.dumps(entry)}" for name, entry in _cuda_plans.tuned().items()]
         arguments.output.write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
 
 

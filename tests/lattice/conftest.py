@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from tests import shim
-from unmat.lattice import _cuda_plans, _cuda_tiles, _ops
+from unmat.lattice import _cuda_plans, _cuda_tiles, _cuda_wide, _ops
 from unmat.lattice._nested import cuda as nested_cuda
 from unmat.lattice._nested import ops as nested_ops
 
@@ -16,11 +16,13 @@ def _params(*names):
 
 def _select(request, monkeypatch):
     device, _, method = request.param.partition("-")
-    for plan in (_cuda_plans.plan, nested_cuda.plan):
+    for plan in (_cuda_plans.plan, _cuda_wide.plan, nested_cuda.plan):
         plan.cache_clear()
         request.addfinalizer(plan.cache_clear)
     if method == "reference":
         monkeypatch.setenv("UNMAT_BACKEND", method)
+    if method == "ampere":  # The paths of every GPU but Hopper.
+        monkeypatch.setattr(_cuda_wide, "plan", lambda *sizes: None)
     if device != "shim":
         return device
     shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
@@ -36,6 +38,12 @@ def _select(request, monkeypatch):
 @pytest.fixture(params=_params("cpu-reference", "cpu", "shim", "cuda", "cuda-reference"))
 def place(request, monkeypatch):
     """The device for a test's tensors, with one implementation chosen."""
+    return _select(request, monkeypatch)
+
+
+@pytest.fixture(params=_params("cpu-reference", "cpu", "shim", "shim-ampere", "cuda", "cuda-ampere"))
+def batched(request, monkeypatch):
+    """The same for products with many vectors, which take another path on Hopper."""
     return _select(request, monkeypatch)
 
 

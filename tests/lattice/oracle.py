@@ -1,4 +1,4 @@
-"""The stored format, as docs/lattice-design.md words it, in NumPy and by brute force. It uses none of unmat's code."""
+"""The stored format, as docs/lattice-design.md words it, in NumPy and by brute force."""
 
 import functools
 import itertools

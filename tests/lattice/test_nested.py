@@ -121,7 +121,8 @@ def test_a_block_decodes_to_its_nearest_point_whatever_its_size(place, lattice, 
     x = torch.randn(64, dimension, device=place) * torch.logspace(-3, 36, 64, device=place)[:, None]
     x = torch.cat((x, torch.randint(-8, 9, (200, dimension), device=place) / 16))  # with ties
     codes = quantizer.encode(x)
-    units = 0.25 * 2 ** (codes[:, :, -1].double() / 3)
+    # On a GPU, PyTorch's powers of two are inexact, which would move the ties.
+    units = (0.25 * 2 ** (codes[:, :, -1].cpu().double() / 3)).to(place)
     points = quantizer.decode(codes, torch.float64) / units
     assert (points - nearest_point(x / units, lattice)).abs().max() < 1e-6
     assert torch.equal(codes.cpu(), quantizer.encode(x.cpu(), backend="reference"))

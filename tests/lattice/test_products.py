@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from unmat.lattice import LatticeMatrix, _cuda_tiles, _ops, cpu, inner_products, matmul, quantize
+from unmat.lattice import LatticeMatrix, _cuda_tiles, _cuda_wide, _ops, cpu, inner_products, matmul, quantize
 
 from .oracle import assert_near, codebook, dense, random_matrix
 
@@ -33,11 +33,11 @@ def test_every_rate_and_small_batch(place, bits, vectors):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("vectors", [1, 2, 9, 101])
-def test_every_type_and_its_gradient(place, dtype, vectors):
-    w = random_matrix(67, 150, 4, place)
-    x = torch.randn(vectors, 150, device=place, dtype=dtype, requires_grad=True)
-    y, upstream = matmul(x, w), torch.randn(vectors, 67, device=place, dtype=dtype)
+@pytest.mark.parametrize("vectors", [1, 2, 9, 50, 101])
+def test_every_type_and_its_gradient(batched, dtype, vectors):
+    w = random_matrix(67, 150, 4, batched)
+    x = torch.randn(vectors, 150, device=batched, dtype=dtype, requires_grad=True)
+    y, upstream = matmul(x, w), torch.randn(vectors, 67, device=batched, dtype=dtype)
     assert y.dtype == dtype
     assert_near(y, x.double() @ dense(w).T)
     assert_near(torch.autograd.grad(y, x, upstream)[0], upstream.double() @ dense(w))
@@ -50,6 +50,24 @@ def test_any_number_of_features(place, features, vectors):
     assert_near(matmul(x, w), x.double() @ dense(w).T)
 
 
+@pytest.mark.parametrize(
+    ("bits", "rows", "features", "vectors"),
+    [(1, 1, 12, 65), (2, 130, 1100, 33), (3, 65, 192, 261), (4, 64, 5000, 25)],
+)
+@pytest.mark.parametrize("shape", _cuda_wide.SHAPES, ids=str)
+def test_every_shape_of_the_wide_product(kernels, monkeypatch, shape, bits, rows, features, vectors):
+    monkeypatch.setattr(_cuda_wide, "SHAPES", [shape])
+    w, x = random_matrix(rows, features, bits, kernels), torch.randn(vectors, features, device=kernels).half()
+    assert_near(matmul(x, w).flatten(), (x.double() @ dense(w).T).flatten())
+
+
+@pytest.mark.parametrize("largest", [1e-39, 1e-37, 3e38])
+def test_many_vectors_at_the_ends_of_their_range(kernels, largest):
+    w, x = random_matrix(64, 128, 4, kernels), (torch.rand(40, 128, device=kernels) * largest).bfloat16()
+    w = LatticeMatrix(w._codes, w._scales * (1e-9 if largest > 1 else 1e9), w._rotation)
+    assert_near(matmul(x, w), x.double() @ dense(w).T)
+
+
 @pytest.mark.parametrize("features", [120_000, 200_000])
 def test_the_largest_sums_do_not_overflow_their_integers(kernels, features):
     w = random_matrix(16, features, 4, kernels, rotate=False)
@@ -59,8 +77,8 @@ def test_the_largest_sums_do_not_overflow_their_integers(kernels, features):
 
 
 @pytest.mark.parametrize("vectors", [1, 16, 100])
-def test_one_row(place, vectors):
-    w, x = random_matrix(1, 256, 2, place), torch.randn(vectors, 256, device=place).half()
+def test_one_row(batched, vectors):
+    w, x = random_matrix(1, 256, 2, batched), torch.randn(vectors, 256, device=batched).half()
     assert_near(matmul(x, w).T, dense(w) @ x.double().T, torch.bfloat16 if vectors == 1 else None)
 
 
@@ -71,13 +89,13 @@ def test_many_short_rows(place, rows, vectors):
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
-def test_a_product_of_several_tiles(place, monkeypatch, dtype):
+def test_a_product_of_several_tiles(batched, monkeypatch, dtype):
     monkeypatch.setattr(_cuda_tiles, "_TILE_BYTES", 10_000)
     for module in (cpu, _ops):
         monkeypatch.setattr(module, "_TILE_VALUES", 5000)
-    w = random_matrix(139, 190, 4, place)
-    x = torch.randn(99, 190, device=place, dtype=dtype, requires_grad=True)
-    y, upstream = matmul(x, w), torch.randn(99, 139, device=place, dtype=dtype)
+    w = random_matrix(139, 190, 4, batched)
+    x = torch.randn(99, 190, device=batched, dtype=dtype, requires_grad=True)
+    y, upstream = matmul(x, w), torch.randn(99, 139, device=batched, dtype=dtype)
     assert_near(y, x.double() @ dense(w).T)
     assert_near(torch.autograd.grad(y, x, upstream)[0], upstream.double() @ dense(w))
     assert_near(w.dequantize(), dense(w))
@@ -86,8 +104,8 @@ def test_a_product_of_several_tiles(place, monkeypatch, dtype):
 
 @pytest.mark.parametrize("vectors", [2, 6, 100])
 @pytest.mark.parametrize("layout", ["transposed", "stepped", "misaligned", "expanded", "batched", "negated"])
-def test_any_layout_of_x(place, layout, vectors):
-    w, pool = random_matrix(66, 128, 4, place), torch.randn(300, 300, device=place).half()
+def test_any_layout_of_x(batched, layout, vectors):
+    w, pool = random_matrix(66, 128, 4, batched), torch.randn(300, 300, device=batched).half()
     x = {
         "transposed": pool.T[:vectors, :128],
         "stepped": pool[: 2 * vectors : 2, :256:2],
@@ -124,18 +142,18 @@ def test_one_vector_and_empty_sides(place):
         (torch.float32, 1e30, 1e-33),
     ],
 )
-def test_extreme_sizes_whose_product_is_in_range(place, vectors, dtype, weights, inputs):
-    w = random_matrix(64, 256, 4, place)
+def test_extreme_sizes_whose_product_is_in_range(batched, vectors, dtype, weights, inputs):
+    w = random_matrix(64, 256, 4, batched)
     w = LatticeMatrix(w._codes, w._scales * weights, w._rotation)
-    x, upstream = ((torch.randn(vectors, n, device=place) * inputs).to(dtype) for n in (256, 64))
+    x, upstream = ((torch.randn(vectors, n, device=batched) * inputs).to(dtype) for n in (256, 64))
     y = matmul(x.requires_grad_(), w)
     assert_near(y, x.double() @ dense(w).T)
     assert_near(torch.autograd.grad(y, x, upstream)[0], upstream.double() @ dense(w))
 
 
 @pytest.mark.parametrize("vectors", [1, 100])
-def test_partial_sums_past_the_range_of_float16(place, vectors):
-    w = random_matrix(64, 1024, 4, place, rotate=False)
+def test_partial_sums_past_the_range_of_float16(batched, vectors):
+    w = random_matrix(64, 1024, 4, batched, rotate=False)
     w = LatticeMatrix(w._codes.repeat(1, 2, 1), w._scales * 100, w._rotation._replace(features=2048))
     half = 1000 * dense(w)[0, :1024].sign()
     x = torch.cat((half, -half)).expand(vectors, -1).half()
@@ -146,8 +164,8 @@ def test_partial_sums_past_the_range_of_float16(place, vectors):
 @pytest.mark.parametrize("vectors", [2, 6, 100])
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), 0.0])
-def test_a_vector_of_nan_infinity_or_zeros_stays_in_its_row(place, vectors, dtype, bad):
-    w, x = random_matrix(64, 128, 4, place), torch.randn(vectors, 128, device=place, dtype=dtype)
+def test_a_vector_of_nan_infinity_or_zeros_stays_in_its_row(batched, vectors, dtype, bad):
+    w, x = random_matrix(64, 128, 4, batched), torch.randn(vectors, 128, device=batched, dtype=dtype)
     x[0] = 0
     x[0, 5] = bad
     y = matmul(x, w)

@@ -28,7 +28,7 @@ KERNEL = re.compile(r"(\w+)\(const __grid_constant__ (\w+) \w+\)")
 CLUSTER = re.compile(r"#define CLUSTER (\d+)")
 FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory"}
 LIMITS = launch.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
-HOPPER_SHARED_BYTES = 227 * 1024  # for kernels with clusters, which run nowhere else
+HOPPER_SHARED_BYTES = 227 * 1024  # for kernels with tiles or clusters, which run nowhere else
 
 
 def require(available, what):
@@ -69,7 +69,9 @@ def run(source, name, argument, blocks, threads, shared_bytes, together=False, b
     """Launch kernel ``name`` of ``source`` with the bytes of its struct."""
     assert 0 < threads <= 1024
     assert threads % 32 == 0
-    assert shared_bytes <= (HOPPER_SHARED_BYTES if CLUSTER.search(source) else LIMITS.shared_bytes)
+    assert shared_bytes <= (
+        HOPPER_SHARED_BYTES if CLUSTER.search(source) or "struct Tile {" in source else LIMITS.shared_bytes
+    )
     assert not together or blocks <= LIMITS.multiprocessors
     cluster = int(found[1]) if (found := CLUSTER.search(source)) else 1
     assert blocks % cluster == 0

@@ -20,7 +20,17 @@ def report(done: int, total: int) -> None:
 
 @contextlib.contextmanager
 def showing_progress(activity: str, unit: str) -> Iterator[None]:
-    """Show the time taken, and the count of ``unit`` where the work inside reports one."""
+    """Show the time taken, and the count of ``unit`` where the work inside reports one.
+
+    Inside another such block, it shows nothing and keeps its reports from that one.
+    """
+    if listener.get() is not None:
+        token = listener.set(lambda done, total: None)
+        try:
+            yield
+        finally:
+            listener.reset(token)
+        return
     start, finished, terminal = time.monotonic(), threading.Event(), sys.stderr.isatty()
     detail = ""
 

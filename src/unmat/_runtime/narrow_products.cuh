@@ -97,11 +97,7 @@ struct NarrowProducts<Type, COLUMN_OCTETS, true> {
     begin_products();
   }
 
-  // Waits for the products before these, so that their rows' registers can be used again.
-  static DEVICE void commit() {
-    commit_products();
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-  }
+  static DEVICE void commit() { commit_products(), wait_for_earlier_products(); }
 
   template <int COUNT>
   static DEVICE void finish(NarrowProducts (&all)[COUNT]) {

@@ -58,6 +58,11 @@ DEVICE u64 describe(const char* start) {
     asm volatile(TILE_PRODUCT(type) "%32, %33, 1, 1, 1, 0, 0;"                                                   \
                  : PRODUCT_SUMS : "l"(describe(x.bytes) + 2 * step), "l"(describe(y.bytes) + 2 * step));         \
   }                                                                                                              \
+  DEVICE void start_fragment_by_rows(Type, Product& product, const Fragment& x, const Tile& y, int step) {       \
+    asm volatile(TILE_PRODUCT(type) "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                                     \
+                 : PRODUCT_SUMS : "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]),            \
+                                  "l"(describe(y.bytes) + 2 * step));                                            \
+  }                                                                                                              \
   DEVICE void start_fragment_by_columns(Type, Product& product, const Fragment& x, const Tile& y, int step) {    \
     asm volatile(TILE_PRODUCT(type) "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"                                     \
                  : PRODUCT_SUMS : "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]),            \
@@ -110,18 +115,27 @@ DEVICE void start_rows_by_rows(Type, Product& product, const Tile& x, const Tile
           number_in<Type>(x, row + at / 2 % 2 * 8, k) * number_in<Type>(y, column + at / 4 * 8 + at % 2, k);
 }
 
-// The same for a fragment's rows and the columns of y.
-template <class Type>
-DEVICE void start_fragment_by_columns(Type, Product& product, const Fragment& x, const Tile& y, int step) {
+template <class Type, class Right>
+DEVICE void add_fragment(Product& product, const Fragment& x, Right right) {
   for (int row = 0; row < 2; ++row) {
     const uint64_t* of_lanes = host::exchange(u64(x.pairs[row + 2]) << 32 | x.pairs[row]) + threadIdx.x % 32 / 4 * 4;
     for (int k = 0; k < 16; ++k) {
       const float own = widened(Type{static_cast<unsigned short>(of_lanes[k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16))});
       for (int at = 0; at < 16; ++at)
-        product.at[at / 2 * 4 + 2 * row + at % 2] +=
-            own * number_in<Type>(y, 16 * step + k, at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2);
+        product.at[at / 2 * 4 + 2 * row + at % 2] += own * right(k, at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2);
     }
   }
+}
+
+// The same for a fragment's rows and the rows of y, or its columns.
+template <class Type>
+DEVICE void start_fragment_by_rows(Type, Product& product, const Fragment& x, const Tile& y, int step) {
+  add_fragment<Type>(product, x, [&](int k, int row) { return number_in<Type>(y, row, 16 * step + k); });
+}
+
+template <class Type>
+DEVICE void start_fragment_by_columns(Type, Product& product, const Fragment& x, const Tile& y, int step) {
+  add_fragment<Type>(product, x, [&](int k, int column) { return number_in<Type>(y, 16 * step + k, column); });
 }
 
 #endif

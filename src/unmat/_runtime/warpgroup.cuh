@@ -49,6 +49,9 @@ DEVICE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+// Those before the last commit, whose operands can then be used again.
+DEVICE void wait_for_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
 DEVICE void finish_products(Product& product) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   for (float& entry : product.at) keep_in_register(entry);
@@ -96,6 +99,7 @@ DEVICE void wait_for_end_of(u32 phase, Gate& gate) {
 DEVICE void publish_to_products() {}
 DEVICE void begin_products() {}
 DEVICE void commit_products() {}
+DEVICE void wait_for_earlier_products() { __syncwarp(); }
 DEVICE void finish_products(Product&) { __syncwarp(); }
 
 template <bool ADD, bool BFLOAT = false>

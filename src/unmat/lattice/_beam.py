@@ -24,7 +24,7 @@ def _mean() -> Tensor:
 
 @functools.cache
 def centred_codewords() -> Tensor:
-    """Return float32 [256, 8] on the CPU. About their mean, the levels still to come add nothing on average."""
+    """Return float32 [256, 8] on the CPU. About their mean, the later levels add nothing on average."""
     return (_RESOLUTION * codewords() - _mean()).float()
 
 

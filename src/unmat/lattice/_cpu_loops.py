@@ -85,7 +85,7 @@ def look_up(codes: Array, tables: Array, sums: Array, levels: Any, start: int, s
 
 @jit
 def encode(targets: Array, words: Array, gram: Array, codes: Array, start: int, stop: int) -> None:
-    """A survivor keeps its residual's products with all the codewords: its parent's, less a row of ``gram``."""
+    """A survivor keeps its residual's products with the codewords: its parent's, less a row of ``gram``."""
     norms, distances = np.diag(gram).copy(), np.empty((_WIDTH, 256), np.float32)
     keys, least = distances.view(np.int32), np.empty(_WIDTH, np.int32)
     products = np.empty((2, _WIDTH, 256), np.float32)

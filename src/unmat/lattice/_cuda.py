@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
-from . import _beam, _cuda_tiles
+from . import _beam, _cuda_tiles, _cuda_wide
 from . import _cuda_tasks as tasks
 from ._cuda_plans import plan
 from ._cuda_tiles import address_of, decode, multiply_back, rotate, with_adjacent_values
@@ -30,6 +30,8 @@ def encode(targets: Tensor, bits: int) -> Tensor:
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
     """Return x Wᵀ + bias for vectors [T, features]. The bias is contiguous, and of x's type."""
     (rows, blocks, bits), device, vectors = codes.shape, x.device, x.shape[0]
+    if (wide := _cuda_wide.plan(device, x.dtype, vectors, rows, BLOCK * blocks, bits)) is not None:
+        return _cuda_wide.multiply(wide, x, codes, scales, rotation, bias)
     chosen = plan(device, x.dtype, vectors, rows, BLOCK * blocks, bits)
     if chosen is None:
         return _cuda_tiles.multiply(x, codes, scales, rotation, bias)

@@ -18,7 +18,7 @@ SHAPES_FILE = Path(__file__).with_name("launch_shapes.json")
 _MAX_WIDTH = 120_000  # Beyond it, a sum could overflow 32 bits.
 _MAX_HALF_VECTORS = 96  # Beyond it, decoding the matrix once for cuBLAS is quicker.
 _MAX_SPAN = 8192
-_OWN_SEGMENTS = 16  # More of them would take each block longer than a kernel of their own takes.
+_OWN_SEGMENTS = 8  # More of them would take each block longer than a kernel of their own takes.
 _FIXED_SHARED_BYTES, _SUMMARY_BYTES, _PAIR_BYTES = 256 * 32 * 4 + 16 * 32, 32, 16
 
 
@@ -52,9 +52,9 @@ def bucket(bits: int, column_tiles: int, rows_each: float) -> str:
 
 
 @functools.cache
-def shapes() -> dict[str, Shape]:
+def tuned() -> dict[str, list[int]]:
     """Read the table that ``benchmarks/tune_lattice.py`` writes."""
-    return {name: Shape(*shape) for name, shape in json.loads(SHAPES_FILE.read_text("utf-8")).items()}
+    return dict(json.loads(SHAPES_FILE.read_text("utf-8")))
 
 
 def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) -> int:
@@ -76,7 +76,7 @@ def plan(
     columns = min(vectors * digits, 32)
     batches, batch_bytes = -(-vectors * digits // columns), columns * segments * SEGMENT
     stage_bytes = 4 * segments * SEGMENT
-    shape = shapes()[bucket(bits, column_tiles, rows * batches / limits.multiprocessors)]
+    shape = Shape(*tuned()[bucket(bits, column_tiles, rows * batches / limits.multiprocessors)])
 
     fixed_bytes = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes + vectors * stage_bytes)
     group_rows = 16 * shape.row_tiles

@@ -10,6 +10,7 @@ from ._beam import centred_codewords
 from ._format import digits_from_zero
 
 PREPARING_THREADS = 1024
+WIDE_PIECE = 4  # adjacent blocks of a row that a lane of the wide product takes at once
 
 
 class RotationTask(NamedTuple):
@@ -103,6 +104,41 @@ class PartsTask(NamedTuple):
     lead: int
 
 
+class ArrangeTask(NamedTuple):
+    """Mirrors the struct's own fields in ``kernels/arrange.cu``."""
+
+    x: int
+    x_stride: int
+    tiles: int
+    units: int
+    turns: int
+    column_tiles: int
+
+
+class WideTask(NamedTuple):
+    """Mirrors the struct in ``kernels/multiply_wide.cu``."""
+
+    tiles: int
+    units: int
+    codes: int
+    scales: int
+    bias: int
+    y: int
+    vectors: int
+    rows: int
+    pieces: int
+    row_blocks: int
+
+
+class WideShape(NamedTuple):
+    """How ``kernels/multiply_wide.cu`` is built."""
+
+    threads: int  # two for a row
+    column_tiles: int  # of 64 vectors
+    stages: int
+    depth: int  # pieces that a lane reads ahead
+
+
 class Shape(NamedTuple):
     """How ``kernels/multiply.cu`` is built and started."""
 
@@ -169,6 +205,21 @@ def multiply(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape) -> 
     defines |= {"COLUMN_TILES": column_tiles or 1, "OWN_DIGITS": int(not column_tiles)}
     argument = RotationTask, VectorsTask, OperandsTask, PartsTask
     return _kernel("multiply", "multiply_codes", *argument, **defines, **_of_digits(dtype, bits))
+
+
+@functools.cache
+def arrange(dtype: torch.dtype) -> Kernel:
+    """Return the kernel that lays vectors out for the wide product."""
+    return _kernel("arrange", "arrange_vectors", RotationTask, ArrangeTask, ELEMENT=FLOAT_TYPES[dtype])
+
+
+@functools.cache
+def multiply_wide(dtype: torch.dtype, bits: int, shape: WideShape) -> Kernel:
+    """Return Hopper's product for many vectors."""
+    defines = {name.upper(): value for name, value in shape._asdict().items()} | _of_code(bits)
+    return _kernel(
+        "multiply_wide", "multiply_wide", WideTask, ELEMENT=FLOAT_TYPES[dtype], PIECE=WIDE_PIECE, **defines
+    )
 
 
 RESCALE = _kernel("rescale", "rescale_product", RescaleTask)

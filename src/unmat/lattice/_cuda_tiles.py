@@ -70,7 +70,7 @@ def _working_dtype(x: Tensor) -> torch.dtype:
 
 
 def _divisors(lengths: Tensor, terms: int) -> Tensor:
-    """Over these, vectors have no product with ``terms`` of a matrix's integers that is past float16's range."""
+    """Over these, vectors' products with ``terms`` of a matrix's integers are within float16's range."""
     return lengths.mul_(math.sqrt(terms) / 256)
 
 

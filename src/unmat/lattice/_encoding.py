@@ -20,7 +20,7 @@ _PIECE_VALUES = 2**24
 
 
 class _Feedback:
-    """Block LDLQ (Tseng et al., QuIP#, 2024) for the inputs' Gram matrix H = U D Uᵀ, U being block unit upper.
+    """Block LDLQ (Tseng et al., QuIP#, 2024) for the Gram matrix H = U D Uᵀ, U being block unit upper.
 
     If each block aims at its weights plus the earlier errors times U, the outputs' error is that of D alone.
     """

@@ -58,7 +58,7 @@ def centre(bits: int) -> tuple[int, ...]:
 
 @functools.cache
 def digits_from_zero(bits: int) -> tuple[Tensor, tuple[int, ...]]:
-    """Return the codewords as digits of 0 to 4, and what to subtract from 4 times their sum over the levels."""
+    """Return the codewords as digits of 0 to 4, and what to subtract from 4 times the levels' sum."""
     least = codewords().amin(0)
     offsets = (middle - (2**bits - 1) * low for middle, low in zip(centre(bits), least.tolist(), strict=True))
     return (codewords() - least) // 4, tuple(offsets)

@@ -27,9 +27,9 @@ def quantize(
 ) -> LatticeMatrix:
     """Code ``weight`` [N, K] on the E8 lattice, at ``bits`` (1 to 4) a weight and one scale a row.
 
-    ``rotate`` first mixes each row by a Hadamard transform with the signs of ``seed``, which makes heavy tails
-    nearly Gaussian. With ``calibration``, sample inputs [..., K], each block makes up for the errors of those
-    before it, so that the products with such inputs err less, though the weights err more.
+    ``rotate`` first mixes each row by a Hadamard transform with the signs of ``seed``, which makes heavy
+    tails nearly Gaussian. With ``calibration``, sample inputs [..., K], each block makes up for the errors of
+    those before it, so that the products with such inputs err less, though the weights err more.
 
     It reads the weights on the host to refuse NaN and infinities, so it cannot be captured in a graph.
 

@@ -1,6 +1,6 @@
 """The lattices: their bases, nearest points (Conway and Sloane, 1982) and Voronoi codebooks.
 
-Of equally near points, the one that is first in lexicographic order wins. That rule is exact in any precision,
+Of equally near points, the first in lexicographic order wins. That rule is exact in any precision,
 and a shift by a lattice vector does not change it, which nested codes rely on.
 """
 

@@ -53,8 +53,8 @@ def search(
     """Return the scores and indices [..., k] of the best rows of ``w.dequantize()`` for queries [..., K].
 
     The best come first: the largest for ``"dot"``, and the smallest for ``"sqeuclidean"`` and ``"cosine"``
-    (1 − cos). Scores are float32, or float64 for such queries. The first search by a distance measures the rows,
-    waits for the device, and keeps 4 bytes for each.
+    (1 − cos). Scores are float32, or float64 for such queries. The first search by a distance measures the
+    rows, waits for the device, and keeps 4 bytes for each.
 
     >>> rows = torch.randn(1000, 64)
     >>> search(rows[7], quantize(rows), 1, metric="cosine")[1]

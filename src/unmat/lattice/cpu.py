@@ -1,4 +1,4 @@
-"""The lattice matrix on a CPU: one-sided tables for a vector or two, and tiles that stay in cache for more."""
+"""The lattice matrix on a CPU: one-sided tables for a vector or two, and decoded tiles for more."""
 
 import functools
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def _rotation_arrays(rotation: Rotation) -> tuple[Array, Array]:
 @functools.lru_cache(maxsize=64)
 def _decoding_arrays(bits: int, blocks: int) -> tuple[Array, Array]:
     digits, offsets = digits_from_zero(bits)
-    return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.tile(np.int32(offsets), blocks)
+    return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.array(offsets * blocks, np.int32)
 
 
 @functools.cache

@@ -73,10 +73,10 @@ def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) 
 
 
 def integer_products(a: Tensor, b: Tensor) -> Tensor:
-    """Return the float32 products [rows of a, rows of b] of two matrices' integers, by the two-sided table."""
+    """Return float32 products [rows of a, rows of b] of two matrices' integers, by the two-sided table."""
     words = codewords().to(a.device).double()
     centre_a, centre_b = (words.new_tensor(centre(codes.shape[2])) for codes in (a, b))
-    # With a share of its side's centre taken from each level, the sum over pairs of levels is the whole product.
+    # With a share of its side's centre taken from each level, the pairs of levels sum to the product.
     table = (words - centre_a / (2 ** a.shape[2] - 1)) @ (words - centre_b / (2 ** b.shape[2] - 1)).T
     products = words.new_zeros(len(a), len(b))
     for row, codes in zip(products, a.long(), strict=True):

@@ -10,8 +10,8 @@ from .._core import progress
 from . import _dense, _pretrained
 from ._calibration import Batch, checked_batches, with_grams
 from ._candidates import Candidate
+from ._converted import ConvertedLinear
 from ._report import ConversionReport, LayerReport
-from ._sketched import SKLinear
 
 # From a layer and its inputs' Gram matrix to its replacement.
 Converter = Callable[[Candidate, Tensor | None], tuple[nn.Module, LayerReport]]
@@ -32,7 +32,7 @@ def _warn_if_mostly_dense(model: nn.Module, report: ConversionReport) -> None:
     settled = {
         id(parameter)
         for module in model.modules()
-        if isinstance(module, (nn.Embedding, nn.EmbeddingBag, SKLinear))
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag, ConvertedLinear))
         for parameter in module.parameters()
     }
     dense = {
@@ -72,7 +72,7 @@ def convert(
                 replacements |= dict.fromkeys(candidate.names, layer)
             progress.report(done, len(chosen))
     _dense.replace(model, replacements)
-    _pretrained.guard(model, SKLinear)
+    _pretrained.guard(model, ConvertedLinear)
     report = ConversionReport(tuple(reports.values()))
     _warn_if_mostly_dense(model, report)
     return report

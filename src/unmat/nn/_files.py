@@ -1,9 +1,9 @@
 """``save_model`` and ``load_model``.
 
 Version 1 holds the state dict and the buffers outside it. Its settings are ``layers`` (for each converted
-layer's name: ``kind``, ``in_features``, ``out_features``, ``sketch_size`` and the ``frozen`` factors),
-``aliases`` (from a tied tensor's name to the one under which it is stored) and ``unlisted`` (the names of
-those buffers).
+layer's name: ``kind``, ``in_features``, ``out_features``, and ``bits`` or else ``sketch_size`` and the
+``frozen`` factors), ``aliases`` (from a tied tensor's name to the one under which it is stored) and
+``unlisted`` (the names of those buffers).
 """
 
 from collections.abc import Mapping
@@ -15,22 +15,24 @@ from torch import Tensor, nn
 from .._core import saving
 from .._core.saving import FilePath
 from . import _dense, _pretrained
+from ._converted import ConvertedLinear
+from ._quantized import LatticeLinear
 from ._restoring import check_fit, materialise
-from ._sketched import FACTORS, SKLinear
+from ._sketched import SKLinear
 
 _FORMAT = saving.Format("model", 1)
+_KINDS: dict[str, type[ConvertedLinear]] = {"SKLinear": SKLinear, "LatticeLinear": LatticeLinear}
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def _described(layer: SKLinear) -> dict[str, Any]:
+def _described(layer: ConvertedLinear) -> dict[str, Any]:
+    kind = next(name for name, kind in _KINDS.items() if isinstance(layer, kind))
     return {
-        "kind": "SKLinear",
+        "kind": kind,
         "in_features": layer.in_features,
         "out_features": layer.out_features,
-        "sketch_size": layer.sketch_size,
-        "frozen": [name for name in FACTORS if not getattr(layer, name).requires_grad],
-    }
+    } | layer._settings()
 
 
 def save_model(model: nn.Module, path: FilePath) -> None:
@@ -58,7 +60,7 @@ def save_model(model: nn.Module, path: FilePath) -> None:
         tensors[name] = tensor.detach().clone() if storage in storages else tensor.detach()
         storages.add(storage)
     modules = model.named_modules(remove_duplicate=False)
-    layers = {name: _described(layer) for name, layer in modules if isinstance(layer, SKLinear)}
+    layers = {name: _described(layer) for name, layer in modules if isinstance(layer, ConvertedLinear)}
     saving.save(path, _FORMAT, {"layers": layers, "aliases": aliases, "unlisted": list(unlisted)}, tensors)
 
 
@@ -67,20 +69,20 @@ def _empty_layers(model: nn.Module, described: Mapping[str, Any]) -> dict[str, n
     modules = dict(model.named_modules(remove_duplicate=False))
     built: dict[nn.Module, nn.Module] = {}
     for name, wanted in described.items():
-        if wanted["kind"] != "SKLinear":
+        if wanted["kind"] not in _KINDS:
             raise ValueError(f"it holds a {wanted['kind']}, which this release does not know. Upgrade unmat")
-        old, sizes = modules.get(name), (wanted["in_features"], wanted["out_features"], wanted["sketch_size"])
-        if isinstance(old, SKLinear) and (old.in_features, old.out_features, old.sketch_size) == sizes:
+        old, features = modules.get(name), (wanted["in_features"], wanted["out_features"])
+        sizes = {key: value for key, value in wanted.items() if key != "frozen"}
+        if isinstance(old, ConvertedLinear) and sizes.items() <= _described(old).items():
             continue
-        if not name or old is None or not _dense.is_dense(old) or _dense.features_of(old) != sizes[:2]:
+        if not name or old is None or not _dense.is_dense(old) or _dense.features_of(old) != features:
             found = "nothing" if old is None else f"{type(old).__name__}({old.extra_repr()})"
-            raise ValueError(f"it has an SKLinear{sizes} at {name!r}, where the model has {found}")
+            stored = ", ".join(f"{key}={value}" for key, value in sizes.items() if key != "kind")
+            raise ValueError(f"it has {wanted['kind']}({stored}) at {name!r}, where the model has {found}")
         weight = _dense.weight_of(old)
-        layer = SKLinear(*sizes, bias=False, dtype=weight.dtype, device="meta").to_empty(device=weight.device)
+        layer = _KINDS[wanted["kind"]]._hollow(wanted, weight.dtype).to_empty(device=weight.device)
         layer.register_parameter("bias", old._parameters["bias"])
         layer._weight_is_transposed = _dense.is_transposed(old)
-        for factor in FACTORS:
-            getattr(layer, factor).requires_grad_(factor not in wanted["frozen"])
         built[old] = layer.train(old.training)
     return {name: built[module] for name, module in modules.items() if module in built}
 
@@ -108,5 +110,5 @@ def load_model(model: _Model, path: FilePath, *, device: torch.device | str | in
         if device is not None:
             model.to(target)
     model.load_state_dict(state)
-    _pretrained.guard(model, SKLinear)
+    _pretrained.guard(model, ConvertedLinear)
     return model

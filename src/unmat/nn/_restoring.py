@@ -31,15 +31,23 @@ def _slots(model: nn.Module) -> list[_Slot]:
 
 @contextlib.contextmanager
 def _on_trial(model: nn.Module, layers: Mapping[str, nn.Module]) -> Iterator[list[_Slot]]:
-    """Put the layers in for a while. Afterwards every module, parameter and buffer is back in its place."""
+    """Put the layers in for a while. Afterwards every module, tensor and extra state is back in its place."""
     originals = {name: model.get_submodule(name) for name in layers}
     _dense.replace(model, layers)
     slots = _slots(model)
+    extra_states = {
+        module: module.get_extra_state()
+        for module in model.modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+        and type(module).set_extra_state is not nn.Module.set_extra_state
+    }
     try:
         yield slots
     finally:
         for _, module, key, tensor in slots:
             setattr(module, key, tensor)
+        for module, state in extra_states.items():
+            module.set_extra_state(state)
         _dense.replace(model, originals)
 
 

@@ -41,13 +41,17 @@ def sketch_model(
         return math.floor(round(ratio * inputs * outputs / max(inputs + outputs, 1), 6))
 
     def sketched(candidate: Candidate, gram: Tensor | None) -> tuple[nn.Module, LayerReport]:
-        factors = fit(_dense.weight_of(candidate.layer), width(candidate), gram, candidate.names[0])
+        weight = _dense.weight_of(candidate.layer)
+        factors = fit(weight, width(candidate), gram, candidate.names[0])
+        weights_after = factors.down.numel() + factors.up.numel()
         layer = SKLinear._from_fit(candidate.layer, factors)
         return layer, LayerReport(
             name=candidate.names[0],
             in_features=layer.in_features,
             out_features=layer.out_features,
-            weights_after=factors.down.numel() + factors.up.numel(),
+            weights_after=weights_after,
+            bytes_before=weight.nbytes,
+            bytes_after=weights_after * weight.itemsize,
             sketch_size=layer.sketch_size,
             error=factors.error,
         )

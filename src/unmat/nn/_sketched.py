@@ -2,28 +2,23 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._core.checks import check_float_dtype, check_floats, checked_count
 from .._core.gram import gram_of
-from .._runtime.backend import Backend, check_backend
+from .._runtime.backend import Backend
 from .._runtime.precision import without_autocast
-from . import _dense, _pretrained, _products, _stacks
+from . import _dense, _products, _stacks
+from ._converted import ConvertedLinear, checked_size, checked_weight
 from ._fitting import Fit, fit
 from ._stacks import ROW_MULTIPLE
 from ._weight import LazyWeight
 
 FACTORS = ("s1", "u2", "u1", "s2")
-_MAX_SIZE = 2**31 - 1
-
-
-def _checked_size(name: str, size: int) -> int:
-    return checked_count(name, size, "an integer from 1 to 2^31 - 1", 1, _MAX_SIZE)
 
 
 def _default_width(inputs: int, outputs: int) -> int:
@@ -37,7 +32,7 @@ def _product(s1: Tensor, u2: Tensor, u1: Tensor, s2: Tensor, transposed: bool) -
         return down.T @ up if transposed else up.T @ down
 
 
-class SKLinear(nn.Module):
+class SKLinear(ConvertedLinear):
     """A drop-in ``nn.Linear`` of low rank: y = (x A) B + b, with inner width ``sketch_size``.
 
     A = [S₁ | U₂] and B = [U₁ ; S₂]. In a fresh layer the U's are frozen random signs and the S's are
@@ -52,8 +47,6 @@ class SKLinear(nn.Module):
     torch.Size([8, 512])
     """
 
-    bias: nn.Parameter | None
-
     def __init__(
         self,
         in_features: int,
@@ -65,18 +58,11 @@ class SKLinear(nn.Module):
         device: torch.device | str | int | None = None,
         backend: Backend | None = None,
     ) -> None:
-        super().__init__()
-        self.in_features = _checked_size("in_features", in_features)
-        self.out_features = _checked_size("out_features", out_features)
+        super().__init__(in_features, out_features, dtype, backend)
         if sketch_size is None:
             sketch_size = _default_width(self.in_features, self.out_features)
-        self.sketch_size = _checked_size("sketch_size", sketch_size)
-        if dtype is not None:
-            check_float_dtype("dtype", dtype)
-        if backend is not None:
-            check_backend("backend", backend)
-        self._backend, self._views = backend, _stacks.Views()
-        self._weight_is_transposed = False  # as in the Conv1D that it replaces
+        self.sketch_size = checked_size("sketch_size", sketch_size)
+        self._views = _stacks.Views()
 
         def parameter(*shape: int, trained: bool) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, dtype=dtype, device=device), trained)
@@ -115,36 +101,27 @@ class SKLinear(nn.Module):
         directions that carry most of the layer's output instead, which loses much less. All four factors
         are trainable if the weight was.
         """
-        if not _dense.is_dense(linear):
-            raise TypeError(f"linear must be an nn.Linear or a Conv1D; got {type(linear).__name__}.")
-        sketch_size, weight = _checked_size("sketch_size", sketch_size), _dense.weight_of(linear)
-        check_floats("linear.weight", weight)
-        if weight.is_meta or not weight.numel():
-            raise ValueError("linear.weight holds no values to fit: it is empty, or on the meta device.")
+        weight, sketch_size = checked_weight(linear), checked_size("sketch_size", sketch_size)
         gram = None if calibration is None else gram_of(calibration, weight.shape[1])
         return cls._from_fit(linear, fit(weight, sketch_size, gram, "linear"), backend)
 
     @classmethod
     def _from_fit(cls, linear: nn.Module, factors: Fit, backend: Backend | None = None) -> Self:
-        weight, bias = _dense.weight_of(linear), linear.bias
+        weight = _dense.weight_of(linear)
         with torch.inference_mode(False), torch.no_grad():
             # Built on the meta device, so that the global generator is not drawn from.
             sizes = *_dense.features_of(linear), len(factors.down)
-            layer = cls(*sizes, bias=bias is not None, dtype=weight.dtype, device="meta", backend=backend)
+            layer = cls(*sizes, bias=False, dtype=weight.dtype, device="meta", backend=backend)
             layer.to_empty(device=weight.device)
             for (top, bottom), whole in zip(layer._pairs(), (factors.down, factors.up), strict=True):
                 top.copy_(whole[: len(top)])
                 bottom.copy_(whole[len(top) :])
             layer.requires_grad_(linear.weight.requires_grad)  # type: ignore[arg-type]
-            if layer.bias is not None and isinstance(bias, Tensor):
-                layer.bias = nn.Parameter(bias.to(weight.device, copy=True), bias.requires_grad)
-        layer._weight_is_transposed = _dense.is_transposed(linear)
-        return layer.train(linear.training)
+        return layer._stand_in_for(linear)
 
     def forward(self, input: Tensor) -> Tensor:
         """Map ``input`` [..., in_features] to [..., out_features]."""
-        if isinstance(input, Tensor) and (not input.dim() or input.size(-1) != self.in_features):
-            raise ValueError(f"input must be [..., {self.in_features}]; got shape {tuple(input.shape)}.")
+        self._check_features(input)
         factors, bias = (self.s1, self.u2, self.u1, self.s2), self.bias
         if (
             is_compiling()
@@ -162,9 +139,9 @@ class SKLinear(nn.Module):
         factors = self.s1, self.u2, self.u1, self.s2
         if is_compiling() or torch._C._are_functorch_transforms_active():
             return _product(*factors, self._weight_is_transposed)
-        shape = (self.out_features, self.in_features)[:: -1 if self._weight_is_transposed else 1]
         compute = functools.partial(_product, *factors, self._weight_is_transposed)
-        return LazyWeight(compute, shape, self.s1, any(factor.requires_grad for factor in factors))
+        trains = any(factor.requires_grad for factor in factors)
+        return LazyWeight(compute, self._weight_shape(), self.s1, trains)
 
     @property
     def tensor_core_compatible(self) -> bool:
@@ -178,6 +155,18 @@ class SKLinear(nn.Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, sketch_size={self.sketch_size}, bias={self.bias is not None}"
+
+    def _settings(self) -> dict[str, Any]:
+        frozen = [name for name in FACTORS if not getattr(self, name).requires_grad]
+        return {"sketch_size": self.sketch_size, "frozen": frozen}
+
+    @classmethod
+    def _hollow(cls, settings: Mapping[str, Any], dtype: torch.dtype) -> Self:
+        sizes = settings["in_features"], settings["out_features"], settings["sketch_size"]
+        layer = cls(*sizes, bias=False, dtype=dtype, device="meta")
+        for name in FACTORS:
+            getattr(layer, name).requires_grad_(name not in settings["frozen"])
+        return layer
 
     def _pairs(self) -> tuple[tuple[Tensor, Tensor], ...]:
         return (self.s1, self.u2), (self.u1, self.s2)
@@ -202,7 +191,6 @@ class SKLinear(nn.Module):
         self._join()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        _pretrained.refuse_if_saving()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if not keep_vars and self._is_joined():
             for name in FACTORS:

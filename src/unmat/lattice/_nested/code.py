@@ -1,6 +1,6 @@
 """What a ``HierarchicalQuantizer``'s codes mean. It is stored data (docs/lattice-design.md).
 
-Codes are integers [..., blocks, levels + 1]: each level's index into the codebook, the finest first, and then the
+Codes are integers [..., blocks, levels + 1]: each level's index into the codebook, the finest first, then the
 block's retries. A block is ``scale`` × 2^(retries / 3) × Σ qᵐ c(indexₘ).
 """
 

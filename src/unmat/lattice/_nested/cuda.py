@@ -1,4 +1,4 @@
-"""Nested-lattice codes on a GPU. The functions are those of ``reference.py``, for contiguous, aligned tensors."""
+"""Nested-lattice codes on a GPU. It has ``reference.py``'s functions, for contiguous, aligned tensors."""
 
 import functools
 from typing import NamedTuple

@@ -75,7 +75,7 @@ class HierarchicalQuantizer:
         code = Code(geometry.dimension, q, levels, scale)
         if code.entries > _MAX_ENTRIES:
             raise ValueError(
-                f"q={q} gives {lattice} a table of {code.entries:,} entries, and the limit is {_MAX_ENTRIES:,}. "
+                f"q={q} gives {lattice} a table of {code.entries:,} entries; the limit is {_MAX_ENTRIES:,}. "
                 "Use a smaller q with more levels."
             )
         if q**levels > _MAX_STEPS:

@@ -24,7 +24,7 @@ def _units(retries: Tensor, code: Code) -> Tensor:
 
 
 def encode(x: Tensor, code: Code) -> Tensor:
-    """Return codes [count, levels + 1], each block's with the fewest retries at which it does not overload."""
+    """Return codes [count, levels + 1], each block's with the fewest retries that avoid an overload."""
     x = x.double()
     largest = x.abs().amax(1)
     codes = x.new_zeros(len(x), code.levels + 1, dtype=code.index_dtype)

@@ -1,14 +1,12 @@
 // y = x Wᵀ for a few vectors, straight from the codes. Reading those once is the ceiling.
-// A lane looks each code up in its own copy of the codebook, so no two lanes meet in a bank. The levels add up to one
-// byte a weight, which the Tensor Cores multiply by the digits of x. The sums are integers, so they are exact: the
-// result is the same whatever the order, the launch shape or the rest of the batch.
+// The levels add up to one byte a weight, which the Tensor Cores multiply by the digits of x. The sums are integers,
+// so they are exact: the result is the same whatever the order, the launch shape or the rest of the batch.
 // A block takes some rows and a batch of vectors. An item is ROW_TILES x 16 rows by a step of 4 pieces, one for each
 // lane of a quad, and the warps take items in turn, so that together they read the block's codes from first to last.
-#include "_runtime/streaming.cuh"
+#include "lattice/kernels/banked_codebook.cuh"
 #include "lattice/kernels/digits.cuh"
 
-constexpr int GROUP_ROWS = 16 * ROW_TILES, PIECE_WORDS = PIECE * BITS / 4;
-constexpr int READ_WORDS = PIECE_WORDS % 4 == 0 ? 4 : PIECE_WORDS % 2 == 0 ? 2 : 1;
+constexpr int GROUP_ROWS = 16 * ROW_TILES;
 
 struct MultiplyTask {
   VectorsTask source;
@@ -28,7 +26,7 @@ struct MultiplyTask {
 
 // The sums, [columns, span + 4], the rows' terms, and any digits and their stage follow it.
 struct Shared {
-  u32 codewords[256][32];
+  BankedCodebook codebook;
   Summary summaries[16];
 };
 
@@ -58,7 +56,7 @@ struct Part {
 
   // Past the end it repeats the last row, whose sums are dropped, or the last piece, whose digits are zeros.
   DEVICE const u8* address(int row, int piece) const {
-    return codes + (u32(min(row, rows - 1)) * u32(row_bytes) + u32(min(piece, pieces - 1)) * (4 * PIECE_WORDS));
+    return codes + (u32(min(row, rows - 1)) * u32(row_bytes) + u32(min(piece, pieces - 1)) * u32(sizeof(Piece)));
   }
 };
 
@@ -83,7 +81,7 @@ struct Item {
 
 // A lane's share of an item.
 struct Operands {
-  u32 codes[2 * ROW_TILES][PIECE_WORDS];
+  Piece codes[2 * ROW_TILES];
   Pair digits[COLUMN_TILES][PAIRS];
 
   DEVICE void read_digits(Digits from, int step) {
@@ -96,20 +94,8 @@ struct Operands {
 
   DEVICE void read_codes(const Part& part, Item item) {
 #pragma unroll
-    for (int k = 0; k < 2 * ROW_TILES; ++k) {
-      const u8* piece = part.address(item.group * GROUP_ROWS + 8 * k + lane() / 4, 4 * item.column(part) + lane() % 4);
-#pragma unroll
-      for (int at = 0; at < PIECE_WORDS; at += READ_WORDS) read_ahead<READ_WORDS>(codes[k] + at, piece + 4 * at);
-    }
-  }
-
-  DEVICE Octet weights(int row, int block) const {
-    return bytes_of([&](int level) {
-      // One instruction picks the byte, multiplies it by the stride and adds the lane's bank.
-      const int at = BITS * block + level;
-      const u32 offset = __dp4a(codes[row][at / 4], 128u << at % 4 * 8, 4u * lane());
-      return *reinterpret_cast<const u32*>(shared_memory() + offset);
-    });
+    for (int k = 0; k < 2 * ROW_TILES; ++k)
+      codes[k].read(part.address(item.group * GROUP_ROWS + 8 * k + lane() / 4, 4 * item.column(part) + lane() % 4));
   }
 };
 
@@ -121,7 +107,8 @@ struct Sums {
     for (int block = 0; block < PIECE; ++block)
 #pragma unroll
       for (int down = 0; down < ROW_TILES; ++down) {
-        const Octet upper = operands.weights(2 * down, block), lower = operands.weights(2 * down + 1, block);
+        const Octet upper = operands.codes[2 * down].weights(block);
+        const Octet lower = operands.codes[2 * down + 1].weights(block);
 #pragma unroll
         for (int across = 0; across < COLUMN_TILES; ++across)
           add_byte_product(at[down][across], upper, lower, operands.digits[across][block / 2].at[block % 2]);
@@ -147,22 +134,6 @@ DEVICE void prefetch(const Part& part, u32 lead) {
   const u32 share = lead / WARPS, first = share * (threadIdx.x / 32), end = part.rows * part.row_bytes & ~15;
   if (lane() == 0 && share && first < end) prefetch_run(part.codes + first, min(share, end - first));
 }
-
-// A thread's share of the codebook, between its read and its copies.
-struct Codewords {
-  u32 at[2048 / THREADS];
-
-  DEVICE Codewords() {
-#pragma unroll
-    for (int k = 0; k < 2048 / THREADS; ++k) read_ahead<1>(at + k, CODEWORDS + (k * THREADS + threadIdx.x) / 8);
-  }
-
-  DEVICE void share() const {
-#pragma unroll
-    for (int k = 0; k < 2048 / THREADS; ++k)
-      reinterpret_cast<Run<u32, 4>*>(shared().codewords)[k * THREADS + threadIdx.x] = {at[k], at[k], at[k], at[k]};
-  }
-};
 
 // What a row's sums are multiplied by, and what is added.
 struct alignas(8) RowTerms { float scale, bias; };

@@ -65,3 +65,34 @@ DEVICE void mix_across_runs(Real& a, Real& b, Real& c, Real& d, int length) {
   if (length >= 2 * RUN) butterfly(a, b);
   if (length == SEGMENT) butterfly(c, d), butterfly(a, c), butterfly(b, d);
 }
+
+// A segment that one warp rotates by itself.
+template <class Real>
+struct Segment {
+  Real blocks[4][8];
+
+  template <class Number>
+  DEVICE Segment(const Row<Number>& row, i64 start, float factor) {
+    Eight<Number> stored[4];
+#pragma unroll
+    for (int run = 0; run < 4; ++run) stored[run] = read_block(row, start + RUN * run + 8 * lane());
+#pragma unroll
+    for (int k = 0; k < 32; ++k) blocks[k / 8][k % 8] = stored[k / 8][k % 8] * factor;
+  }
+
+  template <bool SIGNS_LAST>
+  DEVICE void mix(const RotationTask& rotation, i64 start) {
+    const i64 first = start + 8 * lane();
+#pragma unroll
+    for (int run = 0; run < 4; ++run) {
+      if (!SIGNS_LAST) flip_signs(blocks[run], rotation, first + RUN * run);
+      mix_run(blocks[run], rotation, first + RUN * run);
+    }
+#pragma unroll
+    for (int k = 0; k < 8; ++k)
+      mix_across_runs(blocks[0][k], blocks[1][k], blocks[2][k], blocks[3][k], segment_length(rotation, first));
+#pragma unroll
+    for (int run = 0; run < 4; ++run)
+      if (SIGNS_LAST) flip_signs(blocks[run], rotation, first + RUN * run);
+  }
+};

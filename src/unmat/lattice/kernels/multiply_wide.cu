@@ -1,0 +1,151 @@
+// y = x Wᵀ for many vectors on Hopper, straight from the codes. The Tensor Cores are the ceiling.
+// A warpgroup takes 64 rows and COLUMN_TILES x 64 vectors. It decodes 64 coordinates of its rows into registers, as
+// float16, while the products of the 64 before are running. The vectors come from arrange.cu, through a ring of stages.
+// Thread 0 refills the ring: a warp of its own would leave the others too few registers.
+#include "_runtime/tiles.cuh"
+#include "lattice/kernels/banked_codebook.cuh"
+
+using Element = ELEMENT;
+
+constexpr int LAG = 2;  // A stage is refilled so many turns after its use, when no warp is likely to be still at it.
+
+struct WideTask {
+  const Tile* tiles;
+  const float* units;
+  const u8* codes;
+  const float* scales;
+  const Element* bias;  // or null
+  Element* y;
+  i64 vectors;
+  i64 rows;
+  i64 pieces;  // of a row
+  i64 row_blocks;
+};
+
+struct Shared {
+  BankedCodebook codebook;
+  Tile stages[STAGES][COLUMN_TILES];
+  Gate filled[STAGES], spent[STAGES];
+};
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+
+struct Ring {
+  const Tile* source;
+  int turns, turn = 0, stage = 0, lap = 0;
+
+  DEVICE void fill(int place, int with) const {
+    start_copy(shared().stages[place][0].bytes, source + i64(with) * COLUMN_TILES, sizeof shared().stages[0],
+               shared().filled[place]);
+  }
+
+  DEVICE const Tile* filled() const { return wait_for_end_of(lap, shared().filled[stage]), shared().stages[stage]; }
+
+  // The warp is done with the turn before this one.
+  DEVICE void advance() {
+    if (lane() == 0 && turn) arrive(shared().spent[(stage ? stage : STAGES) - 1]);
+    if (threadIdx.x == 0 && turn >= LAG && turn - LAG + STAGES < turns) {
+      const int old = stage - LAG + (stage < LAG ? STAGES : 0);
+      wait_for_end_of(lap - (stage < LAG), shared().spent[old]);
+      fill(old, turn - LAG + STAGES);
+    }
+    __syncwarp();
+    if (++turn, ++stage == STAGES) stage = 0, ++lap;
+  }
+};
+
+// Two of a block's integers over 2,048. A byte is the bits of a subnormal float16, so no conversion is needed.
+DEVICE u32 weight_pair(Octet bytes, int pair) {
+  const u32 spread = __byte_perm(pair < 2 ? bytes.first : bytes.second, 0, pair % 2 ? 0x4342 : 0x4140);
+  const u32 offsets = rounded_pair(Half{}, offset_of(2 * pair) / -2048.f, offset_of(2 * pair + 1) / -2048.f);
+  return fused_pairs(spread, 0x78007800, offsets);  // times 2^15
+}
+
+DEVICE void add_turn(Product (&sums)[COLUMN_TILES], const Piece (&pieces)[2], int half, Ring& ring) {
+  Fragment weights[4];
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    const int row = k % 2, block = k / 2;
+    const Octet bytes = pieces[row].weights(2 * half + block);
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      u32& bits = weights[2 * block + pair / 2].pairs[pair % 2 * 2 + row];
+      keep_in_register(reinterpret_cast<int&>(bits = weight_pair(bytes, pair)));
+    }
+  }
+  const Tile* tiles = ring.filled();
+  begin_products();
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+#pragma unroll
+    for (int tile = 0; tile < COLUMN_TILES; ++tile)
+      start_fragment_by_rows(Half{}, sums[tile], weights[step], tiles[tile], step);
+  commit_products();
+  wait_for_earlier_products();
+  ring.advance();
+}
+
+// A lane's two rows are neighbours, so that a warp writes whole sectors of y.
+template <bool EVEN_ROWS>
+DEVICE void write_products(const WideTask& task, const Product (&sums)[COLUMN_TILES], i64 row, i64 first_vector) {
+  const i64 next = min(row + 1, task.rows - 1);
+  const float scales[2] = {4 * task.scales[row], 4 * task.scales[next]};  // x was taken times 512, and W over 2,048.
+  const float bias[2] = {task.bias ? widened(task.bias[row]) : 0, task.bias ? widened(task.bias[next]) : 0};
+  const int count = min(task.vectors - first_vector, i64(64 * COLUMN_TILES));
+  Element* y = task.y + first_vector * task.rows + row;
+#pragma unroll
+  for (int tile = 0; tile < COLUMN_TILES; ++tile) {
+    float units[16];
+#pragma unroll
+    for (int k = 0; k < 16; ++k) units[k] = task.units[first_vector + min(64 * tile + k / 2 * 8 + k % 2, count - 1)];
+#pragma unroll
+    for (int k = 0; k < 16; ++k) {
+      const int vector = 64 * tile + k / 2 * 8 + k % 2;
+      const float* own = sums[tile].at + k / 2 * 4 + k % 2;
+      const float upper = own[0] * (units[k] * scales[0]) + bias[0], lower = own[2] * (units[k] * scales[1]) + bias[1];
+      const u32 pair = rounded_pair(Element{}, upper, lower);
+      Element* to = y + vector * task.rows;
+      if (EVEN_ROWS && vector < count) *reinterpret_cast<u32*>(to) = pair;
+      if (!EVEN_ROWS && vector < count) to[next - row].bits = pair >> 16, to[0].bits = pair;
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) multiply_wide(const __grid_constant__ WideTask task) {
+  const u32 batch = blockIdx.x / u32(task.row_blocks), pieces = task.pieces, steps = (pieces + 3) / 4;
+  const i64 row = (blockIdx.x - batch * task.row_blocks) * (THREADS / 2) + threadIdx.x / 4 * 2;
+  // Past the end a lane repeats the last row, whose sums are dropped, or the last piece, which meets zeros.
+  const u8* codes[2] = {task.codes + min(row, task.rows - 1) * pieces * sizeof(Piece),
+                        task.codes + min(row + 1, task.rows - 1) * pieces * sizeof(Piece)};
+  const auto read = [&](Piece (&into)[2], u32 step) {
+    const u32 offset = min(4 * step + lane() % 4, pieces - 1) * u32(sizeof(Piece));
+    into[0].read(codes[0] + offset), into[1].read(codes[1] + offset);
+  };
+  let_next_kernel_start();
+  Codewords().share();
+  if (threadIdx.x < STAGES) set_up(shared().filled[threadIdx.x], 1), set_up(shared().spent[threadIdx.x], THREADS / 32);
+  __syncthreads();
+  wait_for_earlier_kernels();
+
+  Ring ring = {task.tiles + i64(batch) * steps * 2 * COLUMN_TILES, int(2 * steps)};
+  if (threadIdx.x == 0)
+    for (int turn = 0; turn < min(STAGES, ring.turns); ++turn) ring.fill(turn, turn);
+  __syncwarp();
+  Piece ahead[DEPTH][2];
+#pragma unroll
+  for (int k = 0; k < DEPTH; ++k) read(ahead[k], k);
+  Product sums[COLUMN_TILES] = {};
+#pragma unroll 1
+  for (u32 step = 0; step < steps; step += DEPTH)
+#pragma unroll
+    for (int k = 0; k < DEPTH; ++k) {
+      if (step + k >= steps) break;
+      add_turn(sums, ahead[k], 0, ring), add_turn(sums, ahead[k], 1, ring);
+      read(ahead[k], step + k + DEPTH);
+    }
+  for (Product& product : sums) finish_products(product);
+  const i64 first_vector = i64(batch) * 64 * COLUMN_TILES + lane() % 4 * 2;
+  if (first_vector >= task.vectors || row >= task.rows) return;
+  if (task.rows % 2) write_products<false>(task, sums, row, first_vector);
+  else write_products<true>(task, sums, row, first_vector);
+}

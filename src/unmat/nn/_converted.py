@@ -1,0 +1,78 @@
+"""What the layers that replace a dense one have in common."""
+
+import abc
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._core.checks import check_float_dtype, check_floats, checked_count
+from .._runtime.backend import Backend, check_backend
+from . import _dense, _pretrained
+
+_MAX_SIZE = 2**31 - 1
+
+
+def checked_size(name: str, size: int) -> int:
+    """Return one of a layer's sizes."""
+    return checked_count(name, size, "an integer from 1 to 2^31 - 1", 1, _MAX_SIZE)
+
+
+def checked_weight(linear: nn.Module) -> Tensor:
+    """Return the weight [out, in] of a layer that a user wants converted."""
+    if not _dense.is_dense(linear):
+        raise TypeError(f"linear must be an nn.Linear or a Conv1D; got {type(linear).__name__}.")
+    weight = _dense.weight_of(linear)
+    check_floats("linear.weight", weight)
+    if weight.is_meta or not weight.numel():
+        raise ValueError("linear.weight holds no values to fit: it is empty, or on the meta device.")
+    return weight
+
+
+class ConvertedLinear(nn.Module, abc.ABC):
+    """A layer y = x Wᵀ + b that does not store W."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, in_features: int, out_features: int, dtype: torch.dtype | None, backend: Backend | None
+    ) -> None:
+        super().__init__()
+        self.in_features = checked_size("in_features", in_features)
+        self.out_features = checked_size("out_features", out_features)
+        if dtype is not None:
+            check_float_dtype("dtype", dtype)
+        if backend is not None:
+            check_backend("backend", backend)
+        self._backend = backend
+        self._weight_is_transposed = False  # as in the Conv1D that it replaces
+
+    @abc.abstractmethod
+    def _settings(self) -> dict[str, Any]:
+        """Return what a model's file holds of the layer, beside its kind, features and tensors."""
+
+    @classmethod
+    @abc.abstractmethod
+    def _hollow(cls, settings: Mapping[str, Any], dtype: torch.dtype) -> Self:
+        """Build the layer that a file describes, on the meta device and without a bias."""
+
+    def _stand_in_for(self, dense: nn.Module) -> Self:
+        """Take over a dense layer's mode and layout, and a copy of its bias."""
+        if isinstance(bias := dense.bias, Tensor):
+            with torch.inference_mode(False):
+                values = bias.detach().to(_dense.weight_of(dense).device, copy=True)
+                self.bias = nn.Parameter(values, bias.requires_grad)
+        self._weight_is_transposed = _dense.is_transposed(dense)
+        return self.train(dense.training)
+
+    def _check_features(self, input: Tensor) -> None:
+        if isinstance(input, Tensor) and (not input.dim() or input.size(-1) != self.in_features):
+            raise ValueError(f"input must be [..., {self.in_features}]; got shape {tuple(input.shape)}.")
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return (self.out_features, self.in_features)[:: -1 if self._weight_is_transposed else 1]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        _pretrained.refuse_if_saving()
+        super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -1,0 +1,207 @@
+"""``LatticeLinear``."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from .._core.checks import check_floats, check_same_device, checked_seed
+from .._core.gram import gram_of
+from .._core.rng import signed
+from .._runtime.backend import Backend
+from .._runtime.linear import may_be_differentiated
+from .._runtime.ops import PLAIN_TENSORS, is_watched
+from .._runtime.precision import is_autocasting
+from ..lattice import LatticeMatrix, _encoding, _ops
+from ..lattice._format import BLOCK, Rotation
+from ..lattice._functions import checked_bits
+from . import _dense
+from ._converted import ConvertedLinear, checked_weight
+from ._weight import LazyWeight
+
+_STATE_VERSION = 1
+
+
+def _dense_weight(
+    matrix: LatticeMatrix, dtype: torch.dtype, backend: Backend | None, transposed: bool
+) -> Tensor:
+    weight = matrix.dequantize(dtype, backend=backend)
+    return weight.T.contiguous() if transposed else weight
+
+
+def _is_plain_inference(*tensors: Tensor) -> bool:
+    return not is_watched() and all(
+        type(tensor) in PLAIN_TENSORS
+        and not (may_be_differentiated(tensor) or tensor.is_meta or tensor.is_neg())
+        for tensor in tensors
+    )
+
+
+class LatticeLinear(ConvertedLinear):
+    """A drop-in ``nn.Linear`` whose weight is a frozen ``unmat.lattice.LatticeMatrix``.
+
+    ``from_linear`` codes a trained layer. Built directly, its weight is zero until a state dict is loaded.
+    Gradients reach the input and the bias, so adapters train on top of it. The output has the input's type,
+    or autocast's. ``half()`` and ``to(dtype)`` change the bias, and never the codes or their scales.
+
+    >>> layer = LatticeLinear.from_linear(torch.nn.Linear(256, 64), bits=3)
+    >>> layer(torch.ones(8, 256)).shape, layer.matrix.nbytes
+    (torch.Size([8, 64]), 6400)
+    """
+
+    codes: Tensor
+    scale_bits: (
+        Tensor  # The float32 scales are kept as integers, which nothing that casts a model will round.
+    )
+    _like: Tensor  # It is empty, and follows those casts for ``weight``.
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bits: int = 4,
+        bias: bool = True,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        backend: Backend | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, dtype, backend)
+        self.bits, self._seed = checked_bits(bits), 0
+        rows, blocks = self.out_features, Rotation(self.in_features, 0, True).width // BLOCK
+        self.register_buffer("codes", torch.zeros(rows, blocks, self.bits, dtype=torch.uint8, device=device))
+        self.register_buffer("scale_bits", torch.zeros(rows, dtype=torch.int32, device=device))
+        self.register_buffer("_like", torch.empty(0, dtype=dtype, device=device), persistent=False)
+        self.register_parameter("bias", nn.Parameter(self._like.new_zeros(rows)) if bias else None)
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Module,
+        *,
+        bits: int = 4,
+        calibration: Tensor | None = None,
+        seed: int = 0,
+        backend: Backend | None = None,
+    ) -> Self:
+        """Code an ``nn.Linear`` or Transformers' ``Conv1D``, which is left as it is.
+
+        The options are those of ``unmat.lattice.quantize``.
+        """
+        features, bits, seed = checked_weight(linear).shape[1], checked_bits(bits), checked_seed(seed)
+        gram = None if calibration is None else gram_of(calibration, features)
+        return cls._from_gram(linear, bits, gram, seed, "linear.weight", backend)
+
+    @classmethod
+    def _from_gram(
+        cls, linear: nn.Module, bits: int, gram: Tensor | None, seed: int, name: str, backend: Backend | None
+    ) -> Self:
+        weight, sizes = _dense.weight_of(linear), _dense.features_of(linear)
+        with torch.inference_mode(False), torch.no_grad():
+            layer = cls(*sizes, bits=bits, bias=False, dtype=weight.dtype, device="meta", backend=backend)
+            rotation = Rotation(layer.in_features, signed(seed), True)
+            layer.codes, scales = _encoding.encode(weight, bits, rotation, gram, backend, name)
+            layer.scale_bits, layer._seed = scales.view(torch.int32), rotation.seed
+            layer._like = torch.empty(0, dtype=weight.dtype, device=weight.device)
+        return layer._stand_in_for(linear)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """Map ``input`` [..., in_features] to [..., out_features]."""
+        codes = self.codes
+        bias: Tensor | None = self.bias
+        check_floats("input", input)
+        self._check_features(input)
+        check_same_device("input", input, "the layer", device := codes.device)
+        if input.dtype != torch.float64 and is_autocasting(device):
+            input = input.to(torch.get_autocast_dtype(device.type))
+        matrix = codes, self.scale_bits.view(torch.float32), self.in_features, self._seed, True
+        if bias is None:
+            return _ops.multiply(input, *matrix, False, self._backend)
+        bias = bias.to(input.dtype)
+        if (
+            _is_plain_inference(input, codes, bias)
+            and bias.shape == codes.shape[:1]
+            and bias.device == device
+        ):
+            return _ops.run_product(input, *matrix, False, self._backend, bias.detach().contiguous())
+        return _ops.multiply(input, *matrix, False, self._backend) + bias
+
+    @property
+    def matrix(self) -> LatticeMatrix:
+        """The coded weight [out_features, in_features], which shares the layer's memory."""
+        rotation = Rotation(self.in_features, self._seed, True)
+        return LatticeMatrix(self.codes, self.scale_bits.view(torch.float32), rotation)
+
+    @property
+    def weight(self) -> Tensor:
+        """The dense weight, laid out as in the layer that this replaces. It is read-only.
+
+        Its shape, type and device are free to read. Each use of its values decodes the matrix.
+        """
+        options = self.matrix, self._like.dtype, self._backend, self._weight_is_transposed
+        if is_compiling() or torch._C._are_functorch_transforms_active():
+            return _dense_weight(*options)
+        return LazyWeight(functools.partial(_dense_weight, *options), self._weight_shape(), self._like, False)
+
+    def get_extra_state(self) -> Tensor:
+        """Return the format's version, the number of inputs and the rotation's seed."""
+        return torch.tensor([_STATE_VERSION, self.in_features, self._seed], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Take the seed for which a state dict's codes were made."""
+        self._seed = self._seed_of(state)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bits={self.bits}, bias={self.bias is not None}"
+
+    def _seed_of(self, state: Tensor) -> int:
+        numbers = state.tolist() if state.dtype == torch.int64 and state.dim() == 1 else []
+        if numbers[:1] > [_STATE_VERSION]:
+            raise ValueError(
+                f"the state is of version {numbers[0]}, which this release cannot read. Upgrade unmat"
+            )
+        if numbers[:-1] != [_STATE_VERSION, self.in_features]:
+            raise ValueError(f"the state is not that of a LatticeLinear with {self.in_features} inputs")
+        return int(numbers[2])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # The three only mean something together, and PyTorch would load each that fits, converting its type.
+        *_, errors = rest
+        codes, scales, extra = (
+            state_dict.get(prefix + key) for key in ("codes", "scale_bits", "_extra_state")
+        )
+        try:
+            if any(part is not None for part in (codes, scales, extra)):
+                for found, own in ((codes, self.codes), (scales, self.scale_bits)):
+                    if found is None or extra is None:
+                        raise ValueError("codes, scale_bits and _extra_state must be loaded together")
+                    if (found.dtype, found.shape) != (own.dtype, own.shape):
+                        raise ValueError(
+                            f"it needs {own.dtype} {tuple(own.shape)}; got {found.dtype} {tuple(found.shape)}"
+                        )
+                    self._seed_of(extra)
+        except ValueError as error:
+            errors.append(f"Cannot load {prefix[:-1] or 'the layer'}: {error}.")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_integers(tensor: Tensor) -> Tensor:  # ``Module.type`` would cast even those.
+            changed = fn(tensor)
+            is_spoilt = not tensor.is_floating_point() and changed.dtype != tensor.dtype
+            return tensor.to(changed.device) if is_spoilt else changed
+
+        super()._apply(keeping_integers, recurse)
+        return self
+
+    def _settings(self) -> dict[str, Any]:
+        return {"bits": self.bits}
+
+    @classmethod
+    def _hollow(cls, settings: Mapping[str, Any], dtype: torch.dtype) -> Self:
+        sizes = settings["in_features"], settings["out_features"]
+        return cls(*sizes, bits=settings["bits"], bias=False, dtype=dtype, device="meta")
