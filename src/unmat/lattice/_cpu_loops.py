@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core._cpu_hadamard import butterflies
-from .._runtime.cpu import jit
+from .._runtime.cpu import jit, jit_with_sums_in_any_order
 from . import _beam
 
 Array = NDArray[Any]
@@ -16,7 +16,6 @@ _WIDTH, _INDEX_MASK = 8, 0xFFF
 assert (_WIDTH, _INDEX_MASK) == (_beam.WIDTH, _beam.INDEX_MASK)
 
 _TAKEN = 2**31 - 1
-_STRIP, _BAND = 16, 128  # A strip's tables stay in the first-level cache while a band of rows reads them.
 
 
 @jit
@@ -53,34 +52,37 @@ def decode(
             weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
 
 
-@jit
-def fill_tables(x: Array, words: Array, tables: Array) -> None:
-    """Write the product of each block of x with each codeword."""
-    for block in range(len(tables)):
-        for code in range(256):
-            total = np.float32(0)
-            for k in range(8):
-                total += x[8 * block + k] * words[k, code]
-            tables[block, code] = total
+@jit_with_sums_in_any_order
+def _four_by_one(tile: Array, x: Array, y: Array) -> None:
+    a = b = c = d = x.dtype.type(0)
+    for k in range(len(x)):
+        a, b, c, d = a + tile[0, k] * x[k], b + tile[1, k] * x[k], c + tile[2, k] * x[k], d + tile[3, k] * x[k]
+    y[0], y[1], y[2], y[3] = a, b, c, d
+
+
+@jit_with_sums_in_any_order
+def _four_by_two(tile: Array, x: Array, y: Array) -> None:
+    a = b = c = d = e = f = g = h = x.dtype.type(0)
+    for k in range(x.shape[1]):
+        u, v = x[0, k], x[1, k]
+        a, b, c, d = a + tile[0, k] * u, b + tile[1, k] * u, c + tile[2, k] * u, d + tile[3, k] * u
+        e, f, g, h = e + tile[0, k] * v, f + tile[1, k] * v, g + tile[2, k] * v, h + tile[3, k] * v
+    y[0, 0], y[0, 1], y[0, 2], y[0, 3], y[1, 0], y[1, 1], y[1, 2], y[1, 3] = a, b, c, d, e, f, g, h
 
 
 @jit
-def look_up(codes: Array, tables: Array, sums: Array, levels: Any, start: int, stop: int) -> None:
-    """Add up each row's entries of one vector's tables, which are flat and a whole number of half strips."""
-    bits, blocks = np.uint64(len(levels)), len(tables) // 256
-    for top in range(start, stop, _BAND):
-        for left in range(0, blocks, _STRIP):
-            for row in range(top, min(top + _BAND, stop)):
-                total = np.float32(0)
-                for first in range(left, min(left + _STRIP, blocks), 8):
-                    for level in range(len(levels)):
-                        part = np.float32(0)
-                        for k in range(8):
-                            block = np.uint64(first + k)
-                            code = codes[np.uint64(row), block * bits + np.uint64(level)]
-                            part += tables[block * np.uint64(256) + np.uint64(code)]
-                        total += np.float32(1 << level) * part
-                sums[row] += total
+def multiply(
+    codes: Array, words: Array, offsets: Array, scales: Array, x: Array, y: Array, levels: Any, start: int, stop: int
+) -> None:
+    """Decode four rows at a time, which stay in cache while the vectors pass. y is padded to whole fours."""
+    tile = np.zeros((4, x.shape[1]), x.dtype)
+    for top in range(4 * start, 4 * stop, 4):
+        rows = slice(top, top + 4)
+        decode(codes[rows], words, offsets, scales[rows], tile, levels, 0, min(4, len(codes) - top))
+        for first in range(0, len(x) - 1, 2):
+            _four_by_two(tile, x[first : first + 2], y[first : first + 2, rows])
+        if len(x) % 2:
+            _four_by_one(tile, x[-1], y[-1, rows])
 
 
 @jit
@@ -91,7 +93,11 @@ def encode(targets: Array, words: Array, gram: Array, codes: Array, start: int, 
     products = np.empty((2, _WIDTH, 256), np.float32)
     lengths, paths = np.empty((2, _WIDTH), np.float32), np.empty((2, _WIDTH), np.int64)
     for block in range(start, stop):
-        fill_tables(targets[block], words, products[0, :1])
+        for code in range(256):
+            total = np.float32(0)
+            for k in range(8):
+                total += targets[block, k] * words[k, code]
+            products[0, 0, code] = total
         lengths[0, 0], paths[0, 0], count, old = 0, 0, 1, 0
         for k in range(8):
             lengths[0, 0] += targets[block, k] * targets[block, k]

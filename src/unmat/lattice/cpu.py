@@ -1,4 +1,4 @@
-"""The lattice matrix on a CPU: one-sided tables for a vector or two, and decoded tiles for more."""
+"""The lattice matrix on a CPU: one loop decodes and multiplies for a few vectors, and BLAS takes tiles for more."""
 
 import functools
 from collections.abc import Iterator
@@ -12,13 +12,13 @@ from torch import Tensor
 from .._runtime.cpu import run_in_threads
 from .._runtime.precision import product_dtype, without_autocast
 from . import _beam, _cpu_loops
-from ._format import BLOCK, Rotation, centre, codewords, digits_from_zero
+from ._format import BLOCK, Rotation, digits_from_zero
 
 Array = NDArray[Any]
 
 _CPU = torch.device("cpu")
 _TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
-_TABLED_VECTORS, _TABLED_ROWS = 2, 64  # With fewer rows, making the tables takes longer than decoding.
+_FEW_VECTORS = 32
 _SEARCH_WORK = 1000
 
 
@@ -31,12 +31,6 @@ def _rotation_arrays(rotation: Rotation) -> tuple[Array, Array]:
 def _decoding_arrays(bits: int, blocks: int) -> tuple[Array, Array]:
     digits, offsets = digits_from_zero(bits)
     return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.array(offsets * blocks, np.int32)
-
-
-@functools.cache
-def _table_words(bits: int) -> Array:
-    """Each level takes a share of the centre, so the tables leave nothing to subtract."""
-    return (codewords().numpy() - np.array(centre(bits)) / (2**bits - 1)).T.astype(np.float32, order="C")
 
 
 @functools.cache
@@ -75,17 +69,13 @@ def encode(targets: Tensor, bits: int) -> Tensor:
     return codes
 
 
-def _by_tables(rotated: Array, codes: Tensor, scales: Tensor) -> Array:
-    (rows, blocks, bits), flat = codes.shape, codes.flatten(1).contiguous().numpy()
-    tables, sums = np.empty((blocks, 256), np.float32), np.zeros((len(rotated), rows))
-    with np.errstate(all="ignore"):
-        for vector, own in zip(rotated, sums, strict=True):
-            unit = np.abs(vector).max() or 1  # Dividing by it keeps the tables in range.
-            _cpu_loops.fill_tables(vector / unit, _table_words(bits), tables)
-            task = functools.partial(_cpu_loops.look_up, flat, tables.ravel(), own, (0,) * bits)
-            run_in_threads(task, rows, blocks * bits // 8)
-            own *= unit
-        return sums * scales.numpy()
+def _in_one_loop(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    (rows, blocks, bits), fours = codes.shape, -(-len(codes) // 4)
+    y, factors = rotated.new_empty(len(rotated), 4 * fours), scales.to(rotated.dtype)
+    arrays = codes.flatten(1).numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
+    task = functools.partial(_cpu_loops.multiply, *arrays, rotated.numpy(), y.numpy(), (0,) * bits)
+    run_in_threads(task, fours, blocks * (4 + len(rotated)) // 2)
+    return y if rows == 4 * fours else y[:, :rows].contiguous()
 
 
 def _tiles(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -105,8 +95,8 @@ def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
 
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
     """Return x Wᵀ + bias for vectors [T, features]."""
-    if len(x) <= _TABLED_VECTORS and len(codes) >= _TABLED_ROWS and x.dtype != torch.float64:
-        y = torch.from_numpy(_by_tables(rotate(x.float(), rotation).numpy(), codes, scales))
+    if len(x) <= _FEW_VECTORS:
+        y = _in_one_loop(rotate(x.to(torch.promote_types(x.dtype, torch.float32)), rotation), codes, scales)
     else:
         y = _by_tiles(rotate(x.to(product_dtype(x.dtype, _CPU)), rotation), codes, scales)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
