@@ -1,0 +1,83 @@
+"""``search`` against sorting the dense matrix's scores."""
+
+import pytest
+import torch
+
+from unmat.lattice import LatticeMatrix, _search, quantize, search
+
+from .oracle import dense, random_matrix
+
+METRICS = ["dot", "sqeuclidean", "cosine"]
+
+
+def all_scores(queries, w, metric):
+    queries, rows = queries.double()[..., None, :], dense(w)
+    if metric == "cosine":
+        return 1 - torch.cosine_similarity(queries, rows, dim=-1, eps=1e-300)
+    return (queries * rows if metric == "dot" else (queries - rows).square()).sum(-1)
+
+
+def assert_best(queries, w, k, metric):
+    (scores, indices), expected = search(queries, w, k, metric=metric), all_scores(queries, w, metric)
+    best, tolerance = expected.topk(k, largest=metric == "dot").values, 1e-5 * expected.abs().max().item()
+    torch.testing.assert_close(scores.double(), best, atol=tolerance, rtol=0)
+    torch.testing.assert_close(expected.gather(-1, indices), best, atol=tolerance, rtol=0)
+    assert indices.sort().values.diff().all()
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize(("shape", "k"), [((), 1), ((2, 3), 7), ((20,), 90)])
+def test_it_finds_the_best_rows_in_order(place, metric, shape, k):
+    assert_best(torch.randn(*shape, 100, device=place), random_matrix(90, 100, 3, place), k, metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("k", [3, 50])
+def test_rows_and_queries_in_several_pieces(place, monkeypatch, metric, k):
+    monkeypatch.setattr(_search, "_SCORES_AT_ONCE", 120)
+    monkeypatch.setattr(_search, "_LEAST_ROWS", 30)
+    assert_best(torch.randn(9, 64, device=place), random_matrix(103, 64, 1, place), k, metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_any_type_of_query_under_autocast(fast, metric, dtype):
+    with torch.autocast(fast, torch.bfloat16):
+        assert_best(300 * torch.randn(4, 64, device=fast, dtype=dtype), random_matrix(70, 64, 4, fast), 5, metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_rows_and_queries_of_zeros(fast, metric):
+    w, queries = random_matrix(10, 64, 4, fast), torch.randn(3, 64, device=fast)
+    w._scales[4], queries[1] = 0, 0
+    assert_best(queries, w, 10, metric)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_the_cosine_ignores_lengths_whose_squares_are_out_of_range(fast, size):
+    w = random_matrix(30, 64, 4, fast)
+    w = LatticeMatrix(w._codes, w._scales * size, w._rotation)
+    assert_best(size * torch.randn(3, 64, device=fast), w, 5, "cosine")
+
+
+def test_each_row_is_its_own_nearest(fast):
+    rows = torch.randn(300, 96, device=fast)
+    for metric in METRICS[1:]:
+        assert search(rows, quantize(rows, bits=2), 1, metric=metric)[1].flatten().tolist() == list(range(300))
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_empty_sides(fast, metric):
+    w, queries = random_matrix(5, 64, 4, fast), torch.randn(3, 64, device=fast)
+    for some, rows, k in ((queries[:0], w, 2), (queries, w, 0), (queries, w[:0], 0)):
+        assert [part.shape for part in search(some, rows, k, metric=metric)] == [(len(some), k)] * 2
+
+
+def test_bad_arguments_are_named():
+    w, queries = random_matrix(5, 64, 4, "cpu"), torch.ones(64)
+    with pytest.raises(ValueError, match="k must be an integer from 0 to the 5 rows"):
+        search(queries, w, 6)
+    with pytest.raises(ValueError, match="metric must be"):
+        search(queries, w, 1, metric="l2")
+    with pytest.raises(ValueError, match=r"queries must be \[\.\.\., 64\]"):
+        search(queries[1:], w, 1)
