@@ -36,16 +36,26 @@ def rounded_to_int4(model: nn.Module) -> nn.Module:
 def main(path: Path) -> None:
     device, count = "cuda" if torch.cuda.is_available() else "cpu", (CALIBRATING + TESTING) * LENGTH
     tokens = AutoTokenizer.from_pretrained(NAME)(path.read_text("utf-8"), truncation=True, max_length=count)
-    calibration, tests = torch.tensor(tokens.input_ids, device=device).view(-1, LENGTH).split((CALIBRATING, TESTING))
+    calibration, tests = (
+        torch.tensor(tokens.input_ids, device=device).view(-1, LENGTH).split((CALIBRATING, TESTING))
+    )
     dense = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(device)
     print(f"dense: {perplexity(dense, tests):.2f}")
-    print(f"int4 in groups of {GROUP}: {perplexity(rounded_to_int4(copy.deepcopy(dense)), tests):.2f}", flush=True)
+    print(
+        f"int4 in groups of {GROUP}: {perplexity(rounded_to_int4(copy.deepcopy(dense)), tests):.2f}",
+        flush=True,
+    )
     for bits in (4, 3, 2):
         for batches in (None, calibration.split(1)):
             model = copy.deepcopy(dense)
             layers = quantize_model(model, bits=bits, calibration=batches).converted
-            rate = 8 * sum(layer.bytes_after for layer in layers) / sum(layer.weights_after for layer in layers)
-            print(f"{rate:.2f} bits{', calibrated' if batches else ''}: {perplexity(model, tests):.2f}", flush=True)
+            rate = (
+                8 * sum(layer.bytes_after for layer in layers) / sum(layer.weights_after for layer in layers)
+            )
+            print(
+                f"{rate:.2f} bits{', calibrated' if batches else ''}: {perplexity(model, tests):.2f}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ def main(path: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype).to(device)
     print(f"{QUESTION}\n\nDense: {answer(model, tokenizer)}\n")
 
-    report = quantize_model(model, bits=4, calibration=[{"input_ids": run} for run in tokens.split(LENGTH, 1)])
+    report = quantize_model(
+        model, bits=4, calibration=[{"input_ids": run} for run in tokens.split(LENGTH, 1)]
+    )
     print(str(report).splitlines()[-1])
     with tempfile.TemporaryDirectory() as folder:
         save_model(model, Path(folder) / "4-bit.safetensors")

@@ -25,7 +25,9 @@ def embed(sentences: list[str], device: str) -> torch.Tensor:
     tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).to(device)
     sums = []
     for at in range(0, len(sentences), 128):
-        batch = tokenizer(sentences[at : at + 128], padding=True, truncation=True, return_tensors="pt").to(device)
+        batch = tokenizer(sentences[at : at + 128], padding=True, truncation=True, return_tensors="pt").to(
+            device
+        )
         sums.append((model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1))
     return torch.nn.functional.normalize(torch.cat(sums))
 

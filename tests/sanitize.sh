@@ -43,6 +43,12 @@ sketch() {
         tests/sketch/test_kernels.py tests/sketch/test_hadamard.py tests/nn/test_fused.py
 }
 
+lattice() {
+    sanitize '_vectors|decode_tile|encode_blocks|multiply_codes|multiply_wide|rescale_product|nearest_points|_nested' \
+        'not reference and (every_rate or every_type or wide_product or test_one_row or misaligned or same_codes or sharing_out or the_papers or of_a_search)' \
+        tests/lattice
+}
+
 for tool in ${*:-memcheck racecheck}; do
-    for family in ${FAMILIES:-assignment transport sparse attention sketch}; do "$family"; done
+    for family in ${FAMILIES:-assignment transport sparse attention sketch lattice}; do "$family"; done
 done

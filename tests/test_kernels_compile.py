@@ -18,6 +18,11 @@ from unmat._runtime import nvrtc
 from unmat.assignment import _cuda_tasks as tasks
 from unmat.attention import _cuda_tasks as attention_tasks
 from unmat.attention._codec import Codec
+from unmat.lattice import _cuda_plans as lattice_plans
+from unmat.lattice import _cuda_tasks as lattice_tasks
+from unmat.lattice import _cuda_wide as lattice_wide
+from unmat.lattice._nested import cuda_tasks as nested_tasks
+from unmat.lattice._nested.code import Code
 from unmat.nn import _cuda as layer
 from unmat.sketch import _cuda_tasks as sketch_tasks
 from unmat.sketch._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN
@@ -58,7 +63,25 @@ def _sketch_kernels():
     yield from (layer.low_rank(half, layer.Shape(1, 2, 4)), layer.low_rank(brain, layer.Shape(8, 4, 4)))
 
 
+def _lattice_kernels():
+    half, brain, single, double = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    tasks, code = lattice_tasks, Code(8, 3, 2, 1.0)
+    yield from (tasks.rotate(half, single, False), tasks.rotate(double, double, True))
+    yield from (tasks.decode(brain, 3), tasks.encode(), tasks.RESCALE, tasks.arrange(brain))
+    for bits, dtype in enumerate((half, single, half, brain), 1):
+        yield tasks.prepare(dtype, bits)
+        for tiles in (0, 1, 2, 4):
+            shape = lattice_plans.tuned()[lattice_plans.bucket(bits, tiles, 64)]
+            yield tasks.multiply(dtype, bits, tiles, tasks.Shape(*shape))
+    yield from (tasks.multiply_wide(brain, bits, shape) for bits in (3, 4) for shape in lattice_wide.SHAPES)
+    yield from (nested_tasks.nearest(half, 8), nested_tasks.encode(single, code))
+    yield from (nested_tasks.decode(half, code, True), nested_tasks.decode(double, Code(4, 5, 3, 1.0), False))
+    for dtype, lookup in itertools.product((single, torch.int16), ("READ", "COPIED", "TABLED")):
+        yield nested_tasks.dot(dtype, code, lookup, 4)
+
+
 KERNELS = [
+    *_lattice_kernels(),
     *_sketch_kernels(),
     *_attention_kernels(),
     FINISH_DISTANCES,
@@ -95,7 +118,8 @@ def test_the_list_of_kernels_is_complete():
 def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability):
     require(importlib.util.find_spec("cuda"), "cuda-bindings")
     if capability != 90 and (
-        variant.startswith(("hopper", "low_rank")) or VARIANTS[variant].defines.get("ON_HOPPER") == "1"
+        variant.startswith(("hopper", "low_rank", "multiply_wide", "arrange"))
+        or VARIANTS[variant].defines.get("ON_HOPPER") == "1"
     ):
         pytest.skip("only Hopper runs it")
     cubin, log = nvrtc.compile_source(VARIANTS[variant].source(), capability, "--ptxas-options=-v")

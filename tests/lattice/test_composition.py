@@ -1,4 +1,4 @@
-"""The lattice family under autograd, transforms, the compiler, CUDA graphs and streams, and at large sizes."""
+"""The lattice family under autograd, transforms, the compiler, graphs and streams, and at large sizes."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +13,10 @@ from .oracle import assert_near, decibels, dense, random_matrix
 
 
 def test_first_and_second_derivatives_hold_in_both_modes(fast):
-    w, x = random_matrix(5, 12, 4, fast), torch.randn(2, 12, dtype=torch.float64, device=fast, requires_grad=True)
+    w, x = (
+        random_matrix(5, 12, 4, fast),
+        torch.randn(2, 12, dtype=torch.float64, device=fast, requires_grad=True),
+    )
     assert torch.autograd.gradcheck(lambda x: matmul(x, w), x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: matmul(x, w), x, check_fwd_over_rev=True, fast_mode=True)
 
@@ -132,7 +135,9 @@ def test_products_that_start_early_wait_for_their_input(vectors):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("vectors", [1, 16, 64, 300, 1024])
-@pytest.mark.parametrize(("rows", "features", "bits"), [(8192, 8192, 4), (4099, 13_696, 3), (28_672, 4096, 2)])
+@pytest.mark.parametrize(
+    ("rows", "features", "bits"), [(8192, 8192, 4), (4099, 13_696, 3), (28_672, 4096, 2)]
+)
 def test_real_sizes(rows, features, bits, vectors):
     w, x = random_matrix(rows, features, bits, "cuda"), torch.randn(vectors, features, device="cuda").half()
     assert_near(matmul(x, w), x.double() @ w.dequantize(torch.float64, backend="reference").T)
@@ -147,6 +152,9 @@ def test_codes_and_results_past_2_to_the_31(vectors):
 
 @pytest.mark.cuda
 def test_inputs_past_2_to_the_31():
-    w, x = random_matrix(64, 1024, 4, "cuda"), torch.randn(2**21 + 5, 1024, device="cuda", dtype=torch.float16)
+    w, x = (
+        random_matrix(64, 1024, 4, "cuda"),
+        torch.randn(2**21 + 5, 1024, device="cuda", dtype=torch.float16),
+    )
     assert_near(matmul(x, w)[-99:], x[-99:].double() @ dense(w).T)
     assert decibels(x[-99:], quantize(x, bits=2)[-99:].dequantize()) > 9.8

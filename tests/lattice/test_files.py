@@ -20,7 +20,9 @@ def path(tmp_path):
     return tmp_path / "matrix.safetensors"
 
 
-@pytest.mark.parametrize(("rows", "features", "rotate"), [(7, 100, True), (7, 64, False), (0, 64, True), (3, 0, True)])
+@pytest.mark.parametrize(
+    ("rows", "features", "rotate"), [(7, 100, True), (7, 64, False), (0, 64, True), (3, 0, True)]
+)
 def test_a_matrix_round_trips_between_devices(device, path, rows, features, rotate):
     saved = random_matrix(rows, features, 3, device, seed=-(2**63), rotate=rotate)
     saved.save(path)

@@ -43,7 +43,9 @@ def test_rows_and_queries_in_several_pieces(place, monkeypatch, metric, k):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_any_type_of_query_under_autocast(fast, metric, dtype):
     with torch.autocast(fast, torch.bfloat16):
-        assert_best(300 * torch.randn(4, 64, device=fast, dtype=dtype), random_matrix(70, 64, 4, fast), 5, metric)
+        assert_best(
+            300 * torch.randn(4, 64, device=fast, dtype=dtype), random_matrix(70, 64, 4, fast), 5, metric
+        )
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -63,7 +65,9 @@ def test_the_cosine_ignores_lengths_whose_squares_are_out_of_range(fast, size):
 def test_each_row_is_its_own_nearest(fast):
     rows = torch.randn(300, 96, device=fast)
     for metric in METRICS[1:]:
-        assert search(rows, quantize(rows, bits=2), 1, metric=metric)[1].flatten().tolist() == list(range(300))
+        assert search(rows, quantize(rows, bits=2), 1, metric=metric)[1].flatten().tolist() == list(
+            range(300)
+        )
 
 
 @pytest.mark.parametrize("metric", METRICS)

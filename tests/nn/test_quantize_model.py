@@ -1,4 +1,4 @@
-"""``quantize_model``, and the files of its models. test_sketch_model.py covers what both conversions share."""
+"""``quantize_model`` and its files. test_sketch_model.py covers what both conversions share."""
 
 import copy
 from pathlib import Path
@@ -88,7 +88,11 @@ def test_the_report_is_true(calibrated):
 
 def test_layers_that_would_grow_or_match_skip_stay():
     report = quantize_model(mlp(8, 64, 64, 64), skip="4")
-    assert [layer.reason for layer in report.layers] == ["its codes would be no smaller", None, "it matches skip"]
+    assert [layer.reason for layer in report.layers] == [
+        "its codes would be no smaller",
+        None,
+        "it matches skip",
+    ]
 
 
 def test_a_failure_names_the_layer_and_changes_nothing():
@@ -131,7 +135,11 @@ def test_a_model_with_both_kinds_of_layer_keeps_the_files_type(path):
     save_model(saved, path)
     with torch.device("meta"):
         fresh = load_model(mlp(64, 64, 64), path)
-    assert (type(fresh[0]), type(fresh[2]), fresh[2].weight.dtype) == (SKLinear, LatticeLinear, torch.bfloat16)
+    assert (type(fresh[0]), type(fresh[2]), fresh[2].weight.dtype) == (
+        SKLinear,
+        LatticeLinear,
+        torch.bfloat16,
+    )
     assert torch.equal(fresh(x), saved(x))
 
 

@@ -26,7 +26,10 @@ def expected_of(layer, x):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("vectors", [1, 6, 50])
 def test_it_is_the_product_plus_the_bias(batched, dtype, vectors):  # noqa: F811
-    layer, x = coded(70, 33, batched, bits=1).to(dtype), torch.randn(2, vectors, 70, device=batched, dtype=dtype)
+    layer, x = (
+        coded(70, 33, batched, bits=1).to(dtype),
+        torch.randn(2, vectors, 70, device=batched, dtype=dtype),
+    )
     for records in (False, True):
         with torch.set_grad_enabled(records):
             y = layer(x)
@@ -98,7 +101,10 @@ def test_a_state_dict_loads_into_a_fresh_layer_even_once_compiled(device):
     [
         (lambda: coded(101, 9).state_dict(), "with 100 inputs"),
         (lambda: coded(100, 9, bits=3).state_dict(), r"needs torch.uint8 \(9, 16, 4\)"),
-        (lambda: {key: value.half() for key, value in coded(100, 9).state_dict().items()}, "got torch.float16"),
+        (
+            lambda: {key: value.half() for key, value in coded(100, 9).state_dict().items()},
+            "got torch.float16",
+        ),
         (lambda: dict(coded(100, 9).named_buffers()), "together"),
         (lambda: coded(100, 9).state_dict() | {"_extra_state": torch.tensor([2, 0])}, "Upgrade unmat"),
     ],
@@ -137,7 +143,9 @@ def test_autocast_gives_its_type_and_float32_gradients(device):
 
 def test_ensembles_per_sample_gradients_and_export(device):
     members, x = [coded(64, 7, device) for _ in range(3)], torch.randn(4, 64, device=device)
-    found = func.vmap(lambda state: func.functional_call(members[0], state, x))(func.stack_module_state(members))
+    found = func.vmap(lambda state: func.functional_call(members[0], state, x))(
+        func.stack_module_state(members)
+    )
     assert_near(found, torch.stack([expected_of(member, x) for member in members]))
     gradients = func.vmap(func.grad(lambda vector: members[0](vector).square().sum() / 2))(x)
     assert_near(gradients, expected_of(members[0], x) @ dense(members[0].matrix))

@@ -21,7 +21,8 @@ DEVICE void add_byte_product(int (&sums)[4], Octet upper, Octet lower, Octet col
   signed char columns[2][32];
   memcpy(columns, host::exchange(host::bit_cast<u64>(column)) + own % 4 * 8, sizeof columns);
   for (int half = 0; half < 2; ++half) {
-    const u8* row = reinterpret_cast<const u8*>(host::exchange(host::bit_cast<u64>(half ? lower : upper)) + own / 4 * 4);
+    const uint64_t* of_lanes = host::exchange(host::bit_cast<u64>(half ? lower : upper));
+    const u8* row = reinterpret_cast<const u8*>(of_lanes + own / 4 * 4);
     for (int k = 0; k < 64; ++k) sums[2 * half + k / 32] += row[k % 32] * columns[k / 32][k % 32];
   }
 }

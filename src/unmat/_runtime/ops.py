@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 LIBRARY = torch.library.Library("unmat", "FRAGMENT")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_CONSTANTS = frozenset((type(None), bool, int, float, str, tuple))
+_CONSTANTS = frozenset((type(None), bool, int, float, str, tuple, torch.dtype))
 
 
 # While set, it gets each direct call instead: the operator's name, its function and the arguments.

@@ -56,7 +56,12 @@ def decode(
 def _four_by_one(tile: Array, x: Array, y: Array) -> None:
     a = b = c = d = x.dtype.type(0)
     for k in range(len(x)):
-        a, b, c, d = a + tile[0, k] * x[k], b + tile[1, k] * x[k], c + tile[2, k] * x[k], d + tile[3, k] * x[k]
+        a, b, c, d = (
+            a + tile[0, k] * x[k],
+            b + tile[1, k] * x[k],
+            c + tile[2, k] * x[k],
+            d + tile[3, k] * x[k],
+        )
     y[0], y[1], y[2], y[3] = a, b, c, d
 
 
@@ -72,7 +77,15 @@ def _four_by_two(tile: Array, x: Array, y: Array) -> None:
 
 @jit
 def multiply(
-    codes: Array, words: Array, offsets: Array, scales: Array, x: Array, y: Array, levels: Any, start: int, stop: int
+    codes: Array,
+    words: Array,
+    offsets: Array,
+    scales: Array,
+    x: Array,
+    y: Array,
+    levels: Any,
+    start: int,
+    stop: int,
 ) -> None:
     """Decode four rows at a time, which stay in cache while the vectors pass. y is padded to whole fours."""
     tile = np.zeros((4, x.shape[1]), x.dtype)

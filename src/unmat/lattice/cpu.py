@@ -1,4 +1,4 @@
-"""The lattice matrix on a CPU: one loop decodes and multiplies for a few vectors, and BLAS takes tiles for more."""
+"""The lattice matrix on a CPU. One loop decodes and multiplies for a few vectors; more go by BLAS."""
 
 import functools
 from collections.abc import Iterator
