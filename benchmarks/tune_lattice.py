@@ -92,7 +92,7 @@ def wave_time(bits: int, shape: WideShape) -> list[int]:
     xs = torch.randn(2 * _cuda_wide.TILE * shape.column_tiles, 8192, device="cuda", dtype=torch.bfloat16)
     calls = [
         functools.partial(_cuda_wide.multiply, plan, xs, w._codes, w._scales, w._rotation, None)
-        for w in matrices(row_blocks * shape.threads // 2, 8192, bits)
+        for w in matrices(row_blocks * shape.rows, 8192, bits)
     ]
     return [round(1e9 * graph_time(calls, 5))]
 

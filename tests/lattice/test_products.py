@@ -52,7 +52,7 @@ def test_any_number_of_features(place, features, vectors):
 
 @pytest.mark.parametrize(
     ("bits", "rows", "features", "vectors"),
-    [(1, 1, 12, 65), (2, 130, 1100, 33), (3, 65, 192, 261), (4, 64, 5000, 25)],
+    [(1, 1, 12, 65), (2, 130, 1100, 33), (3, 65, 192, 261), (4, 64, 5000, 40)],
 )
 @pytest.mark.parametrize("shape", _cuda_wide.SHAPES, ids=str)
 def test_every_shape_of_the_wide_product(kernels, monkeypatch, shape, bits, rows, features, vectors):

@@ -133,10 +133,16 @@ class WideTask(NamedTuple):
 class WideShape(NamedTuple):
     """How ``kernels/multiply_wide.cu`` is built."""
 
-    threads: int  # two for a row
+    threads: int
+    splits: int  # parts of a row, each of which has two threads
     column_tiles: int  # of 64 vectors
     stages: int
     depth: int  # pieces that a lane reads ahead
+
+    @property
+    def rows(self) -> int:
+        """The rows of a block."""
+        return self.threads // self.splits // 2
 
 
 class Shape(NamedTuple):

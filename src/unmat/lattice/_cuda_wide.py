@@ -15,9 +15,17 @@ from ._cuda_tiles import address_of, with_adjacent_values
 from ._format import BLOCK, Rotation
 
 TILE = 64
-SHAPES = (WideShape(128, 1, 8, 4), WideShape(256, 1, 8, 4), WideShape(256, 2, 8, 2), WideShape(256, 4, 6, 2))
+# Each takes over half of the shared memory. Or blocks that start early crowd onto few multiprocessors.
+SHAPES = (
+    WideShape(512, 4, 1, 6, 2),
+    WideShape(512, 2, 1, 8, 2),
+    WideShape(512, 1, 1, 16, 2),
+    WideShape(256, 2, 2, 6, 2),
+    WideShape(256, 1, 2, 8, 2),
+    WideShape(256, 1, 4, 6, 2),
+)
 _TILE_BYTES, _CODEBOOK_BYTES = 2 * TILE * TILE, 256 * 32 * 4
-_FEW_VECTORS = 24  # Up to it, their digits are quicker.
+_FEW_VECTORS = 32  # Up to it, their digits are quicker.
 _MAX_WIDTH = 2**30
 
 
@@ -33,7 +41,7 @@ class Plan(NamedTuple):
 
 def entry(bits: int, shape: WideShape) -> str:
     """Name the entry of the tuned table that holds how long one wave of such blocks takes."""
-    return f"{bits} bits, wave of {shape.threads // 2} rows by {TILE * shape.column_tiles} vectors"
+    return f"{bits} bits, wave of {shape.rows} rows by {TILE * shape.column_tiles} vectors"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -51,7 +59,7 @@ def plan(
         return None
 
     def cuts(shape: WideShape) -> tuple[int, int]:
-        return -(-rows // (shape.threads // 2)), -(-vectors // (TILE * shape.column_tiles))
+        return -(-rows // shape.rows), -(-vectors // (TILE * shape.column_tiles))
 
     def time(shape: WideShape) -> int:
         down, across = cuts(shape)
@@ -80,7 +88,7 @@ def multiply(
     )
     operands = codes.data_ptr(), scales.data_ptr(), address_of(bias), y.data_ptr()
     task = *arranged, *operands, vectors, rows, blocks // tasks.WIDE_PIECE, chosen.row_blocks
-    shared_bytes = _CODEBOOK_BYTES + shape.stages * (stage_bytes + 16)
+    shared_bytes = _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16)
     chosen.multiply.launch(
         device, chosen.row_blocks * chosen.batches, shape.threads, shared_bytes, task, False, True
     )

@@ -38,7 +38,10 @@ def run_product(
     backend: str | None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Return x Wᵀ + bias, or x W, outside the dispatcher."""
+    """Return x Wᵀ + bias, or x W, outside the dispatcher.
+
+    The scales may come as their bits, since PyTorch 2.11 cannot view those as floats under ``vmap``.
+    """
     implementation = implementation_for(backend, x.device)
     shape = *x.shape[:-1], features if transposed else codes.shape[0]
     if not x.numel() or not shape[-1]:
@@ -46,6 +49,7 @@ def run_product(
     # Each view takes microseconds, so none is made without need.
     x, is_matrix = x.detach() if x.requires_grad else x, x.dim() == 2
     vectors = x if is_matrix else x.reshape(-1, x.shape[-1])
+    scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
     arguments = vectors, aligned(codes), scales.contiguous(), Rotation(features, seed, mixes)
     y = implementation.multiply_back(*arguments) if transposed else implementation.multiply(*arguments, bias)
     # Autograd would forbid changing a true view in place.

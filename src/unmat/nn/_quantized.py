@@ -53,9 +53,8 @@ class LatticeLinear(ConvertedLinear):
     """
 
     codes: Tensor
-    scale_bits: (
-        Tensor  # The float32 scales are kept as integers, which nothing that casts a model will round.
-    )
+    # The float32 scales are kept as integers, which nothing that casts a model will round.
+    scale_bits: Tensor
     _like: Tensor  # It is empty, and follows those casts for ``weight``.
 
     def __init__(
@@ -117,7 +116,7 @@ class LatticeLinear(ConvertedLinear):
         check_same_device("input", input, "the layer", device := codes.device)
         if input.dtype != torch.float64 and is_autocasting(device):
             input = input.to(torch.get_autocast_dtype(device.type))
-        matrix = codes, self.scale_bits.view(torch.float32), self.in_features, self._seed, True
+        matrix = codes, self.scale_bits, self.in_features, self._seed, True
         if bias is None:
             return _ops.multiply(input, *matrix, False, self._backend)
         bias = bias.to(input.dtype)

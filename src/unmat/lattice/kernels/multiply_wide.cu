@@ -1,12 +1,14 @@
 // y = x Wᵀ for many vectors on Hopper, straight from the codes. The Tensor Cores are the ceiling.
 // A warpgroup takes 64 rows and COLUMN_TILES x 64 vectors. It decodes 64 coordinates of its rows into registers, as
 // float16, while the products of the 64 before are running. The vectors come from arrange.cu, through a ring of stages.
-// Thread 0 refills the ring: a warp of its own would leave the others too few registers.
+// A warp alone is too slow at decoding, so with few rows the block is SPLITS teams, each with its share of a row.
+// A team's first thread refills its ring: a warp of its own would leave the others too few registers.
 #include "_runtime/tiles.cuh"
 #include "lattice/kernels/banked_codebook.cuh"
 
 using Element = ELEMENT;
 
+constexpr int TEAM = THREADS / SPLITS;
 constexpr int LAG = 2;  // A stage is refilled so many turns after its use, when no warp is likely to be still at it.
 
 struct WideTask {
@@ -24,29 +26,35 @@ struct WideTask {
 
 struct Shared {
   BankedCodebook codebook;
-  Tile stages[STAGES][COLUMN_TILES];
-  Gate filled[STAGES], spent[STAGES];
+  union {
+    Tile stages[SPLITS * STAGES][COLUMN_TILES];
+    float sums[32 * COLUMN_TILES][THREADS - TEAM + 32];  // of all teams but the first
+  };
+  Gate filled[SPLITS * STAGES], spent[SPLITS * STAGES];
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
 struct Ring {
   const Tile* source;
-  int turns, turn = 0, stage = 0, lap = 0;
+  int turns, first, turn = 0, stage = 0, lap = 0;
 
   DEVICE void fill(int place, int with) const {
-    start_copy(shared().stages[place][0].bytes, source + i64(with) * COLUMN_TILES, sizeof shared().stages[0],
-               shared().filled[place]);
+    start_copy(shared().stages[first + place][0].bytes, source + i64(with) * COLUMN_TILES, sizeof shared().stages[0],
+               shared().filled[first + place]);
   }
 
-  DEVICE const Tile* filled() const { return wait_for_end_of(lap, shared().filled[stage]), shared().stages[stage]; }
+  DEVICE const Tile* filled() const {
+    wait_for_end_of(lap, shared().filled[first + stage]);
+    return shared().stages[first + stage];
+  }
 
   // The warp is done with the turn before this one.
   DEVICE void advance() {
-    if (lane() == 0 && turn) arrive(shared().spent[(stage ? stage : STAGES) - 1]);
-    if (threadIdx.x == 0 && turn >= LAG && turn - LAG + STAGES < turns) {
+    if (lane() == 0 && turn) arrive(shared().spent[first + (stage ? stage : STAGES) - 1]);
+    if (threadIdx.x % TEAM == 0 && turn >= LAG && turn - LAG + STAGES < turns) {
       const int old = stage - LAG + (stage < LAG ? STAGES : 0);
-      wait_for_end_of(lap - (stage < LAG), shared().spent[old]);
+      wait_for_end_of(lap - (stage < LAG), shared().spent[first + old]);
       fill(old, turn - LAG + STAGES);
     }
     __syncwarp();
@@ -85,6 +93,21 @@ DEVICE void add_turn(Product (&sums)[COLUMN_TILES], const Piece (&pieces)[2], in
   ring.advance();
 }
 
+// Leaves the totals with the first team.
+DEVICE void add_teams(Product (&sums)[COLUMN_TILES]) {
+  __syncthreads();
+  if (threadIdx.x >= TEAM)
+#pragma unroll
+    for (int k = 0; k < 32 * COLUMN_TILES; ++k) shared().sums[k][threadIdx.x - TEAM] = sums[k / 32].at[k % 32];
+  __syncthreads();
+  if (threadIdx.x < TEAM)
+#pragma unroll
+    for (int team = 0; team < SPLITS - 1; ++team)
+#pragma unroll
+      for (int k = 0; k < 32 * COLUMN_TILES; ++k)
+        sums[k / 32].at[k % 32] += shared().sums[k][team * TEAM + threadIdx.x];
+}
+
 // A lane's two rows are neighbours, so that a warp writes whole sectors of y.
 template <bool EVEN_ROWS>
 DEVICE void write_products(const WideTask& task, const Product (&sums)[COLUMN_TILES], i64 row, i64 first_vector) {
@@ -112,23 +135,27 @@ DEVICE void write_products(const WideTask& task, const Product (&sums)[COLUMN_TI
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) multiply_wide(const __grid_constant__ WideTask task) {
-  const u32 batch = blockIdx.x / u32(task.row_blocks), pieces = task.pieces, steps = (pieces + 3) / 4;
-  const i64 row = (blockIdx.x - batch * task.row_blocks) * (THREADS / 2) + threadIdx.x / 4 * 2;
+  const u32 batch = blockIdx.x / u32(task.row_blocks), pieces = task.pieces, all_steps = (pieces + 3) / 4;
+  const u32 team = SPLITS > 1 ? uniform(threadIdx.x / TEAM) : 0;
+  const u32 first_step = all_steps * team / SPLITS, steps = all_steps * (team + 1) / SPLITS - first_step;
+  const i64 row = (blockIdx.x - batch * task.row_blocks) * (TEAM / 2) + threadIdx.x % TEAM / 4 * 2;
   // Past the end a lane repeats the last row, whose sums are dropped, or the last piece, which meets zeros.
   const u8* codes[2] = {task.codes + min(row, task.rows - 1) * pieces * sizeof(Piece),
                         task.codes + min(row + 1, task.rows - 1) * pieces * sizeof(Piece)};
   const auto read = [&](Piece (&into)[2], u32 step) {
-    const u32 offset = min(4 * step + lane() % 4, pieces - 1) * u32(sizeof(Piece));
+    const u32 offset = min(4 * (first_step + step) + lane() % 4, pieces - 1) * u32(sizeof(Piece));
     into[0].read(codes[0] + offset), into[1].read(codes[1] + offset);
   };
   let_next_kernel_start();
   Codewords().share();
-  if (threadIdx.x < STAGES) set_up(shared().filled[threadIdx.x], 1), set_up(shared().spent[threadIdx.x], THREADS / 32);
+  if (threadIdx.x < SPLITS * STAGES)
+    set_up(shared().filled[threadIdx.x], 1), set_up(shared().spent[threadIdx.x], TEAM / 32);
   __syncthreads();
   wait_for_earlier_kernels();
 
-  Ring ring = {task.tiles + i64(batch) * steps * 2 * COLUMN_TILES, int(2 * steps)};
-  if (threadIdx.x == 0)
+  const Tile* tiles = task.tiles + (i64(batch) * all_steps + first_step) * 2 * COLUMN_TILES;
+  Ring ring = {tiles, int(2 * steps), STAGES * int(team)};
+  if (threadIdx.x % TEAM == 0)
     for (int turn = 0; turn < min(STAGES, ring.turns); ++turn) ring.fill(turn, turn);
   __syncwarp();
   Piece ahead[DEPTH][2];
@@ -144,8 +171,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) multiply_wide(const __g
       read(ahead[k], step + k + DEPTH);
     }
   for (Product& product : sums) finish_products(product);
+  if constexpr (SPLITS > 1) add_teams(sums);
   const i64 first_vector = i64(batch) * 64 * COLUMN_TILES + lane() % 4 * 2;
-  if (first_vector >= task.vectors || row >= task.rows) return;
+  if (team || first_vector >= task.vectors || row >= task.rows) return;
   if (task.rows % 2) write_products<false>(task, sums, row, first_vector);
   else write_products<true>(task, sums, row, first_vector);
 }
