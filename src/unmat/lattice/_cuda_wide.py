@@ -25,7 +25,8 @@ SHAPES = (
     WideShape(256, 1, 4, 6, 2),
 )
 _TILE_BYTES, _CODEBOOK_BYTES = 2 * TILE * TILE, 256 * 32 * 4
-_FEW_VECTORS = 32  # Up to it, their digits are quicker.
+# For fewer, their digits are quicker. For more, so is decoding the matrix once for cuBLAS.
+_VECTORS = range(33, 2049)
 _MAX_WIDTH = 2**30
 
 
@@ -53,7 +54,7 @@ def plan(
     if (
         limits.capability != launch.HOPPER
         or dtype.itemsize != 2
-        or vectors <= _FEW_VECTORS
+        or vectors not in _VECTORS
         or width > _MAX_WIDTH
     ):
         return None
