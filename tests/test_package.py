@@ -15,7 +15,7 @@ LAYERS = [
     {"_runtime"},
     {"_core"},
     {"assignment", "attention", "lattice", "sketch", "sparse", "transport"},
-    {"graphs", "integrations", "nn", "tensor_cores"},
+    {"distributed", "graphs", "integrations", "nn", "tensor_cores"},
     {"cli"},
     {"__init__", "__main__"},
 ]
@@ -58,7 +58,7 @@ def test_importing_loads_no_compiler():
         "unmat.assignment.solve; unmat.transport.route; unmat.graphs.bucketed; "
         "unmat.integrations.transformers.use_matcher; unmat.sparse.SparseAccumulator; "
         "unmat.attention.PQIndex; unmat.sketch.SRHTSketch; unmat.nn.SKLinear; "
-        "unmat.tensor_cores.profile; unmat.lattice.quantize; "
+        "unmat.tensor_cores.profile; unmat.lattice.quantize; unmat.distributed.search; "
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.run(

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from . import (
         assignment,
         attention,
+        distributed,
         graphs,
         integrations,
         lattice,
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "assignment",
     "attention",
+    "distributed",
     "graphs",
     "integrations",
     "lattice",

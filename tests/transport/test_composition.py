@@ -36,7 +36,7 @@ def test_operators_pass_opcheck(device):
         torch.library.opcheck(ops._transport_read, (*reading, *settings))
         upstream, wanted = ops._transport_read(*reading, *settings), [True] * 4 + [values is not None]
         torch.library.opcheck(ops._transport_pull_back, (*reading, upstream, wanted, *settings))
-    torch.library.opcheck(ops._transport_sample, (*problem, packed, 3, *settings))
+    torch.library.opcheck(ops._transport_sample, (*problem, packed, 3, 2, 100, *settings))
     torch.library.opcheck(ops._transport_route, (q, None, 2, 1.0, None))
 
 

@@ -1,6 +1,7 @@
 """Costs between two sets of vectors, a tile at a time, in float64."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -36,7 +37,7 @@ class DistanceTask(NamedTuple):
 FINISH_DISTANCES = Kernel("_core/kernels/distances.cu", "finish_distances", (DistanceTask,))
 
 
-def checked_points(q: Tensor, k: Tensor, metric: str, names: str = "qk") -> tuple[Tensor, Tensor]:
+def checked_points(q: Tensor, k: Tensor, metric: str, names: Sequence[str] = "qk") -> tuple[Tensor, Tensor]:
     """Return ``q`` [..., N, D] and ``k`` [..., M, D], expanded to the same batch shape."""
     check_matrices(names[0], q, "[..., N, D]", " Give single numbers a last dimension of 1.")
     check_matrices(names[1], k, "[..., M, D]", " Give single numbers a last dimension of 1.")

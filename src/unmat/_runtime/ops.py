@@ -1,8 +1,9 @@
 """Registration of operators with PyTorch's dispatcher."""
 
+import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch.compiler import is_compiling
 LIBRARY = torch.library.Library("unmat", "FRAGMENT")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _CONSTANTS = frozenset((type(None), bool, int, float, str, tuple, torch.dtype))
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
 
 
 # While set, it gets each direct call instead: the operator's name, its function and the arguments.
@@ -27,6 +30,16 @@ def is_watched() -> bool:
         or _are_functorch_transforms_active()
         or _is_tracing()
     )
+
+
+def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Make a function break a compiled graph. ``compiler.disable`` would import the compiler at once."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+        return (torch.compiler.disable(function) if is_compiling() else function)(*arguments, **options)
+
+    return call
 
 
 def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,6 +23,7 @@ from ._values import HELD_AS, Number, extremes
 from .reference import CooStore, coo_tensor
 
 Device = torch.device | str | int | None
+_Batch = tuple[Tensor, Tensor, int, Number | None, bool]
 
 _STARTING_ENTRIES, _STARTING_NUMBERS = 1024, 1 << 20
 
@@ -95,13 +96,7 @@ class SparseAccumulator:
     @classmethod
     def from_coo(cls, tensor: Tensor, **options: Any) -> Self:
         """Start from a sparse COO tensor, coalesced or not. ``options`` are the constructor's."""
-        if not isinstance(tensor, Tensor) or tensor.layout is not torch.sparse_coo:
-            got = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise TypeError(f"tensor must be a sparse COO tensor; got {got}. Use to_sparse_coo().")
-        tensor = tensor.detach()
-        return cls._from_entries(
-            tensor._indices(), tensor._values(), tensor.shape[: tensor.sparse_dim()], options
-        )
+        return cls._from_entries(*arguments.checked_coo(tensor), options)
 
     @classmethod
     def _from_entries(cls, indices: Tensor, values: Tensor, shape: Shape, options: dict[str, Any]) -> Self:
@@ -114,9 +109,12 @@ class SparseAccumulator:
         }
         self = cls(shape, **settings | {name: value for name, value in options.items() if value is not None})
         self.add(indices.to(self._device), values.to(self._device, self._dtype))
+        self._forget_stats()
+        return self
+
+    def _forget_stats(self) -> None:
         self._store.set_counters(Counters(stored=self.nnz))
         self._rebuilder.count = 0
-        return self
 
     @property
     def shape(self) -> torch.Size:
@@ -201,19 +199,26 @@ class SparseAccumulator:
         Raises:
             ValueError: An index is out of range.
         """
-        indices = arguments.checked_indices(indices, self._dimensions, self._device)
-        values = arguments.checked_values(
-            values, indices.shape[1], self._dense_shape, self._dtype, self._device
-        )
-        floor = None if clamp_min is None else arguments.checked_scalar("clamp_min", clamp_min, self._dtype)
-        batch = indices, values, arguments.checked_reduction(reduce), floor, self._deterministic
+        batch = self._checked_batch(indices, values, reduce, clamp_min)
         if check:
             self._add_checked(batch)
         else:
             self._add_unchecked(batch)
 
+    def _checked_batch(self, indices: Tensor, values: Tensor, reduce: str, clamp_min: float | None) -> _Batch:
+        indices = arguments.checked_indices(indices, self._dimensions, self._device)
+        values = arguments.checked_values(
+            values, indices.shape[1], self._dense_shape, self._dtype, self._device
+        )
+        floor = None if clamp_min is None else arguments.checked_scalar("clamp_min", clamp_min, self._dtype)
+        return indices, values, arguments.checked_reduction(reduce), floor, self._deterministic
+
     @eager
-    def _add_checked(self, batch: tuple[Tensor, Tensor, int, Number | None, bool]) -> None:
+    def _make_room(self, updates: int) -> None:
+        self._rebuilder.make_room(updates)
+
+    @eager
+    def _add_checked(self, batch: _Batch) -> None:
         verdict = self._store.try_add(*batch)
         if verdict == NO_ROOM:
             verdict = self._rebuilder.retry(lambda: self._store.try_add(*batch), batch[0].shape[1])
@@ -222,7 +227,7 @@ class SparseAccumulator:
             raise arguments.bad_index_error(batch[0], self._store.layout.shape, outcome)
 
     @queued
-    def _add_unchecked(self, batch: tuple[Tensor, Tensor, int, Number | None, bool]) -> None:
+    def _add_unchecked(self, batch: _Batch) -> None:
         self._store.add(*batch)
 
     def lookup(self, indices: Tensor, *, check: bool = True) -> Tensor:
@@ -256,9 +261,18 @@ class SparseAccumulator:
             raise arguments.rejection_error(counters)
         return counters
 
-    def _sorted_entries(self) -> tuple[Tensor, Tensor]:
+    @eager
+    def _entries(self) -> tuple[Tensor, Tensor]:
         self._read_counters()
-        keys, values = self._store.entries()
+        return self._store.entries()
+
+    @eager
+    def _replace_entries(self, keys: Tensor, values: Tensor, capacity: int) -> None:
+        self._store.rebuild(keys, values, self._store.layout, capacity)
+        self._rebuilder.count += 1
+
+    def _sorted_entries(self) -> tuple[Tensor, Tensor]:
+        keys, values = self._entries()
         keys, order = keys.sort()
         return keys, values.index_select(0, order).view(len(keys), *self._dense_shape)
 
@@ -271,10 +285,7 @@ class SparseAccumulator:
 
     def to_csr(self) -> Tensor:
         """Return a copy as a CSR tensor. There must be two sparse dimensions."""
-        if self._dimensions != 2:
-            raise ValueError(
-                f"to_csr needs 2 sparse dimensions; the shape is {tuple(self.shape)}. Use to_coo."
-            )
+        arguments.check_matrix_shape(tuple(self.shape))
         return self.to_coo().to_sparse_csr()
 
     @eager

@@ -45,6 +45,21 @@ def checked_shape(shape: Shape, dense_shape: tuple[int, ...]) -> tuple[int, ...]
     return sizes
 
 
+def check_matrix_shape(shape: tuple[int, ...]) -> None:
+    """Require a shape that CSR can have."""
+    if len(shape) != 2:
+        raise ValueError(f"to_csr needs 2 sparse dimensions; the shape is {shape}. Use to_coo.")
+
+
+def checked_coo(tensor: Tensor) -> tuple[Tensor, Tensor, Shape]:
+    """Return a COO tensor's indices, values and sparse dimensions."""
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.sparse_coo:
+        got = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"tensor must be a sparse COO tensor; got {got}. Use to_sparse_coo().")
+    tensor = tensor.detach()
+    return tensor._indices(), tensor._values(), tensor.shape[: tensor.sparse_dim()]
+
+
 def checked_capacity(name: str, entries: int) -> int:
     """Return a number of entries."""
     return checked_count(name, entries, f"an integer from 0 to {MAX_CAPACITY:,}", 0, MAX_CAPACITY)

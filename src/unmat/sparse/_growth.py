@@ -40,6 +40,12 @@ class Rebuilder:
                     raise
             capacity = least + (capacity - least) // 2 if capacity > least + least // 16 else least
 
+    def make_room(self, extra: int) -> None:
+        """Grow before a batch of ``extra`` updates is tried. Unlike ``reserve``, it promises nothing."""
+        most = min(self.store.counters().stored + extra, count_cells(self.store.layout.shape), MAX_CAPACITY)
+        if most > self.store.capacity:
+            self._grow(most, with_headroom(most))
+
     def reserve(self, extra: int) -> None:
         """Make room for ``extra`` more entries."""
         needed = self.store.counters().stored + extra

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_compiling
 
+from .._runtime.ops import uncompiled
 from .._runtime.streams import is_capturing
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -40,11 +41,9 @@ def eager(method: _Method) -> _Method:
 
     @functools.wraps(method)
     def call(self: Any, *arguments: Any, **options: Any) -> Any:
-        if is_compiling():
-            return torch.compiler.disable(call)(self, *arguments, **options)
         refuse_capture(self._device)
         with self._lock:
             self._store.enter()
             return method(self, *arguments, **options)
 
-    return cast(_Method, call)
+    return cast(_Method, uncompiled(call))

@@ -31,7 +31,15 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
     is projected out of the residual. A plan that falls into parts has more such directions, and a
     damping at the size of rounding keeps them from growing.
     """
-    settings, multiply, rounding = coupling.settings, coupling.slopes(), coupling.rounding
+    settings, slopes, rounding = (
+        coupling.settings,
+        coupling.slopes(),
+        coupling.shards.greatest(coupling.rounding),
+    )
+
+    def multiply(side: int, vector: Tensor) -> Tensor:
+        return coupling.joined(side, slopes(side, vector))
+
     stiffness = 1 + settings.epsilon / (settings.relax or math.inf)
     row_inverse = _inverse(stiffness * multiply(ROWS, torch.ones_like(right[COLUMNS])))
     diagonal = stiffness * multiply(COLUMNS, torch.ones_like(right[ROWS]))
@@ -52,7 +60,7 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
         tolerance**2 * size, (8 * rounding) ** 2 * dot(right[COLUMNS], right[COLUMNS] * inverse)
     )
     damped = diagonal * (1 + 8 * rounding)
-    for at in range(_most_steps(settings, min(coupling.problem.shape[1:]), waits)):
+    for at in range(_most_steps(settings, min(coupling.shards.rows, coupling.problem.shape[2]), waits)):
         running = size > enough
         if waits and at % STEPS_PER_WAIT == 0 and not running.any():
             break

@@ -85,6 +85,16 @@ def mass_tolerance(a: Tensor | None, b: Tensor | None) -> float:
     return max([1e-4] + [4 * torch.finfo(weights.dtype).eps for weights in given])
 
 
+def scaled_to(mass: Tensor, b: Tensor, allowed: float) -> Tensor:
+    """Return ``b`` with exactly this total, or NaN if its own is further off than ``allowed``.
+
+    That takes away what rounding left, which no plan could meet. It also makes the weights' gradients
+    independent of the constant that f and g can trade.
+    """
+    own = b.sum(-1, keepdim=True)
+    return b * torch.where((mass - own).abs() <= allowed * own, mass / (own + (own == 0)), math.nan)
+
+
 def _flat(matrices: Tensor, batch_shape: Sequence[int]) -> Tensor:
     if len(batch_shape) == 1 and matrices.shape[:-2] == batch_shape:
         return matrices
@@ -125,11 +135,7 @@ def checked_problem(
         a = uniform((n,), first.device) if a is None else a.double()
         b = uniform((m,), first.device) if b is None else b.double()
         if balanced:
-            # Scaling b takes away what rounding left, which no plan could meet. It also makes the
-            # weights' gradients independent of the constant that f and g can trade.
-            a_mass, b_mass = a.sum(-1, keepdim=True), b.sum(-1, keepdim=True)
-            equal = (a_mass - b_mass).abs() <= allowed * b_mass
-            b = b * torch.where(equal, a_mass / (b_mass + (b_mass == 0)), math.nan)
+            b = scaled_to(a.sum(-1, keepdim=True), b, allowed)
         a, b = (_flat(weights[..., None], batch_shape)[:, :, 0].contiguous() for weights in (a, b))
     return Problem(
         _flat(first, batch_shape), None if second is None else _flat(second, batch_shape), a, b

@@ -1,6 +1,7 @@
 """Launches the pass that totals one side's lines of an implicit problem: in Triton, or Hopper's own."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import torch
 from .._runtime import launch
 from .._runtime.memory import Region
 from . import _cuda_tasks as tasks
-from ._cuda_planes import Kind, Planes, Shape, pieces_for
+from ._cuda_planes import Kind, Planes, Shape, pieces_for, shape_for
+from ._problem import COLUMNS, ROWS, Problem, Settings
 
 
 class Buffers(NamedTuple):
@@ -94,3 +96,14 @@ class HopperPass:
         )
         shape = (self.bundles * self.pieces, 2 * self.lines, self.shared_bytes(planes.kind))
         return functools.partial(self.kernel.launch, planes.device, *shape, fields)
+
+
+def passes_for(problem: Problem, settings: Settings, real: torch.dtype) -> list[HopperPass | TritonPass]:
+    """Lay the points out for products in ``real``, and return the rows' pass and the columns'."""
+    limits, kind = launch.device_limits(problem.first.device), Kind.of(problem, settings.metric, real)
+    on_hopper = HopperPass.takes(kind, settings.quadratic, limits)
+    planes = Planes(problem, settings, kind, in_tiles=on_hopper)
+    if on_hopper:
+        return [HopperPass(planes, side, limits) for side in (ROWS, COLUMNS)]
+    shape = shape_for(kind, settings.quadratic, math.prod(problem.shape), limits)
+    return [TritonPass(planes, side, settings.quadratic, shape, limits) for side in (ROWS, COLUMNS)]

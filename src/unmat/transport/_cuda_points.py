@@ -8,8 +8,8 @@ from torch import Tensor
 from .._runtime import launch
 from .._runtime.memory import allocate
 from . import _cuda_tasks as tasks
-from ._cuda_passes import Buffers, HopperPass, TritonPass
-from ._cuda_planes import Kind, Planes, on_device, shape_for
+from ._cuda_passes import Buffers, HopperPass, passes_for
+from ._cuda_planes import on_device
 from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
 
 _DONE = 4  # as in kernels/operands.cuh
@@ -46,15 +46,8 @@ def _run(
 ) -> Tensor:
     (batch, n, m), device, quadratic = problem.shape, problem.first.device, settings.quadratic
     limits = launch.device_limits(device)
-    kind = Kind.of(problem, settings.metric, real)
-    on_hopper = HopperPass.takes(kind, quadratic, limits)
-    planes = Planes(problem, settings, kind, in_tiles=on_hopper)
-    passes: list[HopperPass | TritonPass]
-    if on_hopper:
-        passes = [HopperPass(planes, side, limits) for side in (ROWS, COLUMNS)]
-    else:
-        shape = shape_for(kind, quadratic, batch * n * m, limits)
-        passes = [TritonPass(planes, side, quadratic, shape, limits) for side in (ROWS, COLUMNS)]
+    passes = passes_for(problem, settings, real)
+    planes, on_hopper = passes[ROWS].planes, isinstance(passes[ROWS], HopperPass)
     team = max(1, min(limits.multiprocessors // batch, max(n, m) // _THREADS, tasks.MAX_TEAM))
     words = tasks.PROGRESS_WORDS + tasks.ARRAYS[quadratic] * (n + m)
     partial_words = tasks.VALUES[quadratic] * max(passes[ROWS].pieces * n, passes[COLUMNS].pieces * m)

@@ -12,22 +12,40 @@ from ._arguments import mass_tolerance
 from ._problem import Problem, Settings
 
 
+def first_failure(errors: Tensor, batch_shape: Sequence[int]) -> tuple[int, tuple[int, ...], str]:
+    """Return the first failed problem's number, its index in the batch, and the words for that."""
+    number = int(errors.isnan().nonzero()[0])
+    index = tuple(map(int, np.unravel_index(number, tuple(batch_shape))))
+    return number, index, f" in problem {list(index)} of the batch" if index else ""
+
+
+def fault_of_side(name: str, weights: Tensor, where: str) -> str | None:
+    """Say what is wrong with one side's weights, if anything."""
+    bad = weights[~((weights >= 0) & (weights < math.inf))]
+    return f"{name} must hold finite weights, 0 or more; got {float(bad[0])}{where}." if len(bad) else None
+
+
+def fault_of_points(name: str, points: Tensor, where: str) -> str | None:
+    """Say what is wrong with the points that take part, if anything."""
+    if points.isfinite().all():
+        return None
+    return f"{name} must be finite; got a NaN or infinite value{where}. Give such a point weight 0."
+
+
 def check_outcome(
     errors: Tensor,
     problem: Problem,
     settings: Settings,
     batch_shape: Sequence[int],
     weights: tuple[Tensor | None, Tensor | None],
-    names: str,
+    names: Sequence[str],
 ) -> None:
     """Raise for a failed problem, or warn of one above the tolerance. ``weights`` are as given."""
     if errors.is_meta or not len(errors):
         return
     worst = float(errors if len(errors) == 1 else errors.max())
     if math.isnan(worst):
-        number = int(errors.isnan().nonzero()[0])
-        index = tuple(map(int, np.unravel_index(number, tuple(batch_shape))))
-        where = f" in problem {list(index)} of the batch" if index else ""
+        number, index, where = first_failure(errors, batch_shape)
         given = [None if w is None else w.detach().expand(*batch_shape, w.shape[-1])[index] for w in weights]
         with torch.no_grad():
             fault = _fault_of_weights(given[0], given[1], problem.shape[1:], settings, where)
@@ -51,8 +69,8 @@ def _fault_of_weights(
     masses = []
     for name, weights, count in zip("ab", (a, b), counts, strict=True):
         values = torch.ones(min(count, 1), device="cpu") if weights is None else weights.double()
-        if len(bad := values[~((values >= 0) & (values < math.inf))]):
-            return f"{name} must hold finite weights, 0 or more; got {float(bad[0])}{where}."
+        if fault := fault_of_side(name, values, where):
+            return fault
         masses.append(float(values.sum()))
     if settings.relax is None and not abs(masses[0] - masses[1]) <= mass_tolerance(a, b) * masses[1]:
         return (
@@ -62,16 +80,16 @@ def _fault_of_weights(
     return None
 
 
-def _fault_of_costs(problem: Problem, number: int, settings: Settings, where: str, names: str) -> str:
+def _fault_of_costs(
+    problem: Problem, number: int, settings: Settings, where: str, names: Sequence[str]
+) -> str:
     rows, cols = (weights[number] != 0 for weights in problem.weights())
     if problem.second is not None:
         for name, points in zip(
             names, (problem.first[number][rows], problem.second[number][cols]), strict=True
         ):
-            if not points.isfinite().all():
-                return (
-                    f"{name} must be finite; got a NaN or infinite value{where}. Give such a point weight 0."
-                )
+            if fault := fault_of_points(name, points, where):
+                return fault
     else:
         cost, live = problem.first[number], rows[:, None] & cols
         if (live & (cost.isnan() | cost.isneginf())).any():

@@ -29,6 +29,11 @@ def _module(name: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{'_cuda' if name == 'cuda' else name}")
 
 
+def implementation_for(settings: Settings, device: torch.device) -> ModuleType:
+    """Return the module with ``reference.py``'s ``solve`` and ``soft_maximum`` for this device."""
+    return _module(choose_implementation(settings.backend, device))
+
+
 def _solve(
     first: Tensor,
     second: Tensor | None,
@@ -38,10 +43,10 @@ def _solve(
     *options: Any,
 ) -> Tensor:
     problem, settings = Problem(first, second, a, b), Settings._make(options)
-    implementation = choose_implementation(settings.backend, first.device)
+    implementation = implementation_for(settings, first.device)
     if 0 in problem.shape:
         return _solve_empty(problem, settings)
-    return _module(implementation).solve(problem, start, settings)
+    return implementation.solve(problem, start, settings)
 
 
 def _solve_empty(problem: Problem, settings: Settings) -> Tensor:
@@ -57,7 +62,8 @@ def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
     return first.new_empty(batch, n + m + 2, dtype=torch.float64)
 
 
-def _coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
+def coupling_for(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
+    """Return the quickest way to sum over a solution for this reading."""
     if choose_implementation(settings.backend, packed.device) == "cuda" and 0 not in problem.shape:
         if problem.second is None:
             return RowCoupling(problem, packed, settings)
@@ -71,7 +77,7 @@ def _read(*arguments: Any) -> Tensor:
     if 0 in problem.shape and what != "objective":
         return _fake_read(*arguments).zero_()
     with without_autocast(packed.device):
-        return _readings.read(_coupling(problem, packed, Settings._make(options), what), values, what)
+        return _readings.read(coupling_for(problem, packed, Settings._make(options), what), values, what)
 
 
 def _fake_read(*arguments: Any) -> Tensor:
@@ -92,7 +98,7 @@ def _pull_back(*arguments: Any) -> list[Tensor]:
     if 0 in problem.shape and what != "objective":
         return [gradient.zero_() for gradient in _fake_pull_back(*arguments)]
     with without_autocast(packed.device):
-        coupling = _coupling(problem, packed, Settings._make(options), what)
+        coupling = coupling_for(problem, packed, Settings._make(options), what)
         gradients = _readings.pull_back(coupling, values, what, upstream, wanted)
     inputs = (*arguments[:_PARTS], values)
     return [gradients[at].to(inputs[at].dtype).contiguous() for at in range(len(inputs)) if wanted[at]]
@@ -105,12 +111,16 @@ def _fake_pull_back(*arguments: Any) -> list[Tensor]:
 
 
 def _sample(*arguments: Any) -> Tensor:
-    problem, (packed, seed, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
+    problem, (packed, seed, first_row, all_rows, *options) = (
+        Problem._make(arguments[:_PARTS]),
+        arguments[_PARTS:],
+    )
     batch, n, _ = problem.shape
     if 0 in problem.shape:
         return _fake_sample(*arguments).fill_(-1)
-    shares = uniforms(seed, torch.arange(batch * n, device=packed.device)).view(batch, n)
-    return _coupling(problem, packed, Settings._make(options), "sample").draw(shares)
+    problems, rows = (torch.arange(count, device=packed.device) for count in (batch, n))
+    shares = uniforms(seed, (problems * all_rows + first_row)[:, None] + rows)
+    return coupling_for(problem, packed, Settings._make(options), "sample").draw(shares)
 
 
 def _fake_sample(first: Tensor, *_: object) -> Tensor:
@@ -129,7 +139,8 @@ pull_back_op = define_op(
     _fake_pull_back,
 )
 sample_op = define_op(
-    f"_transport_sample({PROBLEM_SCHEMA}, Tensor packed, int seed, {SETTINGS_SCHEMA}) -> Tensor",
+    f"_transport_sample({PROBLEM_SCHEMA}, Tensor packed, int seed, SymInt first_row, SymInt all_rows, "
+    f"{SETTINGS_SCHEMA}) -> Tensor",
     _sample,
     _fake_sample,
 )

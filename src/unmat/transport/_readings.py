@@ -23,7 +23,7 @@ def read(coupling: Coupling, values: Tensor | None, what: str) -> Tensor:
     if what == "objective":
         return sign * _objective(coupling)
     if what == "cost":
-        return sign * coupling.totals(ROWS, True, Field(cost=1)).sums.sum(1)
+        return sign * coupling.shards.total(coupling.totals(ROWS, True, Field(cost=1)).sums.sum(1))
     if what == "plan":
         assert isinstance(coupling, TiledCoupling)
         return coupling.matrix(True, None, coupling.problem.dtype)
@@ -31,7 +31,7 @@ def read(coupling: Coupling, values: Tensor | None, what: str) -> Tensor:
     side = ROWS if what == "product" else COLUMNS
     sums, products = coupling.totals(side, True, values=_of_live(coupling, 1 - side, values))
     assert products is not None
-    return torch.cat([products, sums[:, :, None]], 2)
+    return coupling.joined(side, torch.cat([products, sums[:, :, None]], 2))
 
 
 def _of_live(coupling: Coupling, side: int, values: Tensor) -> Tensor:
@@ -48,20 +48,19 @@ def _line_values(coupling: Coupling, side: int) -> Tensor:
 
 def _objective(coupling: Coupling) -> Tensor:
     (a, b), epsilon = coupling.weights, coupling.settings.epsilon
-    value = (a * _line_values(coupling, ROWS)).sum(1) + (b * _line_values(coupling, COLUMNS)).sum(1)
+    of_rows = (a * _line_values(coupling, ROWS)).sum(1)
     if coupling.settings.quadratic:
-        slacks = Field(coupling.potentials, cost=-1)
-        return value - coupling.totals(ROWS, True, slacks).sums.sum(1) / 2
-    if coupling.problem.a is None and coupling.settings.relax is None:
-        return value
-    return value - epsilon * (a * (coupling.kept_share(ROWS) - b.sum(1, keepdim=True))).sum(1)
+        of_rows -= coupling.totals(ROWS, True, Field(coupling.potentials, cost=-1)).sums.sum(1) / 2
+    elif coupling.problem.a is not None or coupling.settings.relax is not None:
+        of_rows -= epsilon * (a * (coupling.kept_share(ROWS) - b.sum(1, keepdim=True))).sum(1)
+    return coupling.shards.total(of_rows) + (b * _line_values(coupling, COLUMNS)).sum(1)
 
 
 def _objective_slope(coupling: Coupling, side: int) -> Tensor:
     slope = _line_values(coupling, side)
     if coupling.settings.quadratic:
         return slope
-    other_mass = coupling.weights[1 - side].sum(1, keepdim=True)
+    other_mass = coupling.joined(side, coupling.weights[1 - side].sum(1, keepdim=True))
     return slope - coupling.settings.epsilon * (coupling.kept_share(side) - other_mass)
 
 
@@ -78,7 +77,7 @@ def pull_back(
         if wanted[_VALUES]:
             products = coupling.totals(1 - side, True, values=upstream[:, :, :-1]).products
             assert products is not None
-            gradients[_VALUES] = products
+            gradients[_VALUES] = coupling.joined(1 - side, products)
     if not any(wanted[:_VALUES]):
         return gradients
 
@@ -105,9 +104,8 @@ def _product_field(side: int, upstream: Tensor, values: Tensor) -> Field:
 
 def _adjoint(coupling: Coupling, descent: Field, extra: Sequence[Tensor | int]) -> tuple[Field, list[Tensor]]:
     """From the field −∂L/∂P, return the field α + β − ∂L/∂P and the weights' gradients."""
-    alpha, beta = solve_adjoint(
-        coupling, [extra[side] - coupling.totals(side, False, descent).sums for side in _SIDES]
-    )
+    sums = [coupling.joined(side, coupling.totals(side, False, descent).sums) for side in _SIDES]
+    alpha, beta = solve_adjoint(coupling, [extra[side] - sums[side] for side in _SIDES])
     terms = (alpha, beta) if descent.terms is None else (alpha + descent.terms[0], beta + descent.terms[1])
     return descent._replace(terms=terms), [
         alpha * _response(coupling, ROWS),
@@ -148,6 +146,6 @@ def _of_costs(
         if wanted[side]:
             sums, products = coupling.totals(side, of_plan, field, points.split(points.vectors)[1 - side])
             assert products is not None
-            gradient = points.gradient(problem, side, sums, products)
+            gradient = coupling.joined(side, points.gradient(problem, side, sums, products))
             gradients[side] = gradient if scale is None else gradient.mul_(scale[:, None, None])
     return gradients

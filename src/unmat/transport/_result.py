@@ -63,12 +63,29 @@ class Transport:
             )
         return self._problem
 
+    def _read(self, what: str, values: Tensor | None = None) -> Tensor:
+        return read(self._unchanged_problem(), self._packed, values, what, self._settings)
+
+    def _checked_values(self, v: Tensor, transpose: bool) -> Tensor:
+        batch, length = self._problem.shape[0], self._problem.shape[1 if transpose else 2]
+        check_matrices("v", v, f"[..., {length}, E]", " Give single numbers a last dimension of 1.")
+        check_same_device("v", v, "the problem", self._packed.device)
+        wanted = (*self._batch_shape, length, v.shape[-1])
+        pairs = zip(reversed(v.shape), reversed(wanted), strict=False)
+        if v.shape[-2] != length or v.dim() > len(wanted) or any(x not in (1, y) for x, y in pairs):
+            raise ValueError(f"v must have shape {wanted}; got {tuple(v.shape)}.")
+        return v.expand(wanted).reshape(batch, length, v.shape[-1])
+
+    def _rows_among_all(self) -> tuple[int, int]:
+        """Return the number of its first row, and of all rows, which only a shard does not hold."""
+        return 0, self._problem.shape[1]
+
     def _read_once(self, what: str) -> Tensor:
         if what in self._kept:
             return self._kept[what]
         # A first read for logging, under no_grad, must not cost a later one its gradient.
         with torch.enable_grad():
-            value = read(self._unchanged_problem(), self._packed, None, what, self._settings)
+            value = self._read(what)
         if is_dynamo_compiling() or not value.is_inference():
             self._kept[what] = value
         return value
@@ -111,7 +128,7 @@ class Transport:
 
     def plan(self) -> Tensor:
         """Build P [..., N, M]."""
-        return self._shaped(read(self._unchanged_problem(), self._packed, None, "plan", self._settings))
+        return self._shaped(self._read("plan"))
 
     def apply(self, v: Tensor, *, transpose: bool = False, normalize: bool = False) -> Tensor:
         """Return P v [..., N, E] for ``v`` [..., M, E], without building P.
@@ -122,22 +139,12 @@ class Transport:
             normalize: Scale each row of P (or Pᵀ) to sum to 1, which gives the barycentric map.
                 A row with no mass gives 0.
         """
-        problem = self._unchanged_problem()
-        batch, length = problem.shape[0], problem.shape[1 if transpose else 2]
-        check_matrices("v", v, f"[..., {length}, E]", " Give single numbers a last dimension of 1.")
-        check_same_device("v", v, "the problem", self._packed.device)
-        wanted = (*self._batch_shape, length, v.shape[-1])
-        pairs = zip(reversed(v.shape), reversed(wanted), strict=False)
-        if v.shape[-2] != length or v.dim() > len(wanted) or any(x not in (1, y) for x, y in pairs):
-            raise ValueError(f"v must have shape {wanted}; got {tuple(v.shape)}.")
-        values = v.expand(wanted).reshape(batch, length, v.shape[-1])
-        what = "transposed" if transpose else "product"
-        both = read(problem, self._packed, values, what, self._settings)
+        both = self._read("transposed" if transpose else "product", self._checked_values(v, transpose))
         product, mass = both[:, :, :-1], both[:, :, -1:]
         if normalize:
             empty = mass < 1e-150  # or the gradient, which divides by its square, would overflow
             product = torch.where(empty, 0, product / torch.where(empty, 1, mass))
-        return self._shaped(product.to(torch.promote_types(problem.dtype, v.dtype)).contiguous())
+        return self._shaped(product.to(torch.promote_types(self._problem.dtype, v.dtype)).contiguous())
 
     def sample(self, *, seed: int) -> Tensor:
         """Draw a column for each row, with the probabilities of that row of P: int64 [..., N].
@@ -146,7 +153,7 @@ class Transport:
         """
         seed = signed(checked_seed(seed))
         problem = self._unchanged_problem().detach()
-        return self._shaped(sample_op(*problem, self._packed, seed, *self._settings))
+        return self._shaped(sample_op(*problem, self._packed, seed, *self._rows_among_all(), *self._settings))
 
     def __repr__(self) -> str:
         return (

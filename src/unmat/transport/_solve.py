@@ -199,7 +199,8 @@ def _is_balanced(relax: object) -> bool:
     return relax is None or (isinstance(relax, float) and relax == torch.inf)
 
 
-def _start(init: Transport, problem: Problem, batch_shape: Sequence[int], maximize: bool) -> Tensor:
+def checked_start(init: Transport, problem: Problem, batch_shape: Sequence[int], maximize: bool) -> Tensor:
+    """Return the packed potentials to start from."""
     if not isinstance(init, Transport):
         raise TypeError(f"init must be the Transport of an earlier solve; got {type(init).__name__}.")
     wanted, found = (*batch_shape, *problem.shape[1:]), (*init._batch_shape, *init._problem.shape[1:])
@@ -218,7 +219,7 @@ def _solve(
     check: bool,
     names: str = "qk",
 ) -> Transport:
-    start = None if init is None else _start(init, problem, batch_shape, settings.maximize)
+    start = None if init is None else checked_start(init, problem, batch_shape, settings.maximize)
     detached = problem.detach()
     packed = solve_op(*detached, start, *settings)
     if check:

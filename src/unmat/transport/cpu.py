@@ -19,14 +19,24 @@ _LEAST_SUM = 2.0**-800
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Solve a batch, and return the packed result."""
-    tiles, (a, b) = Tiles(problem, settings), problem.weights()
-    whole = problem.second is None or fits_whole(problem.shape, problem.first.shape[2])
     if settings.quadratic:
-        return reference.dual_ascent(_SlackTotals(tiles, whole), a, b, start, settings)
-    keep_kernel = whole and math.prod(problem.shape) <= MAX_KERNEL_ELEMENTS
+        totals = _SlackTotals(Tiles(problem, settings), _is_whole(problem))
+        return reference.dual_ascent(totals, *problem.weights(), start, settings)
     return reference.sinkhorn(
-        _KeptKernel(tiles) if keep_kernel else _SoftMaximum(tiles), a, b, start, settings
+        soft_maximum(problem, settings, torch.float64)[0], *problem.weights(), start, settings
     )
+
+
+def soft_maximum(
+    problem: Problem, settings: Settings, least: torch.dtype
+) -> tuple[reference.SoftMaximum, float]:
+    """Return Sinkhorn's totals, which are always float64, and so no error."""
+    keep_kernel = _is_whole(problem) and math.prod(problem.shape) <= MAX_KERNEL_ELEMENTS
+    return (_KeptKernel if keep_kernel else _SoftMaximum)(Tiles(problem, settings)), 0.0
+
+
+def _is_whole(problem: Problem) -> bool:
+    return problem.second is None or fits_whole(problem.shape, problem.first.shape[2])
 
 
 class _SoftMaximum:

@@ -25,18 +25,27 @@ _LEVEL = 1e-12
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Build the whole float64 matrix, and solve."""
+    cost, (a, b) = _whole_costs(problem, settings), problem.weights()
+    if settings.quadratic:
+        return dual_ascent(dense_slack_totals(cost), a, b, start, settings)
+    return sinkhorn(dense_soft_maximum(cost), a, b, start, settings)
+
+
+def soft_maximum(problem: Problem, settings: Settings, least: torch.dtype) -> tuple[SoftMaximum, float]:
+    """Return Sinkhorn's totals, in ``least`` or better, and the error that this leaves in a cost."""
+    return dense_soft_maximum(_whole_costs(problem, settings)), 0.0
+
+
+def _whole_costs(problem: Problem, settings: Settings) -> Tensor:
     if problem.second is None:
         cost = problem.first.double()
     else:
         q, k = (side.nan_to_num(math.nan, math.nan, math.nan) for side in (problem.first, problem.second))
         cost = torch.stack([paired_costs(row[:, None], k, settings.metric) for row in q.unbind(1)], 1)
     a, b = problem.weights()
-    cost = torch.where(
+    return torch.where(
         (a != 0)[:, :, None] & (b != 0)[:, None], -cost if settings.maximize else cost, math.inf
     )
-    if settings.quadratic:
-        return dual_ascent(dense_slack_totals(cost), a, b, start, settings)
-    return sinkhorn(dense_soft_maximum(cost), a, b, start, settings)
 
 
 def dense_soft_maximum(cost: Tensor) -> SoftMaximum:

@@ -1,0 +1,170 @@
+"""Sinkhorn between points whose rows are sharded. It runs the reference's loop on each backend's passes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.costs import Metric, checked_points
+from .._runtime.backend import Backend
+from .._runtime.ops import uncompiled
+from .._runtime.precision import without_autocast
+from ..transport import Transport, _failures, reference
+from ..transport._arguments import Epsilon, checked_problem, checked_settings, mass_tolerance, scaled_to
+from ..transport._ops import implementation_for, solve_op
+from ..transport._problem import ROWS, Problem, Settings, pack, potentials
+from ..transport._solve import checked_start
+from ._agreement import Agreement, checksum, needs_gradient
+from ._ranks import Group, Ranks, differentiable_total
+from ._transport import ShardedTransport, with_a_row
+
+
+@uncompiled
+def sinkhorn_implicit(
+    q_shard: Tensor,
+    k: Tensor,
+    a: Tensor | None = None,
+    b: Tensor | None = None,
+    *,
+    metric: Metric = "sqeuclidean",
+    maximize: bool = False,
+    epsilon: Epsilon,
+    max_iterations: int = 1000,
+    tolerance: float | None = 1e-3,
+    relax: float | None = None,
+    init: Transport | None = None,
+    check: bool = True,
+    backend: Backend | None = None,
+    group: Group = None,
+) -> Transport:
+    """``transport.sinkhorn_implicit`` between all ranks' ``q_shard`` [..., n, D] and one ``k`` [..., M, D].
+
+    ``a`` [..., n] weighs this rank's rows, and is by default 1 over the rows of all ranks. ``k``, ``b`` and
+    the options must be the same on each, to the bit. An iteration sums M numbers a problem over the ranks.
+
+    In the result, ``f``, ``plan()``, ``sample`` and ``apply`` cover this rank's rows, and the rest is of the
+    whole problem. Every rank must take part in ``cost``, ``apply`` and any backward pass. Each then has the
+    gradients that one process would have: of its own rows, and all of those of ``k`` and ``b``.
+    """
+    ranks = Ranks(group, q_shard)
+    with Agreement(ranks, "sinkhorn_implicit") as agreed:
+        q, wide_k = checked_points(q_shard, k, metric, ("q_shard", "k"))
+        ranks.check_carries("q_shard", q.device)
+        own, batch_shape = checked_problem("q_shard", q, wide_k, a, b, False)
+        options = epsilon, max_iterations, tolerance, relax, backend
+        settings = checked_settings(own, False, metric, maximize, *options)
+        start = None if init is None else checked_start(init, own, batch_shape, settings.maximize)
+        agreed.same(**settings._replace(backend=None)._asdict(), check=bool(check), device=q.device.type)
+        agreed.same(batch_shape=tuple(batch_shape), dtype=own.dtype, k=checksum(k), b=checksum(b))
+        agreed.same(a=None if a is None else a.dtype, init=checksum(None if init is None else init.g))
+        agreed.same(requires_grad=[needs_gradient(part) for part in (q, k, a, b)])
+        agreed.share(q.shape[-2])
+    rows = agreed.counts
+    problem, mass = _weighted(own, a, b, sum(rows), settings, ranks)
+    with without_autocast(q.device):
+        packed = _solve(problem.detach(), start, sum(rows), settings, ranks)
+    if check:
+        _check_shard(packed[:, -2], problem.detach(), batch_shape, ranks)
+        whole_a = None if a is None else mass.detach().view(*batch_shape, 1)
+        padded = with_a_row(problem.detach())
+        _failures.check_outcome(packed[:, -2], padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"))
+    kept = problem if torch.is_grad_enabled() else problem.detach()
+    return ShardedTransport(kept, settings, packed, batch_shape, ranks, rows)
+
+
+def _weighted(
+    own: Problem, a: Tensor | None, b: Tensor | None, rows: int, settings: Settings, ranks: Ranks
+) -> tuple[Problem, Tensor]:
+    """Return the shard with its part of the whole problem's weights, and the mass [B, 1] of all rows."""
+    moves_nothing = not rows or (not own.shape[2] and settings.relax is None)
+    if moves_nothing and a is None and b is None:
+        return own, own.first.new_zeros(len(own.first), 1)
+    row_weights, column_weights = own.weights()
+    if a is None:
+        row_weights = torch.full_like(row_weights, 1 / max(rows, 1))
+    is_valid = (row_weights >= 0) & (row_weights < math.inf)
+    mass = differentiable_total(torch.where(is_valid, row_weights, math.nan).sum(1, keepdim=True), ranks)
+    # Either way, one rank's bad weight fails the problem on all.
+    if settings.relax is None:
+        column_weights = scaled_to(mass, column_weights, mass_tolerance(a, b))
+    else:
+        column_weights = column_weights + 0 * mass.detach()
+    return own._replace(a=row_weights, b=column_weights), mass
+
+
+def _solve(problem: Problem, start: Tensor | None, rows: int, settings: Settings, ranks: Ranks) -> Tensor:
+    """Return the packed result, with this rank's part of f."""
+    batch, n, m = problem.shape
+    if 0 in (batch, rows, m):
+        packed = solve_op(*problem, start, *settings)
+    else:
+        start = start if start is None or n else torch.nn.functional.pad(start, (1, 0))
+        packed = _iterate(with_a_row(problem), start, settings, ranks)[:, int(not n) :]
+    # The errors differ only in what each rank allows for the rounding of its own f.
+    error = ranks.greatest(packed[:, -2].nan_to_num(math.inf))
+    return pack(*potentials(packed, n), error.masked_fill_(error == math.inf, math.nan), packed[:, -1])
+
+
+def _iterate(problem: Problem, start: Tensor | None, settings: Settings, ranks: Ranks) -> Tensor:
+    """As in one process, what float32 products cannot bring to the tolerance is finished in float64."""
+    implementation = implementation_for(settings, problem.first.device)
+
+    def run(totals: reference.SoftMaximum, start: Tensor | None, settings: Settings) -> Tensor:
+        return reference.sinkhorn(_Joined(totals, settings, ranks), *problem.weights(), start, settings)
+
+    totals, cost_error = implementation.soft_maximum(problem, settings, problem.dtype)
+    floor = ranks.greatest_number(cost_error) / settings.epsilon
+    if settings.tolerance is None or floor <= settings.tolerance:
+        return run(totals, start, settings)
+    rough = run(totals, start, settings._replace(tolerance=floor))
+    left = settings.max_iterations - int(rough[:, -1].max())
+    rest = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
+    refined = run(implementation.soft_maximum(problem, settings, torch.float64)[0], rough, rest)
+    refined[:, -1] += rough[:, -1]
+    return refined
+
+
+class _Joined:
+    """Completes the columns' soft maxima over all ranks' rows, as one sum of exponentials.
+
+    The sum needs a shift near its result. In a balanced round at an unchanged ε, no row's weight in a column
+    moves by more than the ratio of the mass to that row's, so the last result will do. Otherwise it is the
+    maximum.
+    """
+
+    def __init__(self, own: reference.SoftMaximum, settings: Settings, ranks: Ranks) -> None:
+        self._own, self._ranks, self._is_balanced = own, ranks, settings.relax is None
+        self._last: tuple[float, Tensor] | None = None
+
+    def __call__(self, side: int, bias: Tensor, epsilon: float) -> Tensor:
+        part = self._own(side, bias, epsilon)
+        if side == ROWS:
+            return part
+        if self._last is not None and self._last[0] == epsilon and self._is_balanced:
+            # The bound is passed only at an ε so small that the costs' rounding is all that is left.
+            shift, reach = self._last[1], 680.0
+        else:
+            shift, reach = self._ranks.greatest(part.clone()).nan_to_num_(0, 0, 0), math.inf
+        terms = (
+            (part - shift)
+            .div_(epsilon)
+            .clamp_(-reach, reach)
+            .exp_()
+            .masked_fill_(bias.isnan().any(1, keepdim=True), math.nan)
+        )
+        whole = shift.add(self._ranks.total(terms).log_(), alpha=epsilon)
+        self._last = epsilon, whole.nan_to_num(0, 0, 0)
+        return whole
+
+
+def _check_shard(errors: Tensor, problem: Problem, batch_shape: Sequence[int], ranks: Ranks) -> None:
+    """Raise on all ranks for a failure whose cause only one can see."""
+    if not errors.isnan().any():
+        return
+    number, _, where = _failures.first_failure(errors, batch_shape)
+    weights = problem.weights()[ROWS][number]
+    with Agreement(ranks, "sinkhorn_implicit"):
+        fault = _failures.fault_of_side("a", weights, where)
+        if fault := fault or _failures.fault_of_points("q_shard", problem.first[number][weights != 0], where):
+            raise ValueError(fault)

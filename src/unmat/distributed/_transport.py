@@ -1,0 +1,101 @@
+"""Readings of a solution whose rows are sharded, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import pad
+
+from .._runtime.ops import uncompiled
+from .._runtime.precision import without_autocast
+from ..transport import Transport, _readings
+from ..transport._coupling import Coupling, Shards
+from ..transport._ops import coupling_for
+from ..transport._problem import Problem, Settings
+from ._agreement import Agreement, needs_gradient
+from ._ranks import Ranks
+
+_OF_ROWS = ("plan", "product")  # the readings that have a row for each of the shard's
+_ONE_ROW = (0, 0, 0, 1)
+
+
+def with_a_row(problem: Problem) -> Problem:
+    """Give an empty shard a row of weight 0, so that it takes the same steps as the others."""
+    if problem.shape[1] or problem.a is None:
+        return problem
+    return problem._replace(first=pad(problem.first, _ONE_ROW), a=pad(problem.a, (0, 1)))
+
+
+class ShardedTransport(Transport):
+    """One rank's view of a solution. ``objective`` is read at once, so that one rank alone can log it."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        settings: Settings,
+        packed: Tensor,
+        batch_shape: Sequence[int],
+        ranks: Ranks,
+        rows: list[int],
+    ) -> None:
+        super().__init__(problem, settings, packed, batch_shape)
+        self._ranks, self._rows = ranks, rows
+        self._kept["objective"] = self._read_once("objective")
+
+    def _rows_among_all(self) -> tuple[int, int]:
+        return sum(self._rows[: self._ranks.rank]), sum(self._rows)
+
+    @uncompiled
+    def _checked_values(self, v: Tensor, transpose: bool) -> Tensor:
+        with Agreement(self._ranks, "apply") as agreed:
+            self._unchanged_problem()
+            values = super()._checked_values(v, transpose)
+            agreed.same(transpose=bool(transpose), E=v.shape[-1], requires_grad=needs_gradient(v))
+        return values
+
+    @uncompiled
+    def _read(self, what: str, values: Tensor | None = None) -> Tensor:
+        if what == "cost":
+            with Agreement(self._ranks, what):
+                self._unchanged_problem()
+        problem, packed, (batch, n, m) = self._unchanged_problem(), self._packed, self._problem.shape
+        rows = sum(self._rows)
+        if problem.a is None or not rows or (0 in (batch, m) and what != "objective"):  # Others add nothing.
+            return super()._read(what, values)
+        if not n:
+            problem, packed = with_a_row(problem), pad(packed, (1, 0))
+            values = pad(values, _ONE_ROW) if values is not None and what == "transposed" else values
+        found = _Read.apply(*problem, values, (packed, what, self._settings, self._ranks, rows))
+        return found[:, :0] if not n and what in _OF_ROWS else found
+
+
+def _coupling(
+    problem: Problem, packed: Tensor, what: str, settings: Settings, ranks: Ranks, rows: int
+) -> Coupling:
+    coupling = coupling_for(problem.detach(), packed, settings, what)
+    coupling.shards = Shards(rows, ranks.total, ranks.greatest_number)
+    return coupling
+
+
+class _Read(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *parts, values, ctx.solution = arguments
+        ctx.save_for_backward(*parts, values)
+        with without_autocast(parts[0].device):
+            return _readings.read(_coupling(Problem._make(parts), *ctx.solution), values, ctx.solution[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (_, what, _, ranks, _), wanted = ctx.solution, ctx.needs_input_grad[:-1]
+        with Agreement(ranks, f"the backward pass of {what}") as agreed:
+            *parts, values = inputs = ctx.saved_tensors
+            agreed.same(requires_grad=wanted)
+        with without_autocast(upstream.device):
+            found = _readings.pull_back(
+                _coupling(Problem._make(parts), *ctx.solution), values, what, upstream, wanted
+            )
+        return *(found[at].to(inputs[at].dtype) if want else None for at, want in enumerate(wanted)), None
