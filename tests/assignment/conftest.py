@@ -33,7 +33,8 @@ def _select(request, monkeypatch):
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     elif place == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-        monkeypatch.setattr(_ops, "choose_implementation", lambda backend, device: "cuda")
+        shim.take_cpu_calls(monkeypatch)
+        monkeypatch.setattr(_ops, "choose_implementation", shim.kernels_unless_asked)
     if place == "cpu" and method in ("lists", "race"):
         monkeypatch.setattr(cpu, "MAX_PATH_ROWS", 0)
         monkeypatch.setattr(_cpu_race, "PASSES_BEFORE_RACE", 1 if method == "race" else 10**9)

@@ -6,7 +6,7 @@ import pytest
 
 from tests import shim
 from unmat._runtime import launch
-from unmat.attention import _cuda, _cuda_codebook, _cuda_plans, _ops, _training, cpu
+from unmat.attention import _cuda_codebook, _cuda_plans, _training, cpu
 
 
 def _params(*names):
@@ -27,7 +27,7 @@ def _select(request, monkeypatch):
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     if place == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-        monkeypatch.setitem(_ops._IMPLEMENTATIONS, "cpu", _cuda)
+        shim.take_cpu_calls(monkeypatch)
         for threads in ("SELECT_THREADS", "SURVEY_THREADS", "ATTEND_THREADS"):
             monkeypatch.setattr(_cuda_plans, threads, 64)
         monkeypatch.setattr(_cuda_plans, "_TABLE_TIME", 64)

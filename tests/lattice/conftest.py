@@ -5,9 +5,8 @@ import zlib
 import pytest
 
 from tests import shim
-from unmat.lattice import _cuda_plans, _cuda_tiles, _cuda_wide, _ops
-from unmat.lattice._nested import cuda as nested_cuda
-from unmat.lattice._nested import ops as nested_ops
+from unmat.lattice import _cuda_plans, _cuda_tiles, _cuda_wide
+from unmat.lattice._nested import _cuda as nested_cuda
 
 
 def _params(*names):
@@ -26,8 +25,7 @@ def _select(request, monkeypatch):
     if device != "shim":
         return device
     shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-    for modules in (_ops._MODULES, nested_ops._MODULES):
-        monkeypatch.setitem(modules, "cpu", modules["cuda"])
+    shim.take_cpu_calls(monkeypatch)
     # Only cuBLAS gives a float32 product of bfloat16 matrices.
     monkeypatch.setattr(
         _cuda_tiles, "_exact_product", lambda a, b, result: result.copy_(a.float() @ b.float())

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from unmat.lattice import HierarchicalQuantizer, nearest_point
-from unmat.lattice._nested import cuda
+from unmat.lattice._nested import _cuda as cuda
 
 from .oracle import BASES, TOLERANCES, decibels
 

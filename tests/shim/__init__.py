@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from unmat._runtime import launch, streams, tile_maps
+from unmat._runtime import backend, launch, streams, tile_maps
 
 HEADER = Path(__file__).with_name("cuda_on_host.h")
 BUILD = Path(__file__).parents[2] / "build" / "shim"
@@ -124,3 +124,13 @@ def install(monkeypatch, backwards):
     monkeypatch.setattr(launch, "device_limits", lambda device: LIMITS)
     monkeypatch.setattr(tile_maps, "tile_map", lambda device, *words: struct.pack("4q96x", *words))
     monkeypatch.setattr(streams, "reply", Reply)
+
+
+def take_cpu_calls(monkeypatch):
+    """Give CPU tensors each family's GPU code."""
+    monkeypatch.setitem(backend._MODULES, "cpu", backend._MODULES["cuda"])
+
+
+def kernels_unless_asked(backend, device):
+    """Stands in for ``choose_implementation`` where a family itself asks which code will run."""
+    return "reference" if backend == "reference" else "cuda"

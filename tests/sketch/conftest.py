@@ -6,7 +6,7 @@ import pytest
 
 from tests import shim
 from unmat._core import hadamard
-from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, _cuda_plans, _ops
+from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, _cuda_plans
 
 
 def _params(*names):
@@ -24,7 +24,7 @@ def _select(request, monkeypatch):
     if device != "shim":
         return device
     shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-    monkeypatch.setitem(_ops._MODULES, "cpu", _ops._MODULES["cuda"])
+    shim.take_cpu_calls(monkeypatch)
     monkeypatch.setitem(hadamard._IMPLEMENTATIONS, "cpu", hadamard._IMPLEMENTATIONS["cuda"])
     return "cpu"
 

@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from tests import shim
-from unmat.sparse import _cuda, _ops
+from unmat.sparse import _cuda
 
 
 def _params(*names):
@@ -18,7 +18,7 @@ def _select(request, monkeypatch):
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     if place == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-        monkeypatch.setattr(_ops, "kernels_for", lambda device: _cuda)
+        shim.take_cpu_calls(monkeypatch)
         monkeypatch.setattr(_cuda, "_BLOCKS_PER_MULTIPROCESSOR", 1)
     if place == "shim" or method == "team":  # Small batches then take several blocks, and several turns.
         monkeypatch.setattr(_cuda, "_THREADS", 32)

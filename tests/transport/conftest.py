@@ -31,8 +31,9 @@ def _select(request, monkeypatch):
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     elif place == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+        shim.take_cpu_calls(monkeypatch)
         for module in (_ops, _route):
-            monkeypatch.setattr(module, "choose_implementation", _kernels_unless_asked)
+            monkeypatch.setattr(module, "choose_implementation", shim.kernels_unless_asked)
         monkeypatch.setattr(_cuda_plans, "block_threads", _few_threads)
         monkeypatch.setattr(_cuda_route, "_THREADS", 64)
         monkeypatch.setattr(_cuda_planes, "_THREADS", 64)
@@ -55,10 +56,6 @@ def _select(request, monkeypatch):
     if place == "shim" and {"flash", "hopper"} & {*methods}:
         shim.require_interpreter()
     return "cuda" if place == "cuda" else "cpu"
-
-
-def _kernels_unless_asked(backend, device):
-    return "reference" if backend == "reference" else "cuda"
 
 
 def _few_threads(batch, n, m, team, groups, limits):

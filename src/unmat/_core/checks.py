@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+Device = torch.device | str | int | None
+
 FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 _REAL_DTYPES = frozenset(
     (
@@ -54,6 +56,11 @@ def check_matrices(name: str, value: Tensor, shape: str, hint: str = "") -> None
     check_real(name, value)
     if value.dim() < 2:
         raise ValueError(f"{name} must be {shape}; got shape {tuple(value.shape)}.{hint}")
+
+
+def checked_device(device: Device) -> torch.device:
+    """Return it as its tensors will name it. None is PyTorch's default."""
+    return torch.empty(0, device=device).device
 
 
 def check_same_device(name: str, value: Tensor, other_name: str, device: torch.device) -> None:

@@ -30,9 +30,14 @@ class Region(NamedTuple):
         self.memory.narrow(0, self.offset, self.size).zero_()
 
 
+def address(tensor: Tensor | None) -> int:
+    """Return where a tensor starts, or null for none."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def aligned(tensor: Tensor) -> Tensor:
     """Return the tensor, or a copy, contiguous and on a boundary of 16 bytes."""
-    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
+    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
     return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 

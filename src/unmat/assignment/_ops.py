@@ -1,14 +1,13 @@
 """The registered operators. They take flat batches and return an ``Assignment``'s packed buffer."""
 
 import functools
-import importlib
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .._core.costs import TILE_ELEMENTS, PointCosts
 from .._core.padding import PADDINGS
+from .._runtime import backend as backends
 from .._runtime.backend import choose_implementation, default_backend_key
 from .._runtime.ops import define_op
 from ._padding import AssignmentPadding
@@ -20,10 +19,7 @@ _OPTIONS = (
 )
 
 
-@functools.cache
-def solvers(implementation: str) -> ModuleType:
-    """Import an implementation on demand, since the CPU's brings Numba with it."""
-    return importlib.import_module(f"{__package__}.{'_cuda' if implementation == 'cuda' else implementation}")
+implementation_for = functools.partial(backends.implementation_for, __name__)
 
 
 @functools.lru_cache(1024)
@@ -42,8 +38,8 @@ def _prepared(
         return lambda *_: blank_result(*shape, device)._packed
     scaling = Scaling.of(dtype, *shape[1:], maximize, cost_limit, tolerance)
     if implementation == "cuda":
-        return solvers(implementation).prepare(shape, dtype, device, scaling)
-    return functools.partial(solvers(implementation).solve, scaling=scaling)
+        return implementation_for(backend, device).prepare(shape, dtype, device, scaling)
+    return functools.partial(implementation_for(backend, device).solve, scaling=scaling)
 
 
 def _solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None, *options: object) -> Tensor:
@@ -63,7 +59,7 @@ def _solve_implicit(
     backend: str | None,
 ) -> Tensor:
     implementation = choose_implementation(backend, q.device)
-    solver = solvers(implementation)
+    solver = implementation_for(backend, q.device)
     (batch, n, _), m = q.shape, k.shape[1]
     if not (batch and n and m):
         return blank_result(batch, n, m, q.device)._packed

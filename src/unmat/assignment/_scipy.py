@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from .._runtime.backend import Backend, default_backend_key
-from ._ops import solvers
+from ._ops import implementation_for
 from ._problem import Scaling
 from ._result import Status
 from ._solve import solve
@@ -71,7 +71,7 @@ def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
 def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | None) -> NDArray[Any]:
     if backend is None and default_backend_key() is None:
         # At 64 × 64, the round trip through tensors would take as long as the solver.
-        cpu, (n, m) = solvers("cpu"), cost.shape
+        cpu, (n, m) = implementation_for("kernel", torch.device("cpu")), cost.shape
         if 0 < min(n, m) <= cpu.MAX_PATH_ROWS:
             is_float = cost.dtype.kind == "f"
             scaling = Scaling.of(torch.float64 if is_float else torch.int64, n, m, maximize, None, 0.0)

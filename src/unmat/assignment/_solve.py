@@ -142,8 +142,7 @@ def _checked_options(
         raise ValueError(
             f"{name} is on {data.device}, which has no float64 for the duals. Move it to the CPU."
         )
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     if type(tolerance) is not float or tolerance != 0:
         tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more", low=-math.ulp(0))
     if isinstance(cost_limit, float) and cost_limit == (-math.inf if maximize else math.inf):

@@ -76,6 +76,5 @@ def sparse_attention(
         if weights.shape[2] < keys.shape[2]:
             keys, values = keys[:, :, : weights.shape[2]], values[:, :, : weights.shape[2]]
     scale = max(dimensions, 1) ** -0.5 if scale is None else checked_number("scale", scale, "a finite number")
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     return _ops.attend(query, keys, values, indices, lengths, weights, scale, backend)

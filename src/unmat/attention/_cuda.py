@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import address
 from . import _cuda_plans as plans
 from . import _cuda_tasks as tasks
 from ._codec import Codec
@@ -15,11 +16,6 @@ _CODING_THREADS = 128
 _PLAN_TOKENS = 512  # Capacities are rounded up to this, for a caller whose grows with every token.
 _NO_TRUE_KEYS = (0,) * 6
 _NO_MARKS = (0,) * 3
-
-
-def address(tensor: Tensor | None) -> int:
-    """Return where a tensor starts, or 0 for none."""
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _code(

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import address
 from . import _cuda_tasks as tasks
-from ._cuda import address, list_tokens
+from ._cuda import list_tokens
 from ._state import Budget, Selection
 
 _THREADS = 256

@@ -47,8 +47,8 @@ def read(path: saving.FilePath, device: torch.device) -> tuple[State, Codec, int
             or (codes.shape, len(mask), count)
             != ((batch, kv_heads, length, subvectors), batch, 1 << codec.bits)
             or (phi is not None and (phi.dtype, phi.shape) != (torch.float32, centroids.shape[:3]))
-            or (not batch * kv_heads or capacity < max(length, 1) or dimensions > MAX_DIMENSIONS)
-            or (length and int(codes.max()) >= count)
+            or (not kv_heads or capacity < max(length, 1) or dimensions > MAX_DIMENSIONS)
+            or (codes.numel() and int(codes.max()) >= count)
         ):
             raise ValueError("its tensors do not agree")
     state = State.empty(centroids.to(device), None if phi is None else phi.to(device), codec, capacity)

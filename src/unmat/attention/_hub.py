@@ -188,9 +188,8 @@ def indexer_next(
     (scoring, budget), tokens = known, key.shape[2]
     head, begin, end = budget.contest(tokens)
     budget = Budget(min(budget.top_k, end - begin), head, tokens - end, False, budget.first)
-    if backend is not None:
-        check_backend("backend", backend)
-    implementation = _ops.implementation(backend, key.device)
+    check_backend(backend)
+    implementation = _ops.implementation_for(backend, key)
     if implementation is _cuda:
         selection, weights, book = _cuda_codebook.step(query, key, weight_list_dtype, budget, scoring, *state)
     else:
@@ -224,12 +223,11 @@ def indexer_first(
     """
     sizes = sink_size, window_size, heavy_size
     query, key, budget = _checked(query, key, weight_list_dtype, *sizes, init_offset)
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     codec = checked_codec(key.shape[3], pq_group_factor, pq_bits, metric, _NAMES)
     iterations = checked_count("kmeans_iter", kmeans_iter, "an integer from 0 to 10,000", 0, 10_000)
     examples = key[:, :, budget.first :] if budget.first < key.shape[2] else key
-    assign = _ops.implementation(backend, key.device).assign
+    assign = _ops.implementation_for(backend, key).assign
     centroids, phi = _training.train(examples, None, codec, iterations, checked_seed(seed), assign)
     book = key.new_empty(len(key), 0, key.shape[1], codec.subvectors, dtype=torch.int64)
     options = pq_group_factor, pq_bits, kmeans_iter, init_offset, metric

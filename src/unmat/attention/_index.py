@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._core.checks import check_same_device, checked_mask, checked_seed
+from .._core.checks import Device, check_same_device, checked_device, checked_mask, checked_seed
 from .._core.saving import FilePath
 from .._runtime.backend import Backend, check_backend
+from .._runtime.ops import uncompiled
 from .._runtime.streams import is_capturing
 from . import _files, _ops, _training
 from ._arguments import check_heads, checked_codec, checked_floats, checked_keys, checked_tokens
@@ -84,8 +85,7 @@ class PQIndex:
         )
         if capacity < tokens:
             raise ValueError(f"capacity must be at least the keys' {tokens} tokens; got {capacity}.")
-        if backend is not None:
-            check_backend("backend", backend)
+        check_backend(backend)
         return cls._of(_coded(keys, mask, codec, capacity, seed, backend), codec, tokens, seed, backend)
 
     @property
@@ -147,7 +147,7 @@ class PQIndex:
     def _chosen(self, backend: Backend | None) -> Backend | None:
         if backend is None:
             return self._backend
-        check_backend("backend", backend)
+        check_backend(backend)
         return backend
 
     def _note_tracing(self) -> bool:
@@ -253,15 +253,14 @@ class PQIndex:
         if not traced and self._known_length is not None:
             self._known_length = min(self._known_length, length)
 
+    @uncompiled
     def scores(self, query: Tensor, *, backend: Backend | None = None) -> Tensor:
         """Return float32 [B, H, N]: ``query`` [B, H, D] · each key's reconstruction, and −inf at padding.
 
         Its size is the index's length, so it cannot be captured.
         """
-        if is_compiling():
-            return torch.compiler.disable(self.scores)(query, backend=backend)
         query = self._checked_query(query)
-        return _ops.implementation(self._chosen(backend), self.device).scores(self._state, query, self.length)
+        return _ops.implementation_for(self._chosen(backend), query).scores(self._state, query, self.length)
 
     def select(
         self,
@@ -312,19 +311,16 @@ class PQIndex:
         _files.write(path, self._state, self._codec, self.length, self._seed)
 
     @classmethod
-    def load(
-        cls, path: FilePath, device: torch.device | str | int | None = None, *, backend: Backend | None = None
-    ) -> Self:
+    def load(cls, path: FilePath, device: Device = None, *, backend: Backend | None = None) -> Self:
         """Read a saved index onto any device. A damaged or newer file raises ``ValueError``."""
-        if backend is not None:
-            check_backend("backend", backend)
-        return cls._of(*_files.read(path, torch.empty(0, device=device).device), backend)
+        check_backend(backend)
+        return cls._of(*_files.read(path, checked_device(device)), backend)
 
 
 def _coded(
     keys: Tensor, mask: Tensor | None, codec: Codec, capacity: int, seed: int, backend: str | None
 ) -> State:
-    implementation = _ops.implementation(backend, keys.device)
+    implementation = _ops.implementation_for(backend, keys)
     centroids, phi = _training.train(keys, mask, codec, _training.ITERATIONS, seed, implementation.assign)
     state = State.empty(centroids, phi, codec, capacity)
     implementation.append(state, keys, mask)

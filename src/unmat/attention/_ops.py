@@ -3,20 +3,21 @@
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._runtime.backend import choose_implementation
+from .._runtime import backend as backends
 from .._runtime.ops import define_op
-from . import _cuda, cpu, reference
+from . import reference
 from ._state import Budget, Selection, State
 
-_IMPLEMENTATIONS = {"cuda": _cuda, "cpu": cpu, "reference": reference}
 
+def implementation_for(backend: str | None, batch: Tensor) -> ModuleType:
+    """Return the module with ``assign``, ``append``, ``scores``, ``select`` and ``attend`` for this batch.
 
-def implementation(backend: str | None, device: torch.device) -> ModuleType:
-    """Return the module with ``assign``, ``append``, ``scores``, ``select`` and ``attend`` for ``device``."""
-    return _IMPLEMENTATIONS[choose_implementation(backend, device)]
+    An empty one has no work for a kernel, and only its counters to keep.
+    """
+    chosen = backends.implementation_for(__name__, backend, batch.device)
+    return chosen if batch.shape[0] else reference
 
 
 def _append(
@@ -29,7 +30,7 @@ def _append(
     mask: Tensor | None,
     backend: str | None,
 ) -> None:
-    implementation(backend, keys.device).append(State(centroids, phi, codes, positions, counters), keys, mask)
+    implementation_for(backend, keys).append(State(centroids, phi, codes, positions, counters), keys, mask)
 
 
 def _select(
@@ -49,7 +50,7 @@ def _select(
         State(centroids, None, codes, positions, counters),
         Budget(top_k, sink, window, share_heads),
     )
-    indices, lengths = implementation(backend, query.device).select(state, query, budget, true_keys)
+    indices, lengths = implementation_for(backend, query).select(state, query, budget, true_keys)
     return indices, lengths
 
 
@@ -71,7 +72,7 @@ def _attend(
 ) -> Tensor:
     if not query.numel() or not indices.shape[2]:
         return query.new_zeros(query.shape)
-    return implementation(backend, query.device).attend(
+    return implementation_for(backend, query).attend(
         query, keys, values, Selection(indices, lengths), weights, scale
     )
 

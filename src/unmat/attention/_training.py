@@ -19,7 +19,7 @@ _FIXED_POINT_BITS = 46  # Sums are of integers, which any order adds alike, and 
 def _greatest_norms(keys: Tensor, mask: Tensor | None, codec: Codec) -> Tensor:
     """Return φ [B, Hkv, m] over the real, finite subvectors."""
     phi = keys.new_zeros(*keys.shape[:2], codec.subvectors, dtype=torch.float32)
-    step = max(1, _TILE_ELEMENTS // keys[:, :, 0].numel())
+    step = max(1, _TILE_ELEMENTS // max(1, keys[:, :, 0].numel()))
     for first in range(0, keys.shape[2], step):
         norms = codec.split(keys[:, :, first : first + step], None).square().sum(-1).nan_to_num(0, 0)
         if mask is not None:
@@ -88,7 +88,7 @@ def train(
     size = min(tokens, max(_LEAST_POINTS, min(_POINTS_PER_CENTROID * count, _MOST_POINTS)))
     phi = _greatest_norms(keys, mask, codec) if codec.augmented else None
     step, parts = max(1, _TILE_ELEMENTS // (kv_heads * size * dimensions)), []
-    for first in range(0, batch, step):
+    for first in range(0, max(1, batch), step):
         rows = slice(first, first + step)
         sample, counts = _sample(keys[rows], None if mask is None else mask[rows], size, seed)
         points = codec.split(sample, None if phi is None else phi[rows])

@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .._core.checks import Device
 from .._core.saving import FilePath
 from .._runtime.backend import Backend
 from .._runtime.ops import uncompiled
 from ..sparse import SparseAccumulator, Stats, _files
 from ..sparse import _arguments as arguments
-from ..sparse._accumulator import Device
 from ..sparse._arguments import Shape
 from ..sparse._keys import KeyLayout, first_outside
 from ..sparse.reference import coo_tensor

@@ -108,7 +108,7 @@ def _solve(problem: Problem, start: Tensor | None, rows: int, settings: Settings
 
 def _iterate(problem: Problem, start: Tensor | None, settings: Settings, ranks: Ranks) -> Tensor:
     """As in one process, what float32 products cannot bring to the tolerance is finished in float64."""
-    implementation = implementation_for(settings, problem.first.device)
+    implementation = implementation_for(settings.backend, problem.first.device)
 
     def run(totals: reference.SoftMaximum, start: Tensor | None, settings: Settings) -> Tensor:
         return reference.sinkhorn(_Joined(totals, settings, ranks), *problem.weights(), start, settings)

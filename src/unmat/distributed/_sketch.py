@@ -27,8 +27,7 @@ def sketch(
             raise TypeError(f"module must be a sketch from unmat.sketch; got {type(module).__name__}.")
         module._check_vectors("x_shard", x_shard)
         ranks.check_carries("x_shard", x_shard.device)
-        if backend is not None:
-            check_backend("backend", backend)
+        check_backend(backend)
         agreed.same(
             module=module,
             batch_shape=tuple(x_shard.shape[:-1]),

@@ -90,8 +90,7 @@ def sparse_cache(
         capacity is not None or not checked_tokens("max_cache_len", max_cache_len)
     ):
         raise ValueError("max_cache_len must be positive, and is the capacity: give only one of the two.")
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     options = _cache_layer.Options(
         top_k=checked_tokens("top_k", top_k),
         sink=checked_tokens("sink", sink),

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import address
 from . import _beam, _cuda_tiles, _cuda_wide
 from . import _cuda_tasks as tasks
 from ._cuda_plans import plan
-from ._cuda_tiles import address_of, decode, multiply_back, rotate, with_adjacent_values
+from ._cuda_tiles import decode, multiply_back, rotate, with_adjacent_values
 from ._format import BLOCK, Rotation
 
 __all__ = ["decode", "encode", "integer_products", "multiply", "multiply_back", "rotate"]
@@ -58,7 +59,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
         *source,
         codes.data_ptr(),
         scales.data_ptr(),
-        address_of(bias),
+        address(bias),
         y.data_ptr(),
         digits,
         summaries,

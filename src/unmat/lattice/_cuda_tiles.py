@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._runtime.memory import address
 from .._runtime.precision import product_dtype, without_autocast
 from . import _cuda_tasks as tasks
 from ._format import BLOCK, SEGMENT, Rotation
@@ -32,25 +33,18 @@ def rotate(
     result = x.new_empty((len(x), rotation.features if back else width), dtype=dtype)
     fields = (
         *tasks.RotationTask(rotation.features, width, rotation.seed, rotation.mixes),
-        *tasks.RotateTask(x.data_ptr(), result.data_ptr(), address_of(divisors), len(x), x.stride(0)),
+        *tasks.RotateTask(x.data_ptr(), result.data_ptr(), address(divisors), len(x), x.stride(0)),
     )
     warps = len(x) * -(-width // SEGMENT)
     tasks.rotate(x.dtype, result.dtype, back).launch(x.device, -(-warps // 4), 128, 0, fields)
     return result
 
 
-def address_of(tensor: Tensor | None) -> int:
-    """Return the address of a contiguous tensor, or null."""
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
     rows, blocks, bits = codes.shape
     tile = codes.new_empty((rows, BLOCK * blocks), dtype=dtype)
-    task = tasks.DecodeTask(
-        codes.data_ptr(), address_of(scales), tile.data_ptr(), rows, blocks, codes.stride(0)
-    )
+    task = tasks.DecodeTask(codes.data_ptr(), address(scales), tile.data_ptr(), rows, blocks, codes.stride(0))
     grid = -(-rows * blocks // _DECODED_BLOCKS)
     tasks.decode(dtype, bits).launch(codes.device, grid, _DECODING_THREADS, 4 * 256, task)
     return tile
@@ -94,7 +88,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
         _times_rows(rotate(x, rotation, divisors=divisors), codes, None),
         -(-len(codes) // _RESCALED_VALUES),
     )
-    addresses = y.data_ptr(), divisors.data_ptr(), scales.data_ptr(), address_of(bias)
+    addresses = y.data_ptr(), divisors.data_ptr(), scales.data_ptr(), address(bias)
     tasks.RESCALE.launch(x.device, len(x) * parts, 128, 0, tasks.RescaleTask(*addresses, len(codes), parts))
     return y
 

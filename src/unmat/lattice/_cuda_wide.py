@@ -8,10 +8,11 @@ from torch import Tensor
 
 from .._runtime import launch
 from .._runtime.launch import Kernel
+from .._runtime.memory import address
 from . import _cuda_tasks as tasks
 from ._cuda_plans import tuned
 from ._cuda_tasks import WideShape
-from ._cuda_tiles import address_of, with_adjacent_values
+from ._cuda_tiles import with_adjacent_values
 from ._format import BLOCK, Rotation
 
 TILE = 64
@@ -87,7 +88,7 @@ def multiply(
     chosen.arrange.launch(
         device, vectors, 128, 16, (*source, *arranged, turns, shape.column_tiles), False, True
     )
-    operands = codes.data_ptr(), scales.data_ptr(), address_of(bias), y.data_ptr()
+    operands = codes.data_ptr(), scales.data_ptr(), address(bias), y.data_ptr()
     task = *arranged, *operands, vectors, rows, blocks // tasks.WIDE_PIECE, chosen.row_blocks
     shared_bytes = _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16)
     chosen.multiply.launch(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core import saving
-from .._core.checks import check_float_dtype, checked_count, checked_seed
+from .._core.checks import Device, check_float_dtype, checked_count, checked_device, checked_seed
 from .._core.rng import signed
 from .._runtime.backend import Backend
 from .._runtime.ops import is_watched
@@ -70,7 +70,7 @@ class LatticeMatrix:
         saving.save(path, _FILE, settings, {"codes": self._codes, "scales": self._scales})
 
     @classmethod
-    def load(cls, path: saving.FilePath, device: torch.device | str | int | None = None) -> Self:
+    def load(cls, path: saving.FilePath, device: Device = None) -> Self:
         """Read a saved matrix onto ``device``, or PyTorch's default one."""
         settings, tensors = saving.load(path, _FILE)
         with saving.blaming(path):
@@ -83,7 +83,7 @@ class LatticeMatrix:
                 or not 1 <= codes.shape[2] <= MAX_BITS
             ):
                 raise ValueError("its tensors do not agree")
-        target = torch.empty(0, device=device).device  # The file's own memory is mapped from the disk.
+        target = checked_device(device)  # The file's own memory is mapped from the disk.
         return cls(codes.to(target, copy=True), scales.to(target, copy=True), rotation)
 
     def __len__(self) -> int:

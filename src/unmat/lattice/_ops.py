@@ -1,30 +1,21 @@
 """The lattice matrix's operators. A matrix is passed as its codes, scales and rotation's fields."""
 
 import functools
-import importlib
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.backend import check_backend, choose_implementation
+from .._runtime import backend as backends
 from .._runtime.linear import define_linear_op
 from .._runtime.memory import aligned
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
 from ._format import BLOCK, Rotation
 
-_MODULES = {"cuda": "._cuda", "cpu": ".cpu", "reference": ".reference"}
-_module = functools.cache(functools.partial(importlib.import_module, package=__package__))
+implementation_for = functools.partial(backends.implementation_for, __name__)
 _TILE_VALUES = 2**24
-
-
-def implementation_for(backend: str | None, device: torch.device) -> ModuleType:
-    """Return the module with ``reference.py``'s functions that this backend takes on this device."""
-    if backend is not None:
-        check_backend("backend", backend)
-    return _module(_MODULES[choose_implementation(backend, device)])
 
 
 def run_product(

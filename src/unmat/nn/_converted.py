@@ -43,8 +43,7 @@ class ConvertedLinear(nn.Module, abc.ABC):
         self.out_features = checked_size("out_features", out_features)
         if dtype is not None:
             check_float_dtype("dtype", dtype)
-        if backend is not None:
-            check_backend("backend", backend)
+        check_backend(backend)
         self._backend = backend
         self._weight_is_transposed = False  # as in the Conv1D that it replaces
 

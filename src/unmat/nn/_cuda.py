@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._runtime import launch, tile_maps
 from .._runtime.launch import FLOAT_TYPES, Kernel
+from .._runtime.memory import aligned
 
 TILE = 64
 _TILE_BYTES, _WARP_ROWS = 2 * TILE * TILE, 16
@@ -81,17 +82,12 @@ def choose_shape(device: torch.device, count: int, down: torch.Size, up: torch.S
     return shape if lag <= _SAVED_NANOSECONDS else None
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    is_ready = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg()
-    return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
-
-
 def multiply(shape: Shape, x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return x downᵀ upᵀ + bias, for tensors of one half type whose sizes ``choose_shape`` took."""
     device, (width, inputs), outputs, tile_map = x.device, down.shape, up.shape[0], tile_maps.tile_map
     rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
-    x, down, bias = _aligned(x), _aligned(down), bias if bias is None else _aligned(bias)
-    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else _aligned(up.T)
+    x, down, bias = aligned(x), aligned(down), bias if bias is None else aligned(bias)
+    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else aligned(up.T)
     task = LowRankTask(
         tile_map(device, x.data_ptr(), rows, inputs, TILE),
         tile_map(device, down.data_ptr(), width, inputs, TILE),

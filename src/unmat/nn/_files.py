@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core import saving
+from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
 from . import _dense, _pretrained
 from ._converted import ConvertedLinear
@@ -87,7 +88,7 @@ def _empty_layers(model: nn.Module, described: Mapping[str, Any]) -> dict[str, n
     return {name: built[module] for name, module in modules.items() if module in built}
 
 
-def load_model(model: _Model, path: FilePath, *, device: torch.device | str | int | None = None) -> _Model:
+def load_model(model: _Model, path: FilePath, *, device: Device = None) -> _Model:
     """Convert a freshly built model as the saved one was, load the values into it, and return it.
 
     Tensors on the meta device take the file's types, and go to ``device`` or else PyTorch's default one.
@@ -95,7 +96,7 @@ def load_model(model: _Model, path: FilePath, *, device: torch.device | str | in
     ``ValueError`` and leaves the model as it was.
     """
     _dense.check_model(model)
-    target = torch.empty(0, device=device).device
+    target = checked_device(device)
     if target.type == "meta" and device is not None:
         raise ValueError("device must be able to hold values; got the meta device.")
     with torch.inference_mode(False):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._core.checks import check_floats, check_same_device, checked_seed
+from .._core.checks import Device, check_floats, check_same_device, checked_seed
 from .._core.gram import gram_of
 from .._core.rng import signed
 from .._runtime.backend import Backend
@@ -65,7 +65,7 @@ class LatticeLinear(ConvertedLinear):
         bits: int = 4,
         bias: bool = True,
         dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: Backend | None = None,
     ) -> None:
         super().__init__(in_features, out_features, dtype, backend)

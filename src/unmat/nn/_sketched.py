@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._core.checks import FLOATS, Device, check_floats
 from .._core.gram import gram_of
 from .._runtime.backend import Backend
 from .._runtime.precision import without_autocast
@@ -55,7 +56,7 @@ class SKLinear(ConvertedLinear):
         *,
         bias: bool = True,
         dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: Backend | None = None,
     ) -> None:
         super().__init__(in_features, out_features, dtype, backend)
@@ -121,6 +122,9 @@ class SKLinear(ConvertedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Map ``input`` [..., in_features] to [..., out_features]."""
+        # Nested tensors and tracers' proxies pass, as they do through nn.Linear.
+        if isinstance(input, Tensor) and (input.dtype not in FLOATS or input.is_sparse):
+            check_floats("input", input)
         self._check_features(input)
         factors, bias = (self.s1, self.u2, self.u1, self.s2), self.bias
         if (

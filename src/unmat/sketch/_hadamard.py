@@ -17,8 +17,7 @@ def hadamard(x: Tensor, *, backend: Backend | None = None) -> Tensor:
     tensor([2., 0., 0., 0.])
     """
     check_floats("x", x)
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     length = x.shape[-1] if x.dim() else 0
     if not 0 < length <= MAX_LENGTH or length & (length - 1):
         raise ValueError(

@@ -6,7 +6,13 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import check_float_dtype, check_floats, checked_count, checked_seed
+from .._core.checks import (
+    Device,
+    check_float_dtype,
+    check_floats,
+    checked_count,
+    checked_seed,
+)
 from .._core.rng import signed
 from .._runtime.backend import Backend, check_backend
 from . import _layout, reference
@@ -28,7 +34,7 @@ class _Sketch(nn.Module):
         *,
         seed: int = 0,
         dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         backend: Backend | None = None,
     ) -> None:
         super().__init__()
@@ -39,8 +45,7 @@ class _Sketch(nn.Module):
         self._first_seed = signed(checked_seed(seed))
         if dtype is not None:
             check_float_dtype("dtype", dtype)
-        if backend is not None:
-            check_backend("backend", backend)
+        check_backend(backend)
         self._backend = backend
         # The products read the seed from this buffer, so a compiled or captured call follows a reload.
         self.register_buffer("recipe", self._first_recipe(device))
@@ -112,12 +117,11 @@ class _Sketch(nn.Module):
     def _multiply(
         self, x: Tensor, offset: int, width: int, transposed: bool, backend: Backend | None
     ) -> Tensor:
-        if backend is not None:
-            check_backend("backend", backend)
+        check_backend(backend)
         sizes = self._input_dim, self._sketch_dim, offset, width
         return multiply(x, self.recipe, self._KIND, *sizes, transposed, backend or self._backend)
 
-    def _first_recipe(self, device: torch.device | str | int | None) -> Tensor:
+    def _first_recipe(self, device: Device) -> Tensor:
         words = [VERSION, self._KIND, self._input_dim, self._sketch_dim, self._first_seed]
         with torch.inference_mode(False):
             return torch.tensor(words, dtype=torch.int64, device=device)

@@ -1,19 +1,17 @@
 """The product with a sketch's matrix or its transpose, as a differentiable operator."""
 
 import functools
-import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.backend import choose_implementation
+from .._runtime import backend as backends
 from .._runtime.linear import define_linear_op
 from .._runtime.precision import without_autocast
 from ._layout import SEED_AT, Layout
 
-_MODULES = {"cuda": "._cuda", "cpu": ".cpu", "reference": ".reference"}
-_module = functools.cache(functools.partial(importlib.import_module, package=__package__))
+implementation_for = functools.partial(backends.implementation_for, __name__)
 
 
 def _run(
@@ -27,11 +25,10 @@ def _run(
     transposed: bool,
     backend: str | None,
 ) -> Tensor:
-    name = choose_implementation(backend, x.device)
+    implementation = implementation_for(backend, x.device)
     shape = *x.shape[:-1], width if transposed else sketch_dim
     if not x.numel() or not width:
         return x.new_zeros(shape)
-    implementation = _module(_MODULES[name])
     # Each view takes microseconds, so none is made without need.
     x, is_matrix = x.detach() if x.requires_grad else x, x.dim() == 2
     rows = x if is_matrix else x.reshape(-1, x.shape[-1])

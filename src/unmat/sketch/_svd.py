@@ -62,8 +62,7 @@ def randomized_svd(
     oversample = checked_count("oversample", oversample, "an integer of at least 0", 0, _MAX_COUNT)
     iterations = checked_count("iterations", iterations, "an integer of at least 0", 0, _MAX_COUNT)
     seed = checked_seed(seed)
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     in_float64 = choose_implementation(backend, a.device) == "reference"
     if a.numel() and not all(bound.isfinite() for bound in a.detach().aminmax()):
         raise ValueError("a must be finite; it holds NaN or an infinity.")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
 from .._runtime.backend import Backend, check_backend, choose_implementation
 from . import _arguments as arguments
@@ -22,7 +23,6 @@ from ._turns import eager, queued, refuse_capture
 from ._values import HELD_AS, Number, extremes
 from .reference import CooStore, coo_tensor
 
-Device = torch.device | str | int | None
 _Batch = tuple[Tensor, Tensor, int, Number | None, bool]
 
 _STARTING_ENTRIES, _STARTING_NUMBERS = 1024, 1 << 20
@@ -78,9 +78,8 @@ class SparseAccumulator:
         self._dense_shape = arguments.checked_sizes("dense_shape", dense_shape)
         layout = KeyLayout.roomy(arguments.checked_shape(shape, self._dense_shape))
         arguments.check_dtype("dtype", dtype)
-        if backend is not None:
-            check_backend("backend", backend)
-        self._device = torch.empty(0, device=device).device  # as its tensors will name it
+        check_backend(backend)
+        self._device = checked_device(device)
         if self._device.type == "meta":
             raise ValueError("device must be one that holds data; got meta.")
         refuse_capture(self._device)

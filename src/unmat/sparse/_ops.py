@@ -1,18 +1,14 @@
 """The calls that make no sync, as registered operators on a table's three tensors."""
 
-from types import ModuleType
+import functools
 
-import torch
 from torch import Tensor
 
+from .._runtime import backend as backends
 from .._runtime.ops import define_op
-from . import _cuda, cpu
 from ._values import Number
 
-
-def kernels_for(device: torch.device) -> ModuleType:
-    """Return the module that works on a table on ``device``."""
-    return _cuda if device.type == "cuda" else cpu
+kernels_for = functools.partial(backends.implementation_for, __name__, "kernel")
 
 
 def _add(

@@ -74,8 +74,7 @@ def checked_settings(
         tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more, or None", -5e-324)
     if relax is not None:
         relax = None if relax == math.inf else _checked_scale("relax", relax, wide)
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     return Settings(quadratic, metric, bool(maximize), epsilons, max_iterations, tolerance, relax, backend)
 
 

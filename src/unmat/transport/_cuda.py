@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import address
 from . import _cuda_plans, _cuda_points
 from ._cuda_soft_maximum import soft_maximum
-from ._cuda_tasks import MAILBOX_WORDS, Numbers, address
+from ._cuda_tasks import MAILBOX_WORDS, Numbers
 from ._points import fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings
 from ._tiles import Tiles

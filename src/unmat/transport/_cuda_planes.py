@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
-from .._runtime.memory import allocate
+from .._runtime.memory import address, allocate
 from . import _cuda_tasks as tasks
 from ._points import product_factor
 from ._problem import ROWS, Problem, Settings
@@ -142,7 +142,7 @@ class Planes:
         if team > 1:
             mailboxes.clear()
         fields = (
-            *map(tasks.address, (q, k, a, b)),
+            *map(address, (q, k, a, b)),
             *[region.address for region in regions],
             *(n, m, depth, *self.padded, self.steps * kind.step, team),
             *(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
-from .._runtime.memory import allocate
+from .._runtime.memory import address, allocate
 from . import _cuda_tasks as tasks
 from ._cuda_passes import Buffers, HopperPass, passes_for
 from ._cuda_planes import on_device
@@ -67,7 +67,7 @@ def _run(
     # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
     coarse_rounds = settings.max_iterations * 3 // 4 if planes.kind.format == "split" else 0
     fields = (
-        *map(tasks.address, (result, problem.a, problem.b, start)),
+        *map(address, (result, problem.a, problem.b, start)),
         *(workspace.address, mailboxes.address, words, n, m, team, *stopping_fields(settings)),
         *(planes.offsets.address, planes.scales.address, partials.address, vectors.address),
         *(bias_planes.address, factors.address, modes.address),

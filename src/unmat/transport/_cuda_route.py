@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import address
 from . import _cuda_tasks as tasks
 from ._cuda_plans import power_of_two_above
 
@@ -22,7 +23,7 @@ def route(logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: floa
     chosen = logits.new_empty(batch, tokens, top_k, dtype=torch.int64)
     workspace = chosen.new_empty(batch, words)
     mailboxes = chosen.new_zeros(batch, tasks.MAILBOX_WORDS) if team > 1 else None
-    addresses = map(tasks.address, (scores, mask, chosen, workspace, mailboxes))
+    addresses = map(address, (scores, mask, chosen, workspace, mailboxes))
     fields = (*addresses, words, tokens, experts, top_k, team, lanes, max_lanes, capacity_factor)
     threads = max(32, min(_THREADS, power_of_two_above(tokens * lanes)))
     tasks.ROUTE.launch(device, batch * team, threads, tasks.GROUP_BYTES + 4 * experts, fields, team > 1)

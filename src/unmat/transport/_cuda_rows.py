@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import launch
+from .._runtime.memory import address
 from . import _cuda_tasks as tasks
 from ._coupling import Field, TiledCoupling, Totals
 from ._cuda_plans import power_of_two_above
@@ -28,7 +29,7 @@ class RowCoupling(TiledCoupling):
         vectors = [None if vector is None else vector.contiguous() for vector in given]
         sums, lanes = self.packed.new_empty(batch, n), min(32, power_of_two_above(m // 16))
         fields = (
-            *map(tasks.address, (cost, *vectors, matrix, sums)),
+            *map(address, (cost, *vectors, matrix, sums)),
             *(*cost.stride(), batch, n, m, lanes, matrix is not None and matrix.dtype == torch.float64),
             *(settings.quadratic, of_plan, 0 if field is None else field.cost, settings.epsilon),
         )

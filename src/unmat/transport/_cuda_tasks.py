@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._runtime.launch import FLOAT_TYPES, Kernel
 from ._problem import Stage
@@ -181,11 +180,6 @@ class WeighTask(NamedTuple):
     of_plan: int
     cost_factor: float
     epsilon: float
-
-
-def address(tensor: Tensor | None) -> int:
-    """Return a tensor's address, or null."""
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 # The dtypes of the costs and of Sinkhorn's exponentials. Points give float64 costs at any precision.

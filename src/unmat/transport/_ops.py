@@ -1,8 +1,6 @@
 """The registered operators, which take a flat batch, and their link to autograd."""
 
 import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from .._core.padding import PADDINGS
 from .._core.rng import uniforms
+from .._runtime import backend as backends
 from .._runtime.backend import choose_implementation
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
@@ -24,14 +23,7 @@ from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings, pack
 _PARTS = len(Problem._fields)
 
 
-@functools.cache
-def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{'_cuda' if name == 'cuda' else name}")
-
-
-def implementation_for(settings: Settings, device: torch.device) -> ModuleType:
-    """Return the module with ``reference.py``'s ``solve`` and ``soft_maximum`` for this device."""
-    return _module(choose_implementation(settings.backend, device))
+implementation_for = functools.partial(backends.implementation_for, __name__)
 
 
 def _solve(
@@ -43,7 +35,7 @@ def _solve(
     *options: Any,
 ) -> Tensor:
     problem, settings = Problem(first, second, a, b), Settings._make(options)
-    implementation = implementation_for(settings, first.device)
+    implementation = implementation_for(settings.backend, first.device)
     if 0 in problem.shape:
         return _solve_empty(problem, settings)
     return implementation.solve(problem, start, settings)
@@ -68,7 +60,9 @@ def coupling_for(problem: Problem, packed: Tensor, settings: Settings, what: str
         if problem.second is None:
             return RowCoupling(problem, packed, settings)
         if what != "plan" and not fits_whole(problem.shape, problem.first.shape[2]):
-            return _module("_cuda_coupling").FlashCoupling(problem, packed, settings)
+            from ._cuda_coupling import FlashCoupling  # It needs Triton.
+
+            return FlashCoupling(problem, packed, settings)
     return TiledCoupling(problem, packed, settings)
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.streams import is_capturing
+
 ROWS, COLUMNS = 0, 1
 DEFAULT_TOLERANCE = 1e-3
 
@@ -110,9 +112,7 @@ class Settings(NamedTuple):
 
 def may_wait(device: torch.device, settings: Settings) -> bool:
     """Whether a loop may ask if it is done: on a GPU, only to meet a tolerance, and not in a capture."""
-    return device.type != "cuda" or (
-        settings.tolerance is not None and not torch.cuda.is_current_stream_capturing()
-    )
+    return device.type != "cuda" or (settings.tolerance is not None and not is_capturing(device))
 
 
 def pack(f: Tensor, g: Tensor, error: Tensor, iterations: Tensor) -> Tensor:

@@ -56,8 +56,7 @@ def route(
     check_matrices("logits", logits, "[..., tokens, experts]")
     *batch_shape, tokens, count = logits.shape
     top_k = checked_count("top_k", top_k, f"an integer from 1 to the number of experts, {count}", 1, count)
-    if backend is not None:
-        check_backend("backend", backend)
+    check_backend(backend)
     if not logits.is_floating_point():
         logits = logits.float()
     if mask is not None:

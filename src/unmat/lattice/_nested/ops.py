@@ -1,28 +1,19 @@
 """The operators of nested-lattice codes. A ``Code`` is passed as its fields."""
 
 import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime.backend import check_backend, choose_implementation
+from ..._runtime import backend as backends
 from ..._runtime.memory import aligned
 from ..._runtime.ops import define_op
 from .code import Code
 from .pairing import AXES, pairing_of
 
-_MODULES = {"cuda": ".cuda", "cpu": ".cpu", "reference": ".reference"}
-_module = functools.cache(functools.partial(importlib.import_module, package=__package__))
+implementation_for = functools.partial(backends.implementation_for, __name__)
 _CODE = "int dimension, int q, int levels, float scale"
-
-
-def _implementation_for(backend: str | None, device: torch.device) -> ModuleType:
-    if backend is not None:
-        check_backend("backend", backend)
-    return _module(_MODULES[choose_implementation(backend, device)])
 
 
 def _fake_points(x: Tensor, *_: Any) -> Tensor:
@@ -30,7 +21,7 @@ def _fake_points(x: Tensor, *_: Any) -> Tensor:
 
 
 def _nearest_points(x: Tensor, dimension: int, backend: str | None) -> Tensor:
-    implementation = _implementation_for(backend, x.device)
+    implementation = implementation_for(backend, x.device)
     if not x.numel():
         return _fake_points(x)
     return implementation.nearest_points(aligned(x).view(-1, dimension)).view(x.shape)
@@ -47,7 +38,7 @@ def _fake_codes(x: Tensor, *settings: Any) -> Tensor:
 
 
 def _encode(x: Tensor, *settings: Any) -> Tensor:
-    code, implementation = Code(*settings[:-1]), _implementation_for(settings[-1], x.device)
+    code, implementation = Code(*settings[:-1]), implementation_for(settings[-1], x.device)
     if not x.numel():
         return _fake_codes(x, *settings)
     codes = implementation.encode(aligned(x).view(-1, code.dimension), code)
@@ -62,7 +53,7 @@ def _fake_vectors(codes: Tensor, codebook: Tensor, dtype: torch.dtype, dimension
 
 
 def _decode(codes: Tensor, codebook: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
-    implementation = _implementation_for(settings[-1], codes.device)
+    implementation = implementation_for(settings[-1], codes.device)
     if not codes.numel():
         return _fake_vectors(codes, codebook, dtype, *settings)
     return implementation.decode(codes.contiguous(), codebook, Code(*settings[:-1]), dtype)
@@ -83,7 +74,7 @@ def _zero_products(queries: Tensor, codes: Tensor, *_: Any) -> Tensor:
 
 def _dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Tensor:
     implementation, is_coded = (
-        _implementation_for(settings[-1], codes.device),
+        implementation_for(settings[-1], codes.device),
         not queries.is_floating_point(),
     )
     if not queries.numel() or not codes.numel():
