@@ -12,7 +12,16 @@ import torch
 from . import report
 from .harness import describe_machine
 
-FAMILIES = ("assignment", "transport", "sparse", "attention", "generation", "sketch", "lattice")
+FAMILIES = (
+    "assignment",
+    "transport",
+    "sparse",
+    "attention",
+    "generation",
+    "sketch",
+    "lattice",
+    "distributed",
+)
 
 
 def _write(run: dict[str, object], path: Path) -> None:

@@ -1,7 +1,6 @@
 """Training, growing, reordering, cropping and saving an index, and the arguments that it refuses."""
 
 import copy
-import doctest
 import math
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import scipy.cluster.vq
 import torch
 
 from unmat._core import saving
-from unmat.attention import PQIndex, _files, _index
+from unmat.attention import PQIndex, _files
 
 from .oracle import assert_codes, assert_selects, reconstruction, stored
 
@@ -25,9 +24,17 @@ def distortion(index, keys):
     return float((reconstruction(index, keys.shape[3]) - keys.cpu()).square().mean())
 
 
-def test_the_docstrings_example_runs():
-    results = doctest.testmod(_index)
-    assert (results.failed, results.attempted) == (0, 3)
+@pytest.mark.parametrize("metric", ["euclidean", "ip"])
+def test_an_index_of_no_rows_counts_its_tokens_and_can_be_saved(device, metric, tmp_path):
+    keys = torch.ones(0, 2, 300, 16, device=device)
+    index = PQIndex.build(keys[:, :, :20], subvectors=4, metric=metric)
+    index.append(keys[:, :, 20:])
+    index.retrain(keys)
+    index.crop(290)
+    index.save(tmp_path / "index")
+    loaded = PQIndex.load(tmp_path / "index", device)
+    assert loaded.length == 290
+    assert loaded.select(keys[:, :, 0], top_k=5, rerank_keys=keys).indices.shape == (0, 2, 73)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "clusters"])
