@@ -29,6 +29,8 @@ class Tiles:
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
         self.problem, self.live = problem, problem.live()
+        if self.live is not None and problem.first.is_cpu and all(side.all() for side in self.live):
+            self.live = None  # Masking takes a third of a CPU's time.
         self.points = None if problem.second is None else Points.of(problem, settings)
         if self.points is not None:
             self.offsets = self.points.offsets()
