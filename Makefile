@@ -1,9 +1,10 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: demo test lint format sanitize
+.PHONY: demo test lint format sanitize wheel environment
 
 demo: .venv/.package
 	$(BIN)/unmat match
@@ -23,14 +24,23 @@ format: .venv/.tools
 sanitize: .venv/.tools
 	PYTHON=$(BIN)/python sh tests/sanitize.sh
 
+wheel:
+	folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT \
+		&& $(MAKE) environment VENV="$$folder/venv" \
+		&& "$$folder/venv/bin/python" -m pip wheel --quiet --no-deps --wheel-dir "$$folder" . \
+		&& cd "$$folder" && venv/bin/python -m pip install --quiet unmat-*.whl && venv/bin/unmat match
+
 # PyPI's PyTorch for Linux brings gigabytes of CUDA libraries. Without a GPU, first look for the CPU
 # build in pip's own sources and then in PyTorch's index; failing both, the package's install takes PyPI's.
-.venv/.package: pyproject.toml
-	$(PYTHON) -m venv .venv
+environment:
+	$(PYTHON) -m venv $(VENV)
 	@nvidia-smi -L >/dev/null 2>&1 || [ "$$(uname)" != Linux ] \
 		|| $(INSTALL) '$(CPU_TORCH)' 2>/dev/null \
 		|| $(INSTALL) '$(CPU_TORCH)' --retries 1 --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "Found no CPU build of PyTorch; installing the default one."
+
+.venv/.package: pyproject.toml
+	$(MAKE) environment
 	$(INSTALL) -e .
 	touch $@
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,21 @@ from typing import Any
 RESULTS = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 _SECTION = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# The README's plot: a result, the row in it, and what to call that.
+_HEADLINES = (
+    ("assignment-cuda", "DETR-like 96×900×100", "Assignment, 96×900×100"),
+    ("assignment-cuda", "uniform 64×1024×1024", "Assignment, 64×1024×1024"),
+    ("transport-cuda", "bf16 N = 16,384, D = 64", "Sinkhorn, 16,384 points a side"),
+    ("transport-cuda", "Sinkhorn 1×16384×16384", "Sinkhorn, stored 16384×16384"),
+    ("sparse-cuda", "10⁷ stored, 10⁵ updates", "Sparse sum, 10⁵ into 10⁷"),
+    (
+        "attention-cuda",
+        "decode: 8 KV heads, 131,072 keys, 16×4 bits, k = 2,048",
+        "Attention, 2,048 of 131,072 keys",
+    ),
+    ("sketch-cuda", "SRHTSketch 16384×8,192→1024", "SRHT, 8,192 → 1,024"),
+    ("lattice-cuda", "8192×8192, batch 1, 4 bits", "4-bit product, 8192×8192"),
+)
 
 Row = dict[str, Any]
 
@@ -70,11 +86,18 @@ def _section(name: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _plot(name: str) -> None:
+def _headline_rows() -> Iterator[Row]:
+    for name, workload, label in _HEADLINES:
+        row = next(row for row in _load(name)["rows"] if row["name"] == workload)
+        times = {peer: time for peer, time in row["peers"].items() if not isinstance(time, str)}
+        yield row | {"name": f"{label} ({min(times, key=times.get)})"}
+
+
+def _plot(name: str, rows: Iterable[Row]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [row for row in reversed(_load(name)["rows"]) if speedup(row)]
+    rows = [row for row in reversed(list(rows)) if speedup(row)]
     figure = Figure(figsize=(8, 0.8 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     ratios = [speedup(row) for row in rows]
@@ -100,4 +123,5 @@ def filled_page() -> str:
 def write_docs() -> None:
     PAGE.write_text(filled_page(), "utf-8")
     for _, name, _ in _SECTION.findall(PAGE.read_text("utf-8")):
-        _plot(name)
+        _plot(name, _load(name)["rows"])
+    _plot("headline", _headline_rows())

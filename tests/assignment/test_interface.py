@@ -1,6 +1,5 @@
 """Arguments, errors and results of the public functions."""
 
-import doctest
 import fractions
 import math
 
@@ -9,7 +8,6 @@ import pytest
 import scipy.optimize
 import torch
 
-from unmat import assignment
 from unmat.assignment import linear_sum_assignment, permutation, solve, solve_implicit
 
 X = torch.rand(2, 3, 4)
@@ -182,12 +180,3 @@ def test_an_overflowed_gradient_stays_visible_through_permutation(device):
     permutation(cost).backward(grad.half())
     assert not cost.grad[0].any()
     assert cost.grad[1].isnan().all()
-
-
-@pytest.mark.parametrize("name", ["solve", "solve_implicit", "linear_sum_assignment", "permutation"])
-def test_docstring_examples_hold(name):
-    function = getattr(assignment, name)
-    (example,) = doctest.DocTestFinder().find(function, globs={"torch": torch, name: function})
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

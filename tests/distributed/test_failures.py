@@ -1,8 +1,6 @@
 """Ranks that die, stall or were never started."""
 
 import os
-import subprocess
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -13,7 +11,7 @@ import torch.distributed as dist
 
 from unmat import distributed
 
-from .world import World, reply
+from .world import World, reply, torchrun
 
 ROOT = Path(__file__).parents[2]
 
@@ -78,11 +76,4 @@ def test_a_call_breaks_a_compiled_graph_and_still_works(on_ranks):
 
 
 def test_the_example_runs_under_torchrun():
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "examples/sharded.py"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | loopback, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stderr
-    assert "2 ranks counted 200,000 pairs" in done.stdout
+    assert "2 ranks counted 200,000 pairs" in torchrun(ROOT / "examples" / "sharded.py")

@@ -4,6 +4,8 @@ import datetime
 import multiprocessing.connection
 import os
 import pickle
+import subprocess
+import sys
 import traceback
 from typing import NamedTuple
 
@@ -12,6 +14,9 @@ import torch
 import torch.distributed as dist
 
 SECONDS_FOR_A_TEST = 600
+LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
 
 
 class Here(NamedTuple):
@@ -38,9 +43,7 @@ class Here(NamedTuple):
 
 
 def _serve(rank, size, backend, folder, seconds, pipe):
-    os.environ.update(
-        GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0", NCCL_SOCKET_IFNAME="lo"
-    )
+    os.environ.update(LOOPBACK)
     os.environ.pop("UNMAT_BACKEND", None)
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
@@ -100,3 +103,13 @@ def reply(pipe):
         return pipe.recv() if pipe.poll(SECONDS_FOR_A_TEST) else "A rank hangs."
     except EOFError:
         return "A rank died."
+
+
+def torchrun(script):
+    """Run it on two CPU ranks, and return what they print."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script]
+    variables = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=SECONDS_FOR_A_TEST)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

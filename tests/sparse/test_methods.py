@@ -1,6 +1,5 @@
 """Reading, changing and building an accumulator, and the arguments that it refuses."""
 
-import doctest
 import math
 
 import numpy as np
@@ -10,7 +9,6 @@ import torch
 
 from unmat.sparse import (
     SparseAccumulator,
-    _accumulator,
     accumulate_sparse_updates,
     build_sparse_accumulator,
     export_coo,
@@ -19,11 +17,6 @@ from unmat.sparse import (
 from .oracle import DTYPES, Both, contents, random_indices, small_integers
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
-
-
-def test_the_docstrings_example_runs():
-    results = doctest.testmod(_accumulator)
-    assert (results.failed, results.attempted) == (0, 3)
 
 
 @pytest.mark.parametrize("dense_shape", [(), (0,), (2,)], ids=str)

@@ -194,3 +194,12 @@ def test_a_second_derivative_is_refused(device):
     (gradient,) = torch.autograd.grad(sinkhorn(cost, epsilon=0.3).cost ** 2, cost, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()
+
+
+@pytest.mark.parametrize(("n", "m"), [(0, 4), (4, 0), (0, 0)])
+def test_the_objective_of_an_empty_problem_has_gradients_of_zero(device, n, m):
+    q, k, cost = (
+        torch.ones(2, *shape, device=device, requires_grad=True) for shape in ((n, 3), (m, 3), (n, m))
+    )
+    total = sinkhorn_implicit(q, k, epsilon=1.0).objective + sinkhorn(cost, epsilon=1.0).objective
+    assert not any(gradient.any() for gradient in torch.autograd.grad(total.sum(), (q, k, cost)))

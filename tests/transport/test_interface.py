@@ -1,7 +1,6 @@
 """Arguments, shapes, errors and warnings."""
 
 import copy
-import doctest
 import math
 import pickle
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from unmat import graphs, transport
 from unmat.transport import dual_ascent, epsilon_schedule, sinkhorn, sinkhorn_divergence, sinkhorn_implicit
 
 from .oracle import marginal_error, point_costs, weights
@@ -190,13 +188,3 @@ EXAMPLES = (
     "epsilon_schedule",
     "route",
 )
-
-
-@pytest.mark.parametrize(
-    "function", [*(getattr(transport, name) for name in EXAMPLES), graphs.bucketed, graphs.prefetch]
-)
-def test_the_docstrings_example_runs(function):
-    (example,) = doctest.DocTestFinder().find(function, globs={"torch": torch, function.__name__: function})
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert attempted
-    assert not failed

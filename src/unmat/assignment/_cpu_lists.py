@@ -1,4 +1,4 @@
-"""The candidate-list solver for the CPU. It follows the kernels, and docs/design.md tells the method."""
+"""The candidate-list solver for the CPU. It follows the kernels (docs/assignment-design.md)."""
 
 import math
 from collections.abc import Callable, Iterable

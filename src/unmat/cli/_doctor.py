@@ -13,6 +13,7 @@ from .._runtime import nvrtc
 from .._runtime.backend import choose_implementation
 from ..assignment import solve
 from ..attention import PQIndex, sparse_attention
+from ..lattice import matmul, quantize
 from ..sketch import SRHTSketch
 from ..sparse import SparseAccumulator
 from ..transport import sinkhorn
@@ -50,12 +51,18 @@ def _try_sketch(device: torch.device) -> bool:
     return torch.allclose(sketch.transpose(sketch(x)), x, atol=1e-4)
 
 
+def _try_lattice(device: torch.device) -> bool:
+    weight = torch.eye(2, 64, device=device)
+    return matmul(weight, quantize(weight)).round().tolist() == [[1, 0], [0, 1]]
+
+
 _FAMILIES: dict[str, Callable[[torch.device], bool]] = {
     "assignment": _try_assignment,
     "transport": _try_transport,
     "sparse": _try_sparse,
     "attention": _try_attention,
     "sketch": _try_sketch,
+    "lattice": _try_lattice,
 }
 
 

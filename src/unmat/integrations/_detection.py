@@ -131,7 +131,8 @@ def use_matcher(model: Model) -> Model:
 
     Example:
         >>> from transformers import DetrForObjectDetection
-        >>> model = use_matcher(DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50"))
+        >>> model = DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50")  # doctest: +SKIP
+        >>> model = use_matcher(model)  # doctest: +SKIP
     """
     from transformers import PreTrainedModel
 

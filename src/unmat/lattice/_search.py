@@ -56,6 +56,7 @@ def search(
     (1 − cos). Scores are float32, or float64 for such queries. The first search by a distance measures the
     rows, waits for the device, and keeps 4 bytes for each.
 
+    >>> from unmat.lattice import quantize
     >>> rows = torch.randn(1000, 64)
     >>> search(rows[7], quantize(rows), 1, metric="cosine")[1]
     tensor([7])

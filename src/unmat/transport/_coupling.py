@@ -111,7 +111,9 @@ class Coupling(abc.ABC):
         """Return what a side's lines add to the negated costs: -inf for those with no mass."""
         values, settings = self.potentials[side], self.settings
         if self.problem.a is None and settings.relax is None:  # the same, in one operation
-            return values if settings.quadratic else values - settings.epsilon * math.log(values.shape[1])
+            return (
+                values if settings.quadratic else values - settings.epsilon * math.log(values.shape[1] or 1)
+            )
         weights = self.weights[side]
         if not settings.quadratic:
             values = values + settings.epsilon * weights.log()

@@ -1,4 +1,4 @@
-// The state of the candidate-list solver (docs/design.md tells the method).
+// The state of the candidate-list solver (docs/assignment-design.md tells the method).
 //
 // Each row lists its LIST best columns by cost + price, with a bound on all the others. Prices
 // only rise, so a bound stays true until the row's list is made again. Whenever a decision could
