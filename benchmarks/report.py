@@ -52,7 +52,7 @@ def _cells(row: Row) -> dict[str, str]:
         "Workload": row["name"],
         "unmat": duration(row["ours"]),
         **{name: duration(time) for name, time in row["peers"].items()},
-        "Speed-up": f"{ratio:,.{0 if ratio >= 100 else 1}f}×" if ratio else "",
+        "Speed-up": f"{ratio:,.{0 if ratio >= 100 else 1 if ratio >= 0.1 else 2}f}×" if ratio else "",
         "Target": f"{target:g}×" + (", missed" if ratio and ratio < target else "") if target else "",
         "Share of ceiling": _percent(row["floor"] / row["ours"]) if row["floor"] else "",
         "Note": row["note"],
