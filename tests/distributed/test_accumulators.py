@@ -154,6 +154,24 @@ def test_a_refusal_on_one_rank_is_raised_on_all_and_changes_nothing(on_ranks):
     on_ranks(_refusals)
 
 
+def _interrupted_resize(here):
+    table = ShardedAccumulator(SHAPE, device=here.device, group=here.group)
+    table.add(*batch(here, 40))
+    before = table.to_coo()
+    with out_of_memory_on_the_last(here, table._part), pytest.raises(RuntimeError, match="no memory"):
+        table.resize((2**40, 40))
+    if here.size > 1:
+        with pytest.raises(ValueError, match="shape must be the same"):
+            table.to_coo()
+    table.resize((2**40, 50))
+    after = table.to_coo()
+    torch.testing.assert_close((after.indices(), after.values()), (before.indices(), before.values()))
+
+
+def test_a_resize_that_fails_on_one_rank_loses_nothing_and_can_be_repeated(on_ranks):
+    on_ranks(_interrupted_resize)
+
+
 def _all_reduce(here, dtype, dense_shape, how, backend):
     (indices, values), own = batch(here, 1500, dtype, dense_shape), here.cut(1500, how)
     # Each rank comes to the shape by its own way, and so has its own keys.

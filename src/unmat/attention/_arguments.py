@@ -32,7 +32,7 @@ def checked_keys(name: str, keys: Tensor) -> Tensor:
     keys = checked_floats(name, keys, "[B, Hkv, N, D]", (None,) * 4)
     if 0 in keys.shape[1:] or keys.shape[2] > MAX_TOKENS or keys.shape[3] > MAX_DIMENSIONS:
         raise ValueError(
-            f"{name} must be [B, Hkv, N, D] with only B ever 0, N up to 2^30 and D up to {MAX_DIMENSIONS}; "
+            f"{name} must be [B, Hkv, N, D] with no size 0 but B, N up to 2^30 and D up to {MAX_DIMENSIONS}; "
             f"got shape {tuple(keys.shape)}."
         )
     return keys

@@ -151,7 +151,7 @@ class ShardedAccumulator:
         with Agreement(ranks, "add") as agreed:
             indices, values, reduction, floor, _ = part._checked_batch(indices, values, reduce, clamp_min)
             self._check_range(indices, " No part of the batch was applied.")
-            agreed.same(reduce=reduce, clamp_min=floor)
+            agreed.same(reduce=reduce, clamp_min=floor, shape=tuple(self.shape))
             route = Route(indices, ranks, agreed, part.capacity - part.nnz)
         indices, values = route.send(indices.T.long()).T, route.send(values.to(self.dtype))
         # A rank that ran out of memory later would leave the batch half applied.
@@ -180,6 +180,7 @@ class ShardedAccumulator:
     @uncompiled
     def _counts(self, call: str) -> list[int]:
         with Agreement(self._ranks, call) as agreed:
+            agreed.same(shape=tuple(self.shape))  # A resize may have run out of memory on some ranks.
             agreed.share(self._part.nnz)
         return agreed.counts
 
@@ -191,9 +192,9 @@ class ShardedAccumulator:
         """
         if not gather:
             return self._part.to_coo()
-        counts, layout = self._counts("to_coo"), self._part._store.layout
+        counts, layout = self._counts("to_coo"), KeyLayout.tight(tuple(self.shape))
         keys, values = self._part._entries()
-        keys, order = self._ranks.gathered(keys, counts).sort()
+        keys, order = self._ranks.gathered(self._part._store.layout.translate(keys, layout), counts).sort()
         values = self._ranks.gathered(values.to(self.dtype), counts)[order].view(len(keys), *self.dense_shape)
         return coo_tensor(layout.decode(keys), values, layout.shape, coalesced=True)
 
@@ -247,6 +248,7 @@ class ShardedAccumulator:
         ranks = self._ranks
         with Agreement(ranks, "save") as agreed:
             state = self._part._state()
+            agreed.same(shape=state.shape)
             agreed.share(len(state.positions))
         pieces = [
             [ranks.handed_to_first(part, sender, count).cpu() for sender, count in enumerate(agreed.counts)]
