@@ -24,6 +24,7 @@ _HEADLINES = (
     ),
     ("sketch-cuda", "SRHTSketch 16384×8,192→1024", "SRHT, 8,192 → 1,024"),
     ("lattice-cuda", "8192×8192, batch 1, 4 bits", "4-bit product, 8192×8192"),
+    ("lattice-cuda", "8192×8192, batch 1, 4 bits, quantised peers", "4-bit product, 8192×8192"),
 )
 
 Row = dict[str, Any]
@@ -93,7 +94,7 @@ def _headline_rows() -> Iterator[Row]:
         yield row | {"name": f"{label} ({min(times, key=times.get)})"}
 
 
-def _plot(name: str, rows: Iterable[Row]) -> None:
+def _plot(name: str, rows: Iterable[Row], against: str = "the fastest peer") -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -104,9 +105,7 @@ def _plot(name: str, rows: Iterable[Row]) -> None:
     colours = ["#3b7dd8" if ratio >= 1 else "#d8643b" for ratio in ratios]
     bars = axes.barh([row["name"] for row in rows], [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [_cells(row)["Speed-up"] for row in rows], padding=3)
-    axes.set(
-        xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 4), xlabel="Speed-up over the fastest peer"
-    )
+    axes.set(xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 4), xlabel=f"Speed-up over {against}")
     axes.margins(y=0.01)
     axes.axvline(1, color="black", linewidth=0.8)
     with matplotlib.rc_context(
@@ -124,4 +123,4 @@ def write_docs() -> None:
     PAGE.write_text(filled_page(), "utf-8")
     for _, name, _ in _SECTION.findall(PAGE.read_text("utf-8")):
         _plot(name, _load(name)["rows"])
-    _plot("headline", _headline_rows())
+    _plot("headline", _headline_rows(), "the peer in brackets")
