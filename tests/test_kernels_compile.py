@@ -95,6 +95,7 @@ KERNELS = [
     *transport_tasks.LAY_OUT.values(),
     *transport_tasks.ON_HOPPER.values(),
     *transport_tasks.ADVANCE.values(),
+    *transport_tasks.ADVANCE_SHARD.values(),
     *transport_tasks.WEIGH_ROWS.values(),
     transport_tasks.ROUTE,
     *sparse_tasks.ADD.values(),

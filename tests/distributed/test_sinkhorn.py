@@ -99,7 +99,7 @@ def test_each_iteration_is_that_of_one_process_at_a_small_epsilon(on_ranks, rela
 
 
 def _large_shards(here, dtype, epsilon, tolerance):
-    # On a GPU, the first rank's shard is small enough for another path than the last one's.
+    # On a GPU, the first rank's shard is small enough to be read by another path than the last one's.
     n, m = (9000, 2100) if here.device == "cuda" else (300, 200)
     q, k = leaves(*(side.to(dtype).double() for side in inputs((), n, m, 16)[:2]), device=here.device)
     own, one = here.cut(n), transport.sinkhorn_implicit(q, k, epsilon=epsilon, tolerance=1e-8)
@@ -190,6 +190,7 @@ def _bad_input(here):
         cases.append((change, ValueError, f"{next(iter(change))} must be the same on every rank"))
     if here.size > 1:
         cases.append(({"k": k.clone().requires_grad_()}, ValueError, "requires_grad must be the same"))
+        cases.append(({"backend": "reference"}, ValueError, "backend must be the same"))
     for change, error, message in cases:
         with pytest.raises(error, match=message):
             distributed.sinkhorn_implicit(**good | (change if here.is_last else {}))

@@ -26,11 +26,16 @@ def _params(*names):
 def _select(request, monkeypatch):
     _cuda.planned.cache_clear()
     request.addfinalizer(_cuda.planned.cache_clear)
-    place, *methods = request.param.split("-")
+    return force(monkeypatch, request.param, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+
+
+def force(monkeypatch, solver, backwards):
+    """Send every call to the named solver, and return the device for its tensors."""
+    place, *methods = solver.split("-")
     if place == "reference":
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     elif place == "shim":
-        shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
+        shim.install(monkeypatch, backwards)
         shim.take_cpu_calls(monkeypatch)
         for module in (_ops, _route):
             monkeypatch.setattr(module, "choose_implementation", shim.kernels_unless_asked)

@@ -16,8 +16,6 @@ from unmat.transport import (
     sinkhorn_divergence,
     sinkhorn_implicit,
 )
-from unmat.transport._arguments import checked_problem, checked_settings
-from unmat.transport._cuda_soft_maximum import soft_maximum
 
 from . import oracle
 from .oracle import array, assert_solves, marginal_error, point_costs, weights
@@ -251,32 +249,3 @@ def test_clouds_far_from_each_other_reach_the_tolerance(implicit_solver, distanc
         q, k + distance, epsilon=epsilon_schedule(4 * distance, 1, decay=0.8), tolerance=1e-4
     )
     assert marginal_error(result.plan()) <= 1.1e-4
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize(("metric", "maximize"), [("sqeuclidean", False), ("dot", True)])
-def test_the_passes_total_any_biases_that_they_are_given(flash_solver, dtype, metric, maximize):
-    q, k = (torch.randn(2, count, 20, device=flash_solver).to(dtype) for count in (131, 270))
-    problem, _ = checked_problem("q", q, k, None, None, True)
-    settings = checked_settings(problem, False, metric, maximize, 1.0, 1, None, None, None)
-    totals, error = soft_maximum(problem, settings, problem.dtype)
-    costs = (
-        torch.cdist(q.double(), k.double()).square()
-        if metric == "sqeuclidean"
-        else -q.double() @ k.double().mT
-    )
-    assert error < 1e-4
-    for epsilon, spread in (
-        (2.0, 1),
-        (2.0, 1),
-        (2.0, 500),
-        (0.1, 1),
-    ):  # with no guess, a good one and a bad one
-        for side, lines in enumerate((costs, costs.mT)):
-            bias = spread * torch.randn_like(lines[:, 0])
-            bias[:, 5:140:2] = -torch.inf
-            expected = epsilon * ((bias[:, None] - lines) / epsilon).logsumexp(2)
-            tolerance = 1e-11 if dtype == torch.float64 else 3e-5
-            torch.testing.assert_close(
-                totals(side, bias, epsilon), expected, rtol=tolerance / 30, atol=tolerance
-            )

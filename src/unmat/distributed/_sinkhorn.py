@@ -1,4 +1,4 @@
-"""Sinkhorn between points whose rows are sharded. It runs the reference's loop on each backend's passes."""
+"""Sinkhorn between points whose rows are sharded."""
 
 import math
 from collections.abc import Sequence
@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from .._core.costs import Metric, checked_points
-from .._runtime.backend import Backend
+from .._runtime.backend import Backend, choose_implementation
 from .._runtime.ops import uncompiled
 from .._runtime.precision import without_autocast
-from ..transport import Transport, _failures, reference
+from ..transport import Transport, _failures
 from ..transport._arguments import Epsilon, checked_problem, checked_settings, mass_tolerance, scaled_to
 from ..transport._ops import implementation_for, solve_op
 from ..transport._problem import ROWS, Problem, Settings, pack, potentials
 from ..transport._solve import checked_start
 from ._agreement import Agreement, checksum, needs_gradient
 from ._ranks import Group, Ranks, differentiable_total
-from ._transport import ShardedTransport, with_a_row
+from ._transport import ShardedTransport, shards_of, with_a_row
 
 
 @uncompiled
@@ -56,6 +56,7 @@ def sinkhorn_implicit(
         settings = checked_settings(own, False, metric, maximize, *options)
         start = None if init is None else checked_start(init, own, batch_shape, settings.maximize)
         agreed.same(**settings._replace(backend=None)._asdict(), check=bool(check), device=q.device.type)
+        agreed.same(backend=choose_implementation(backend, q.device))
         agreed.same(batch_shape=tuple(batch_shape), dtype=own.dtype, k=checksum(k), b=checksum(b))
         agreed.same(a=None if a is None else a.dtype, init=checksum(None if init is None else init.g))
         agreed.same(requires_grad=[needs_gradient(part) for part in (q, k, a, b)])
@@ -100,62 +101,11 @@ def _solve(problem: Problem, start: Tensor | None, rows: int, settings: Settings
         packed = solve_op(*problem, start, *settings)
     else:
         start = start if start is None or n else torch.nn.functional.pad(start, (1, 0))
-        packed = _iterate(with_a_row(problem), start, settings, ranks)[:, int(not n) :]
+        solve = implementation_for(settings.backend, problem.first.device).solve_shard
+        packed = solve(with_a_row(problem), start, settings, shards_of(ranks, rows))[:, int(not n) :]
     # The errors differ only in what each rank allows for the rounding of its own f.
     error = ranks.greatest(packed[:, -2].nan_to_num(math.inf))
     return pack(*potentials(packed, n), error.masked_fill_(error == math.inf, math.nan), packed[:, -1])
-
-
-def _iterate(problem: Problem, start: Tensor | None, settings: Settings, ranks: Ranks) -> Tensor:
-    """As in one process, what float32 products cannot bring to the tolerance is finished in float64."""
-    implementation = implementation_for(settings.backend, problem.first.device)
-
-    def run(totals: reference.SoftMaximum, start: Tensor | None, settings: Settings) -> Tensor:
-        return reference.sinkhorn(_Joined(totals, settings, ranks), *problem.weights(), start, settings)
-
-    totals, cost_error = implementation.soft_maximum(problem, settings, problem.dtype)
-    floor = ranks.greatest_number(cost_error) / settings.epsilon
-    if settings.tolerance is None or floor <= settings.tolerance:
-        return run(totals, start, settings)
-    rough = run(totals, start, settings._replace(tolerance=floor))
-    left = settings.max_iterations - int(rough[:, -1].max())
-    rest = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
-    refined = run(implementation.soft_maximum(problem, settings, torch.float64)[0], rough, rest)
-    refined[:, -1] += rough[:, -1]
-    return refined
-
-
-class _Joined:
-    """Completes the columns' soft maxima over all ranks' rows, as one sum of exponentials.
-
-    The sum needs a shift near its result. In a balanced round at an unchanged ε, no row's weight in a column
-    moves by more than the ratio of the mass to that row's, so the last result will do. Otherwise it is the
-    maximum.
-    """
-
-    def __init__(self, own: reference.SoftMaximum, settings: Settings, ranks: Ranks) -> None:
-        self._own, self._ranks, self._is_balanced = own, ranks, settings.relax is None
-        self._last: tuple[float, Tensor] | None = None
-
-    def __call__(self, side: int, bias: Tensor, epsilon: float) -> Tensor:
-        part = self._own(side, bias, epsilon)
-        if side == ROWS:
-            return part
-        if self._last is not None and self._last[0] == epsilon and self._is_balanced:
-            # The bound is passed only at an ε so small that the costs' rounding is all that is left.
-            shift, reach = self._last[1], 680.0
-        else:
-            shift, reach = self._ranks.greatest(part.clone()).nan_to_num_(0, 0, 0), math.inf
-        terms = (
-            (part - shift)
-            .div_(epsilon)
-            .clamp_(-reach, reach)
-            .exp_()
-            .masked_fill_(bias.isnan().any(1, keepdim=True), math.nan)
-        )
-        whole = shift.add(self._ranks.total(terms).log_(), alpha=epsilon)
-        self._last = epsilon, whole.nan_to_num(0, 0, 0)
-        return whole
 
 
 def _check_shard(errors: Tensor, problem: Problem, batch_shape: Sequence[int], ranks: Ranks) -> None:

@@ -11,14 +11,20 @@ from torch.nn.functional import pad
 from .._runtime.ops import uncompiled
 from .._runtime.precision import without_autocast
 from ..transport import Transport, _readings
-from ..transport._coupling import Coupling, Shards
+from ..transport._coupling import Coupling
 from ..transport._ops import coupling_for
 from ..transport._problem import Problem, Settings
+from ..transport._shards import Shards
 from ._agreement import Agreement, needs_gradient
 from ._ranks import Ranks
 
 _OF_ROWS = ("plan", "product")  # the readings that have a row for each of the shard's
 _ONE_ROW = (0, 0, 0, 1)
+
+
+def shards_of(ranks: Ranks, rows: int) -> Shards:
+    """Give the solvers the exchanges of a group, whose ranks have ``rows`` in all."""
+    return Shards(rows, ranks.total, ranks.greatest, ranks.greatest_number)
 
 
 def with_a_row(problem: Problem) -> Problem:
@@ -75,7 +81,7 @@ def _coupling(
     problem: Problem, packed: Tensor, what: str, settings: Settings, ranks: Ranks, rows: int
 ) -> Coupling:
     coupling = coupling_for(problem.detach(), packed, settings, what)
-    coupling.shards = Shards(rows, ranks.total, ranks.greatest_number)
+    coupling.shards = shards_of(ranks, rows)
     return coupling
 
 

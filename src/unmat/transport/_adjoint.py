@@ -34,7 +34,7 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
     settings, slopes, rounding = (
         coupling.settings,
         coupling.slopes(),
-        coupling.shards.greatest(coupling.rounding),
+        coupling.shards.greatest_number(coupling.rounding),
     )
 
     def multiply(side: int, vector: Tensor) -> Tensor:

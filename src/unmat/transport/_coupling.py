@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ._points import Points, fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings, potentials
+from ._shards import Shards
 from ._tiles import Tiles, Window, exponentiate_
 
 MAX_DOUBLE_SLOPES = 1 << 24  # More slopes than this are kept in the results' dtype.
@@ -36,21 +37,13 @@ class Totals(NamedTuple):
     products: Tensor | None
 
 
-class Shards(NamedTuple):
-    """How a problem's rows join those of other processes, which have the same columns."""
-
-    rows: int  # of all of them
-    total: Callable[[Tensor], Tensor]
-    greatest: Callable[[float], float]
-
-
 class Coupling(abc.ABC):
     """A solution, ready to be summed. Its methods cover its own rows, whatever ``shards`` says of others."""
 
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         self.problem, self.packed, self.settings = problem, packed, settings
         self.potentials = potentials(packed, problem.shape[1])
-        self.shards = Shards(problem.shape[1], lambda part: part, lambda number: number)
+        self.shards = Shards.alone(problem.shape[1])
 
     def joined(self, side: int, sums: Tensor) -> Tensor:
         """Complete sums along a side's lines: a column also runs through the other shards."""

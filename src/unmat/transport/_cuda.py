@@ -8,13 +8,13 @@ from torch import Tensor
 from .._runtime import launch
 from .._runtime.memory import address
 from . import _cuda_plans, _cuda_points
-from ._cuda_soft_maximum import soft_maximum
+from ._cuda_points import solve_shard
 from ._cuda_tasks import MAILBOX_WORDS, Numbers
 from ._points import fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings
 from ._tiles import Tiles
 
-__all__ = ["planned", "soft_maximum", "solve"]
+__all__ = ["planned", "solve", "solve_shard"]
 
 
 @functools.lru_cache(1024)

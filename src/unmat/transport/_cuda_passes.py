@@ -15,7 +15,7 @@ from ._problem import COLUMNS, ROWS, Problem, Settings
 
 
 class Buffers(NamedTuple):
-    """What a pass shares with ``kernels/advance.cu``."""
+    """What a pass shares with ``kernels/exchange.cuh``."""
 
     vectors: Region
     bias_planes: Region

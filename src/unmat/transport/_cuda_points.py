@@ -10,10 +10,12 @@ from .._runtime.memory import address, allocate
 from . import _cuda_tasks as tasks
 from ._cuda_passes import Buffers, HopperPass, passes_for
 from ._cuda_planes import on_device
+from ._cuda_shards import JoinedColumns
+from ._points import fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
+from ._shards import Shards
 
 _DONE = 4  # as in kernels/operands.cuh
-_THREADS = 256
 ROUNDS_PER_WAIT = 8
 
 
@@ -23,32 +25,51 @@ def stopping_fields(settings: Settings) -> tuple[int, float, float]:
     return settings.max_iterations, 0.0 if settings.relax is None else 1 / settings.relax, tolerance
 
 
-def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
+def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards) -> Tensor:
+    """Solve for a process's rows, as precisely as one process would for all of them."""
+    batch, _, m = problem.shape
+    if fits_whole((batch, shards.rows, m), problem.first.shape[2]):
+        return _run(problem, start, settings, shards, torch.float64, refinable=False)
+    return solve(problem, start, settings, shards)
+
+
+def solve(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards | None = None) -> Tensor:
     """Solve a batch. What float32 products cannot bring to the tolerance is finished in float64."""
     tolerance = settings.tolerance
     if tolerance is None or problem.dtype == torch.float64 or not may_wait(problem.first.device, settings):
-        return _run(problem, start, settings, problem.dtype, refinable=False)
-    result = _run(problem, start, settings, torch.float32, refinable=True)
-    ends = result[:, -2:].cpu()
+        return _run(problem, start, settings, shards, problem.dtype, refinable=False)
+    result = _run(problem, start, settings, shards, torch.float32, refinable=True)
+    ends = (result[:, -2:] if shards is None else shards.greatest(result[:, -2:].clone())).cpu()
     short = ((ends[:, 0] > tolerance) & (ends[:, 1] < settings.max_iterations)).nonzero()[:, 0]
     if len(short):
         left = settings.max_iterations - int(ends[short, 1].max())
         some = Problem._make(None if part is None else part[short] for part in problem)
         rest = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
-        refined = _run(some, result[short], rest, torch.float64, refinable=False)
+        refined = _run(some, result[short], rest, shards, torch.float64, refinable=False)
         refined[:, -1] += result[short, -1]
         result[short] = refined
     return result
 
 
 def _run(
-    problem: Problem, start: Tensor | None, settings: Settings, real: torch.dtype, refinable: bool
+    problem: Problem,
+    start: Tensor | None,
+    settings: Settings,
+    shards: Shards | None,
+    real: torch.dtype,
+    refinable: bool,
 ) -> Tensor:
     (batch, n, m), device, quadratic = problem.shape, problem.first.device, settings.quadratic
     limits = launch.device_limits(device)
     passes = passes_for(problem, settings, real)
     planes, on_hopper = passes[ROWS].planes, isinstance(passes[ROWS], HopperPass)
-    team = max(1, min(limits.multiprocessors // batch, max(n, m) // _THREADS, tasks.MAX_TEAM))
+    lines = max(n if shards is None else shards.rows, m)
+    team = max(1, min(limits.multiprocessors // batch, lines // tasks.ADVANCE_THREADS, tasks.MAX_TEAM))
+    # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
+    coarse_rounds = settings.max_iterations * 3 // 4 if planes.kind.format == "split" else 0
+    joined = None if shards is None else JoinedColumns(shards, planes, settings, team, coarse_rounds)
+    if joined is not None:
+        team, coarse_rounds = joined.team, joined.coarse_rounds
     words = tasks.PROGRESS_WORDS + tasks.ARRAYS[quadratic] * (n + m)
     partial_words = tasks.VALUES[quadratic] * max(passes[ROWS].pieces * n, passes[COLUMNS].pieces * m)
     partial_words += -partial_words % 4  # which keeps both sides aligned
@@ -64,8 +85,6 @@ def _run(
     )
     if team > 1:
         mailboxes.clear()
-    # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
-    coarse_rounds = settings.max_iterations * 3 // 4 if planes.kind.format == "split" else 0
     fields = (
         *map(address, (result, problem.a, problem.b, start)),
         *(workspace.address, mailboxes.address, words, n, m, team, *stopping_fields(settings)),
@@ -74,7 +93,7 @@ def _run(
         *(partial_words, *planes.padded, *(one.pieces for one in passes), coarse_rounds, refinable),
     )
     advance = partial(
-        tasks.ADVANCE[real, quadratic].launch, device, batch * team, _THREADS, tasks.GROUP_BYTES
+        tasks.ADVANCE[real, quadratic].launch, device, batch * team, tasks.ADVANCE_THREADS, tasks.GROUP_BYTES
     )
     waits = settings.tolerance is not None and may_wait(device, settings)
 
@@ -90,7 +109,10 @@ def _run(
         for stage in settings.rounds():
             for side, total_lines in enumerate(launches):
                 total_lines()
-                advance((*fields, *stage, side), team > 1 and side == COLUMNS)
+                if joined is not None and side == COLUMNS:
+                    joined.update(fields, stage)
+                else:
+                    advance((*fields, *stage, side), team > 1 and side == COLUMNS)
             if (
                 waits
                 and stage.stop_round % ROUNDS_PER_WAIT == 0

@@ -9,7 +9,7 @@ from ._problem import Stage
 
 # These mirror constants in the kernels.
 GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM = 1024, 2 + 2 * 255, 255
-PROGRESS_WORDS = 6
+PROGRESS_WORDS, ADVANCE_THREADS = 6, 256
 BIASES_AT, MAX_THREADS = GROUP_BYTES + 512, 512
 HOPPER_COLUMNS = 128
 ONE_STEP_DEPTHS = (16, 32, 64, 128)  # Deeper points, and float64 ones, are read in steps.
@@ -97,7 +97,7 @@ class PlanesTask(NamedTuple):
 
 
 class FlashTask(NamedTuple):
-    """Mirrors the struct in ``kernels/advance.cu``."""
+    """Mirrors the struct in ``kernels/exchange.cuh``."""
 
     offsets: int
     scales: int
@@ -137,6 +137,15 @@ class StageTask(NamedTuple):
     """Mirrors the struct in ``kernels/advance.cu``."""
 
     stage: int
+
+
+class JoinTask(NamedTuple):
+    """Mirrors the struct in ``kernels/shard.cu``."""
+
+    shifts: int
+    terms: int
+    reach: float
+    step: int
 
 
 class RouteTask(NamedTuple):
@@ -253,6 +262,16 @@ ADVANCE = {
     )
     for dtype in (torch.float32, torch.float64)
     for quadratic, method in _METHODS.items()
+}
+ADVANCE_SHARD = {
+    dtype: Kernel(
+        "transport/kernels/shard.cu",
+        "advance_transport_shard",
+        (SolveTask, FlashTask, Stage, JoinTask),
+        REAL=FLOAT_TYPES[dtype],
+        METHOD="Sinkhorn",
+    )
+    for dtype in (torch.float32, torch.float64)
 }
 WEIGH_ROWS = {
     dtype: Kernel("transport/kernels/weigh.cu", "weigh_rows", (WeighTask,), COST=cost)

@@ -8,6 +8,7 @@ from torch import Tensor
 from . import reference
 from ._points import fits_whole
 from ._problem import ROWS, Problem, Settings
+from ._shards import Shards
 from ._tiles import Tiles, exponentiate_
 
 MAX_KERNEL_ELEMENTS = 1 << 25  # 256 MiB
@@ -22,17 +23,17 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     if settings.quadratic:
         totals = _SlackTotals(Tiles(problem, settings), _is_whole(problem))
         return reference.dual_ascent(totals, *problem.weights(), start, settings)
-    return reference.sinkhorn(
-        soft_maximum(problem, settings, torch.float64)[0], *problem.weights(), start, settings
-    )
+    return reference.sinkhorn(_soft_maximum(problem, settings), *problem.weights(), start, settings)
 
 
-def soft_maximum(
-    problem: Problem, settings: Settings, least: torch.dtype
-) -> tuple[reference.SoftMaximum, float]:
-    """Return Sinkhorn's totals, which are always float64, and so no error."""
+def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards) -> Tensor:
+    """Run Sinkhorn on a process's rows."""
+    return reference.sinkhorn_of_shard(_soft_maximum(problem, settings), problem, start, settings, shards)
+
+
+def _soft_maximum(problem: Problem, settings: Settings) -> reference.SoftMaximum:
     keep_kernel = _is_whole(problem) and math.prod(problem.shape) <= MAX_KERNEL_ELEMENTS
-    return (_KeptKernel if keep_kernel else _SoftMaximum)(Tiles(problem, settings)), 0.0
+    return (_KeptKernel if keep_kernel else _SoftMaximum)(Tiles(problem, settings))
 
 
 def _is_whole(problem: Problem) -> bool:

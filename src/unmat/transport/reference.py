@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._core.costs import paired_costs
 from ._problem import COLUMNS, ROWS, Problem, Settings, pack, potentials
+from ._shards import REACH, Shards, needs_new_shifts
 
 # (side, bias, ε) -> ε log Σ exp((bias − cost) / ε) along each line of that side
 SoftMaximum = Callable[[int, Tensor, float], Tensor]
@@ -31,9 +32,10 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     return sinkhorn(dense_soft_maximum(cost), a, b, start, settings)
 
 
-def soft_maximum(problem: Problem, settings: Settings, least: torch.dtype) -> tuple[SoftMaximum, float]:
-    """Return Sinkhorn's totals, in ``least`` or better, and the error that this leaves in a cost."""
-    return dense_soft_maximum(_whole_costs(problem, settings)), 0.0
+def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards) -> Tensor:
+    """Build the matrix of a process's rows, and run Sinkhorn on it."""
+    totals = dense_soft_maximum(_whole_costs(problem, settings))
+    return sinkhorn_of_shard(totals, problem, start, settings, shards)
 
 
 def _whole_costs(problem: Problem, settings: Settings) -> Tensor:
@@ -143,6 +145,28 @@ def sinkhorn(
             gap = torch.where(gap.abs() > 1e-14, gap, 0).nan_to_num(0, 0, 0)
             g = torch.where(run.live[COLUMNS], g - relax / 2 * gap[:, None], 0)
     return run.result
+
+
+def sinkhorn_of_shard(
+    own: SoftMaximum, problem: Problem, start: Tensor | None, settings: Settings, shards: Shards
+) -> Tensor:
+    """Run that loop, with each column's total completed over all ranks' rows."""
+    at, whole = 0, problem.first.new_empty(0)
+
+    def joined(side: int, bias: Tensor, epsilon: float) -> Tensor:
+        nonlocal at, whole
+        part = own(side, bias, epsilon)
+        if side == ROWS:
+            return part
+        is_new = needs_new_shifts(at, settings)
+        shifts = (shards.greatest(part.clone()) if is_new else whole).nan_to_num(0, 0, 0)
+        reach = math.inf if is_new else REACH
+        terms = (part - shifts).div_(epsilon).clamp_(-reach, reach).exp_()
+        terms.masked_fill_(bias.isnan().any(1, keepdim=True), math.nan)
+        at, whole = at + 1, shifts.add(shards.total(terms).log_(), alpha=epsilon)
+        return whole
+
+    return sinkhorn(joined, *problem.weights(), start, settings)
 
 
 def dual_ascent(

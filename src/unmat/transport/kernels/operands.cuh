@@ -1,4 +1,4 @@
-// What the passes over implicit costs read, in the forms that planes.cu and advance.cu write.
+// What the passes over implicit costs read, in the forms that planes.cu and exchange.cuh write.
 #include "_runtime/portable.cuh"
 
 // Flags: one plane will do; the last totals are a good guess; skip the problem. flash.py has the same numbers.

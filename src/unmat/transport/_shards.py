@@ -1,0 +1,36 @@
+"""What a solve or a reading needs when other processes have the rest of its problem's rows."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ._problem import Settings
+
+# A term's exponent about the last round's total passes this only at an ε so small that the costs' rounding
+# is all that is left.
+REACH = 680.0
+
+
+class Shards(NamedTuple):
+    """How a problem's rows join those of other processes, which have the same columns."""
+
+    rows: int  # of all of them
+    total: Callable[[Tensor], Tensor]  # These two may overwrite their argument.
+    greatest: Callable[[Tensor], Tensor]
+    greatest_number: Callable[[float], float]
+
+    @staticmethod
+    def alone(rows: int) -> "Shards":
+        """Return those of a process that has all the rows."""
+        return Shards(rows, lambda part: part, lambda part: part, lambda number: number)
+
+
+def needs_new_shifts(at: int, settings: Settings) -> bool:
+    """Whether round ``at`` has to find the shifts about which the ranks sum the columns' exponentials.
+
+    A shift must be near the sum's result. In a balanced round at an unchanged ε, no row's weight in a column
+    moves by more than the ratio of the mass to that row's, so the last result will do. Otherwise it is the
+    greatest of the ranks' own.
+    """
+    return at < len(settings.epsilons) or settings.relax is not None
