@@ -124,8 +124,8 @@ def test_shards_too_large_for_a_matrix(on_ranks, dtype, epsilon, tolerance):
     on_ranks(_large_shards, dtype, epsilon, tolerance)
 
 
-def _exchanges(here):
-    q, k = (side.to(here.device) for side in inputs(())[:2])
+def count_exchanges(here, dtype):
+    q, k = (side.to(here.device, dtype) for side in inputs(())[:2])
 
     def sent(iterations):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
@@ -137,7 +137,7 @@ def _exchanges(here):
 
 
 def test_an_iteration_is_one_sum_of_m_numbers(on_ranks):
-    on_ranks(_exchanges)
+    on_ranks(count_exchanges, torch.float64)
 
 
 def _empty_problems(here):
@@ -211,7 +211,7 @@ def test_bad_input_on_one_rank_raises_on_all_and_leaves_them_in_step(on_ranks):
     on_ranks(_bad_input)
 
 
-def _rounding_is_all_that_is_left(here):
+def rounding_is_all_that_is_left(here):
     q, k = (side.float().to(here.device) for side in inputs(())[:2])
     options = {"epsilon": 1e-25, "tolerance": None, "max_iterations": 9, "group": here.group}
     result = distributed.sinkhorn_implicit(q[here.cut(N)], k, **options)
@@ -220,4 +220,4 @@ def _rounding_is_all_that_is_left(here):
 
 
 def test_an_absurdly_small_epsilon_does_not_converge_and_does_not_fail(on_ranks):
-    on_ranks(_rounding_is_all_that_is_left)
+    on_ranks(rounding_is_all_that_is_left)

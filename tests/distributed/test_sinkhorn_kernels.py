@@ -14,7 +14,7 @@ from unmat import distributed, transport
 from unmat._runtime import launch
 from unmat.transport import _cuda_tasks, _points
 
-from .test_sinkhorn import assert_close, inputs
+from .test_sinkhorn import assert_close, count_exchanges, inputs, rounding_is_all_that_is_left
 
 N, M = 70, 135
 
@@ -166,30 +166,14 @@ def test_one_rank_s_bad_point_fails_its_problem_on_all(on_ranks, value):
     on_ranks(_spoilt, value)
 
 
-def _exchanges(here):
-    q, k = (side.float().to(here.device) for side in inputs((), N, M)[:2])
-
-    def counts(iterations):
-        options = {"epsilon": 1.0, "max_iterations": iterations, "tolerance": None}
-        with kernels(here), mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
-            distributed.sinkhorn_implicit(q[here.cut(N)], k, group=here.group, **options)
-        return spy.call_count, sum(call.args[0].numel() for call in spy.call_args_list)
-
-    assert [more - fewer for more, fewer in zip(counts(5), counts(2), strict=True)] == [3, 3 * M]
+def _on_kernels(here, check, *arguments):
+    with kernels(here):
+        check(here, *arguments)
 
 
 def test_an_iteration_is_one_sum_of_m_numbers(on_ranks):
-    on_ranks(_exchanges)
-
-
-def _absurd_epsilon(here):
-    q, k = (side.float().to(here.device) for side in inputs((), N, M)[:2])
-    with kernels(here):
-        options = {"epsilon": 1e-25, "tolerance": None, "max_iterations": 9, "group": here.group}
-        result = distributed.sinkhorn_implicit(q[here.cut(N)], k, **options)
-    assert result.g.isfinite().all()
-    assert not result.converged
+    on_ranks(_on_kernels, count_exchanges, torch.float32)
 
 
 def test_an_absurdly_small_epsilon_does_not_converge_and_does_not_fail(on_ranks):
-    on_ranks(_absurd_epsilon)
+    on_ranks(_on_kernels, rounding_is_all_that_is_left)

@@ -63,7 +63,7 @@ class FlashCoupling(Coupling):
 
     def _needs_doubles(self, tolerance: float) -> bool:
         unit: Tensor | float = self.settings.epsilon
-        if self.settings.quadratic:  # as in kernels/advance.cu
+        if self.settings.quadratic:  # as in kernels/exchange.cuh
             unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
         noisy = self.scales[:, 2] > tolerance * unit
         if self.problem.a is not None or self.settings.relax is not None:
