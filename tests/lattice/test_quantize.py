@@ -1,12 +1,14 @@
 """The encoder: its quality, its agreement between devices, and the weights that have broken others."""
 
+import itertools
+
 import pytest
 import torch
 
 from unmat.lattice import _beam, _encoding, _format, _ops, matmul, quantize, reference
 
 from . import oracle
-from .oracle import decibels, dense
+from .oracle import assert_near, decibels, dense
 
 
 def test_the_codebook_is_the_formats():
@@ -66,6 +68,32 @@ def test_rows_of_zeros_and_of_any_size(place, calibrated, rotate):
     assert not w.dequantize()[0].any()
     assert not matmul(torch.ones(120, device=place), w)[0]
     assert min(map(decibels, weight[1:], w.dequantize()[1:])) > 17
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1.7e38, -1.1e37])
+def test_a_row_too_long_for_float32_is_refused(fast, dtype, size):
+    weight = torch.ones(3, 256, device=fast, dtype=dtype)
+    weight[1] = size
+    with pytest.raises(ValueError, match=r"Row 1 of weight has a Euclidean length .* limit is 1\.7e\+38"):
+        quantize(weight)
+
+
+@pytest.mark.parametrize(
+    ("bits", "rotate", "calibrated"), [(1, True, True), (4, True, False), (2, False, False)]
+)
+def test_the_longest_rows_stay_in_range(batched, bits, rotate, calibrated):
+    # The last row is the one that the rotation gathers in a single number.
+    shapes = torch.eye(128)[0], torch.ones(128), torch.randn(128), _format.Rotation(128, 0, True).signs("cpu")
+    weight = (torch.nn.functional.normalize(torch.stack(shapes)) * 1.7e38).to(batched)
+    inputs = torch.randn(50, 128, device=batched) if calibrated else None
+    w = quantize(weight, bits=bits, rotate=rotate, calibration=inputs)
+    assert_near(w.dequantize(), dense(w))
+    for dtype, vectors in itertools.product((torch.bfloat16, torch.float32), (1, 100)):
+        x, upstream = ((torch.rand(vectors, n, device=batched) / 64).to(dtype) for n in (128, 4))
+        y = matmul(x.requires_grad_(), w)
+        assert_near(y, x.double() @ dense(w).T)
+        assert_near(torch.autograd.grad(y, x, upstream)[0], upstream.double() @ dense(w))
 
 
 @pytest.mark.parametrize(("rows", "features"), [(40, 1), (40, 12), (1, 13_696), (9, 100)])

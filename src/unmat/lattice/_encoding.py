@@ -1,5 +1,6 @@
 """From weights to codes and scales: rotate, scale each row, search, and fit the scale to what was found."""
 
+import math
 from types import ModuleType
 
 import torch
@@ -17,6 +18,9 @@ _FED_FORWARD = 1.03  # Errors from earlier blocks widen the later ones.
 _DAMPING = 0.01  # of the mean channel's energy, as in GPTQ
 _PANEL = 128  # columns whose errors reach the rest in one product
 _PIECE_VALUES = 2**24
+# A rotation can gather a row's whole length in one float32 number. The other half of the range is for the
+# code's error.
+_LONGEST_ROW = 2.0**127
 
 
 class _Feedback:
@@ -81,6 +85,20 @@ def _encode_rows(
     return codes, (fit.nan_to_num(0) * units[:, 0] * peaks[:, 0]).float()
 
 
+def _check_range(weight: Tensor, height: int, name: str) -> None:
+    least, greatest = torch.stack(weight.aminmax()).float().tolist()
+    if not (math.isfinite(least) and math.isfinite(greatest)):
+        raise ValueError(f"{name} holds NaN, an infinity, or a number past float32's range.")
+    if max(-least, greatest) * math.sqrt(weight.shape[1]) <= _LONGEST_ROW:
+        return
+    lengths = torch.cat([rows.double().norm(dim=1) for rows in weight.split(height)])
+    if (longest := float(lengths.max())) > _LONGEST_ROW:
+        raise ValueError(
+            f"Row {int(lengths.argmax())} of {name} has a Euclidean length of {longest:.3g}, "
+            f"and the limit is {_LONGEST_ROW:.3g}. Scale it down."
+        )
+
+
 def encode(
     weight: Tensor, bits: int, rotation: Rotation, gram: Tensor | None, backend: str | None, name: str
 ) -> tuple[Tensor, Tensor]:
@@ -93,8 +111,8 @@ def encode(
     scales = weight.new_zeros(len(weight), dtype=torch.float32)
     if not weight.numel():
         return codes, scales
-    if not torch.stack(weight.aminmax()).float().isfinite().all():
-        raise ValueError(f"{name} holds NaN, an infinity, or a number past float32's range.")
+    height = max(1, _PIECE_VALUES // rotation.width)
+    _check_range(weight, height, name)
     if gram is not None and not gram.isfinite().all():
         raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
     with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
@@ -104,7 +122,6 @@ def encode(
             if gram is not None and has_energy
             else None
         )
-        height = max(1, _PIECE_VALUES // rotation.width)
         for top in range(0, len(weight), height):
             rows = slice(top, top + height)
             codes[rows], scales[rows] = _encode_rows(weight[rows], bits, rotation, feedback, implementation)
