@@ -108,6 +108,15 @@ def test_codes_and_values_are_the_papers(place, lattice, q, levels):
     )
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_the_least_and_greatest_scales_work(fast, scale):
+    quantizer, x = HierarchicalQuantizer(q=4, levels=2, scale=scale), 2 * scale * torch.randn(8).double()
+    code, values = by_the_paper(x.numpy(), "E8", 4, 2, scale)
+    found = quantizer.encode(x.to(fast))
+    assert found.tolist() == [code]
+    assert np.allclose(quantizer.decode(found).cpu(), values, rtol=1e-6, atol=0)
+
+
 def test_two_levels_of_four_give_about_seventeen_decibels(fast):
     quantizer, x = HierarchicalQuantizer(q=4, levels=2, scale=0.5), torch.randn(100_000, device=fast)
     codes = quantizer.encode(x)
@@ -245,6 +254,7 @@ def test_a_quantizer_survives_pickling(fast):
         ({"q": 16}, ValueError, "a table of 4,294,967,296 entries"),
         ({"q": 4, "levels": 12}, ValueError, r"q\^levels must be at most"),
         ({"levels": 1.0}, TypeError, "levels must be"),
+        ({"scale": 1.1e30}, ValueError, "scale must be a number from 1e-30 to 1e30"),
         ({"scale": 0}, ValueError, "scale must be"),
         ({"scale": float("nan")}, ValueError, "scale must be"),
     ],

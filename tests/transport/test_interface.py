@@ -10,7 +10,7 @@ import torch
 
 from unmat.transport import dual_ascent, epsilon_schedule, sinkhorn, sinkhorn_divergence, sinkhorn_implicit
 
-from .oracle import marginal_error, point_costs, weights
+from .oracle import entropic, marginal_error, point_costs, weights
 
 COST, THIRDS = torch.rand(3, 4), torch.full((3,), 1 / 3)
 
@@ -20,7 +20,7 @@ COST, THIRDS = torch.rand(3, 4), torch.full((3,), 1 / 3)
     [
         *(
             ({"epsilon": value}, ValueError, "epsilon must be a number above 0")
-            for value in (0, -1.0, math.nan)
+            for value in (0, -1.0, 9e-31, 1.1e30, math.nan)
         ),
         ({"epsilon": math.inf}, ValueError, "epsilon"),
         ({"epsilon": [1.0, 0.0]}, ValueError, "epsilon"),
@@ -83,6 +83,16 @@ def test_marginals_that_no_plan_can_meet_do_not_converge(device, method):
 def test_masses_that_differ_by_rounding_are_equal(device, dtype):
     a, b = (weights(size, device=device).to(dtype) for size in (50, 70))
     assert sinkhorn(torch.rand(50, 70, device=device).double(), a, b, epsilon=0.2, tolerance=1e-12).converged
+
+
+@pytest.mark.parametrize(
+    ("dtype", "epsilon"),
+    [(torch.float32, 1e-30), (torch.float32, 1e30), (torch.float64, 1e-290), (torch.float64, 1e290)],
+    ids=str,
+)
+def test_the_least_and_greatest_epsilons_work(device, dtype, epsilon):
+    plan = sinkhorn(COST.to(device, dtype) * epsilon, epsilon=epsilon, tolerance=1e-6).plan()
+    assert np.allclose(plan.cpu(), entropic(COST, None, None, 1.0)[0], atol=1e-5)
 
 
 def test_integer_weights_are_counts(device):

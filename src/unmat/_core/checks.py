@@ -90,12 +90,19 @@ def checked_mask(
 
 
 def checked_number(
-    name: str, value: float, need: str, low: float = -math.inf, high: float = math.inf
+    name: str,
+    value: float,
+    need: str,
+    *,
+    above: float = -math.inf,
+    at_least: float = -math.inf,
+    at_most: float = math.inf,
+    below: float = math.inf,
 ) -> float:
-    """Return ``value`` as a float strictly between ``low`` and ``high``; ``need`` words that range."""
+    """Return ``value`` as a finite float within the bounds; ``need`` words that range."""
     if not isinstance(value, (float, int, Real)) or isinstance(value, bool):
         raise TypeError(f"{name} must be {need}; got {type(value).__name__}.")
-    if not low < value < high:
+    if not (above < value < below and at_least <= value <= at_most):
         raise ValueError(f"{name} must be {need}; got {value}.")
     return float(value)
 

@@ -34,7 +34,7 @@ def permutation(
         >>> permutation(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).tolist()
         [[0.0, 1.0], [1.0, 0.0]]
     """
-    strength = checked_number("strength", strength, "a finite number above 0", low=0)
+    strength = checked_number("strength", strength, "a finite number above 0", above=0)
     with torch.no_grad():
         columns = solve(cost, maximize=maximize, check=check, backend=backend).columns
     return _PerturbAndResolve.apply(cost, columns, maximize, strength, backend)

@@ -144,7 +144,7 @@ def _checked_options(
         )
     check_backend(backend)
     if type(tolerance) is not float or tolerance != 0:
-        tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more", low=-math.ulp(0))
+        tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more", at_least=0)
     if isinstance(cost_limit, float) and cost_limit == (-math.inf if maximize else math.inf):
         cost_limit = None
     if cost_limit is not None:

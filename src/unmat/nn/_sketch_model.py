@@ -34,7 +34,7 @@ def sketch_model(
     >>> [layer.sketch_size for layer in report.converted]
     [64, 64]
     """
-    ratio = checked_number("ratio", ratio, "a number above 0 and at most 1", 0, math.nextafter(1, 2))
+    ratio = checked_number("ratio", ratio, "a number above 0 and at most 1", above=0, at_most=1)
 
     def width(candidate: Candidate) -> int:
         inputs, outputs = _dense.features_of(candidate.layer)

@@ -25,11 +25,9 @@ def epsilon_schedule(start: float, end: float, *, decay: float = 0.5) -> tuple[f
         >>> epsilon_schedule(1.0, 0.2)
         (1.0, 0.5, 0.25, 0.2)
     """
-    start = checked_number("start", start, "a finite number above 0", 0)
-    end = checked_number(
-        "end", end, f"a number above 0 and at most start, {start}", 0, start * (1 + 2.0**-52)
-    )
-    decay = checked_number("decay", decay, "a number between 0 and 1", 0, 1)
+    start = checked_number("start", start, "a finite number above 0", above=0)
+    end = checked_number("end", end, f"a number above 0 and at most start, {start}", above=0, at_most=start)
+    decay = checked_number("decay", decay, "a number between 0 and 1", above=0, below=1)
     steps = math.ceil((math.log(end) - math.log(start)) / math.log(decay) - 1e-9)
     if steps > 1_000_000:
         raise ValueError(f"decay must reach end within a million steps; got {decay}, which takes {steps:,}.")
@@ -39,9 +37,9 @@ def epsilon_schedule(start: float, end: float, *, decay: float = 0.5) -> tuple[f
 def _checked_scale(name: str, value: float, wide: bool) -> float:
     # Its inverse, and its products with costs, have to stay in the working precision's range.
     low, high = (1e-290, 1e290) if wide else (1e-30, 1e30)
-    if type(value) is float and low < value < high:
+    if type(value) is float and low <= value <= high:
         return value
-    return checked_number(name, value, f"a number above 0, between {low} and {high}", low, high)
+    return checked_number(name, value, f"a number above 0, from {low} to {high}", at_least=low, at_most=high)
 
 
 def checked_settings(
@@ -71,7 +69,7 @@ def checked_settings(
             raise ValueError("epsilon must be a number or a non-empty sequence of them; got an empty one.")
         epsilons = (*epsilons[:-1][: max_iterations - 1], epsilons[-1])
     if tolerance is not None:
-        tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more, or None", -5e-324)
+        tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more, or None", at_least=0)
     if relax is not None:
         relax = None if relax == math.inf else _checked_scale("relax", relax, wide)
     check_backend(backend)

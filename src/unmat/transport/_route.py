@@ -67,7 +67,7 @@ def route(
         experts = logits.detach().nan_to_num(-math.inf).topk(top_k).indices
     else:
         need = "a finite number, 1 or more, or None"
-        capacity_factor = checked_number("capacity_factor", capacity_factor, need, 1 - 2.0**-53)
+        capacity_factor = checked_number("capacity_factor", capacity_factor, need, at_least=1)
         if count > MAX_EXPERTS or tokens * top_k > MAX_CHOICES:
             raise ValueError(
                 f"logits can have at most {MAX_EXPERTS:,} experts, and tokens × top_k at most "

@@ -71,7 +71,7 @@ class HierarchicalQuantizer:
         geometry = checked_lattice(lattice)
         q = checked_count("q", q, f"an integer from 2 to {_MAX_ENTRIES}", 2, _MAX_ENTRIES)
         levels = checked_count("levels", levels, "an integer from 1 to 22", 1, 22)
-        scale = checked_number("scale", scale, "a number between 1e-30 and 1e30", 1e-30, 1e30)
+        scale = checked_number("scale", scale, "a number from 1e-30 to 1e30", at_least=1e-30, at_most=1e30)
         code = Code(geometry.dimension, q, levels, scale)
         if code.entries > _MAX_ENTRIES:
             raise ValueError(
