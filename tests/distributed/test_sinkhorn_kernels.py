@@ -115,12 +115,20 @@ def _stops(here, tolerance):
     columns = ours.plan().double().sum(1)
     dist.all_reduce(columns, group=here.group)
     assert (columns.cpu() - b).abs().sum(1).max() <= max(1.1 * tolerance, 1e-6)
-    assert_close(ours.f, one.f[:, own], max(10 * tolerance, 1e-6))
+    # Only f + g is determined: early rounds in float16 move a constant from one to the other.
+    found, expected = (f[:, :, None] + g[:, None] for f, g in ((ours.f, ours.g), (one.f[:, own], one.g)))
+    weighed = a[:, own, None] * b > 0
+    assert_close(found.cpu()[weighed], expected[weighed], max(10 * tolerance, 1e-6))
 
 
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-9], ids=["float32", "finished-in-float64"])
 def test_all_ranks_stop_each_problem_in_the_same_round(on_ranks, tolerance):
     on_ranks(_stops, tolerance)
+
+
+@pytest.mark.parametrize("on_ranks", [("gloo", 1, "cpu")], indirect=True)
+def test_a_lone_rank_of_float32_points_stops_as_one_process_does(on_ranks):
+    on_ranks(_stops, 1e-9)
 
 
 def _unlike_shards(here):
