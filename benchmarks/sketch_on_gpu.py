@@ -22,6 +22,9 @@ LAYERS = {
     (128, 1024, 512, 256): 1.0,
     (256, 2048, 1024, 512): 1.0,
     (512, 4096, 2048, 1024): 1.0,
+    (1, 4096, 4096, 1024): None,
+    (16, 4096, 11_008, 1496): None,
+    (256, 768, 3072, 304): None,
     (16, 8192, 8192, 64): None,
     (1, 4096, 4096, 64): None,
     (512, 4096, 4096, 64): None,
@@ -94,16 +97,22 @@ def _eager(calls: dict[str, list[Call]], peer: str) -> str:
     return f"eager: {duration(times[''])} against {duration(times[peer])}"
 
 
+def _activated(calls: dict[str, list[Call]], peer: str) -> str:
+    """In a model another kernel comes between, and one call cannot start during the last."""
+    times = _in_graphs({who: [lambda call=call: call().relu_() for call in calls[who]] for who in ("", peer)})
+    return f"with a ReLU: {duration(times[''])} against {duration(times[peer])}"
+
+
 @torch.no_grad()
 def _layer(name: str, sizes: tuple[int, int, int, int]) -> Row:
     (rows, inputs, outputs, width), calls = sizes, _layer_calls(*sizes, False, (TWO, DENSE))
+    times, activated = _in_graphs({who: calls[who] for who in ("", TWO)}), _activated(calls, TWO)
     # A large dense product lowers the card's clock for a while, so it goes last.
-    times = _in_graphs({who: calls[who] for who in ("", TWO)}) | _in_graphs({DENSE: calls[DENSE]})
+    times |= _in_graphs({DENSE: calls[DENSE]})
     both = inputs + outputs
     floor = max(2 * (rows + width) * both / best_bandwidth(), 2 * rows * width * both / _rate())
-    note = (
-        f"{times[DENSE] / times['']:.1f}× dense, which takes {duration(times[DENSE])}; {_eager(calls, TWO)}"
-    )
+    note = f"{times[DENSE] / times['']:.1f}× dense, which takes {duration(times[DENSE])}"
+    note += f"; {activated}; {_eager(calls, TWO)}"
     return Row(
         name, "SKLinear against two products", times[""], {TWO: times[TWO]}, LAYERS[sizes], floor, note
     )

@@ -8,7 +8,7 @@ ASSIGNMENT='solve_by_|advance_lists|relist_from_|screen_columns|finish_distances
 TRANSPORT='transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_|draw_columns|route_tokens'
 SPARSE='add_batch|add_in_order|look_up|rewrite_entries|list_entries|fill_table'
 ATTENTION='append_keys|extend_codebook|score_keys|survey_keys|select_tokens|attend_to_tokens|merge_parts'
-SKETCH='hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank'
+SKETCH='hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank|multiply_by_factor'
 LATTICE='_vectors|decode_tile|encode_blocks|multiply_codes|multiply_wide|rescale_product|nearest_points|_nested'
 
 # API errors are left out because cuda-bindings makes some as it probes the driver for newer functions.

@@ -23,7 +23,8 @@ from unmat.lattice import _cuda_tasks as lattice_tasks
 from unmat.lattice import _cuda_wide as lattice_wide
 from unmat.lattice._nested import cuda_tasks as nested_tasks
 from unmat.lattice._nested.code import Code
-from unmat.nn import _cuda as layer
+from unmat.nn import _cuda_narrow as narrow
+from unmat.nn import _cuda_wide as wide
 from unmat.sketch import _cuda_tasks as sketch_tasks
 from unmat.sketch._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN
 from unmat.sparse import _cuda_tasks as sparse_tasks
@@ -60,7 +61,9 @@ def _sketch_kernels():
             yield sketch_tasks.dense(kind, dtype, lifts, 1 if lifts and dtype == half else 4, False)
     yield from (sketch_tasks.sparse(half, False, 4), sketch_tasks.sparse(double, True))
     yield from (sketch_tasks.entries(GAUSSIAN, double), sketch_tasks.entries(SPARSE_SIGN, brain))
-    yield from (layer.low_rank(half, layer.Shape(1, 2, 4)), layer.low_rank(brain, layer.Shape(8, 4, 4)))
+    yield from (narrow.low_rank(half, narrow.Shape(1, 2, 4)), narrow.low_rank(brain, narrow.Shape(8, 4, 4)))
+    yield wide.by_factor(half, wide.Shape(1, 1, 4, 12), False)
+    yield wide.by_factor(brain, wide.Shape(2, 2, 1, 7), True)
 
 
 def _lattice_kernels():
@@ -119,7 +122,7 @@ def test_the_list_of_kernels_is_complete():
 def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability):
     require(importlib.util.find_spec("cuda"), "cuda-bindings")
     if capability != 90 and (
-        variant.startswith(("hopper", "low_rank", "multiply_wide", "arrange"))
+        variant.startswith(("hopper", "low_rank", "factor", "multiply_wide", "arrange"))
         or VARIANTS[variant].defines.get("ON_HOPPER") == "1"
     ):
         pytest.skip("only Hopper runs it")

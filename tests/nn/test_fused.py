@@ -1,4 +1,4 @@
-"""A narrow half-precision ``SKLinear`` as one kernel, against its formula in float64."""
+"""A half-precision ``SKLinear`` on its own kernels, against its formula in float64."""
 
 import copy
 import zlib
@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests import shim
 from unmat._runtime import launch
-from unmat.nn import SKLinear, _cuda, _products
+from unmat.nn import SKLinear, _cuda, _cuda_narrow, _cuda_wide, _products
 
 from .test_layer import assert_follows_formula, by_formula
 
@@ -21,7 +21,7 @@ HALF = torch.float16
 @pytest.fixture(params=["shim", pytest.param("cuda", marks=pytest.mark.cuda)])
 def place(request, monkeypatch):
     """The device for a test's tensors, on which the kernel runs."""
-    monkeypatch.setattr(_cuda, "choose_shape", _cuda.choose_shape.__wrapped__)  # without its cache
+    monkeypatch.setattr(_cuda, "choose", _cuda.choose.__wrapped__)  # without its cache
     if request.param == "shim":
         shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
         monkeypatch.setattr(_products, "_has_kernel", lambda device: True)
@@ -35,9 +35,12 @@ def place(request, monkeypatch):
 def launches(place, monkeypatch):
     """The names of the kernels that the test has launched."""
     names, start = [], launch.Kernel.launch
-    monkeypatch.setattr(
-        launch.Kernel, "launch", lambda kernel, *rest: (names.append(kernel.name), start(kernel, *rest))
-    )
+
+    def recorded(kernel, *arguments, **options):
+        names.append(kernel.name)
+        start(kernel, *arguments, **options)
+
+    monkeypatch.setattr(launch.Kernel, "launch", recorded)
     return names
 
 
@@ -48,14 +51,21 @@ def assert_near(found, exact):
         torch.testing.assert_close(part.double(), expected.double(), rtol=0, atol=room)
 
 
+@torch.no_grad()
+def check_sizes(place, rows, sizes, dtype, bias):
+    layer = SKLinear(*sizes, bias=bias, dtype=dtype, device=place)
+    x, room = torch.randn(rows, sizes[0], dtype=dtype, device=place), 8 * torch.finfo(dtype).eps
+    torch.testing.assert_close(layer(x).double(), by_formula(layer, x), rtol=room, atol=room)
+
+
 @pytest.mark.parametrize(
     "shape",
     [
-        _cuda.Shape(8, 4, 4),
-        _cuda.Shape(4, 4, 4),
-        _cuda.Shape(2, 2, 10),
-        _cuda.Shape(1, 2, 10),
-        _cuda.Shape(1, 2, 4),
+        _cuda_narrow.Shape(8, 4, 4),
+        _cuda_narrow.Shape(4, 4, 4),
+        _cuda_narrow.Shape(2, 2, 10),
+        _cuda_narrow.Shape(1, 2, 10),
+        _cuda_narrow.Shape(1, 2, 4),
     ],
     ids=lambda shape: f"{shape.cluster}-blocks-{shape.stages}-stages",
 )
@@ -70,32 +80,71 @@ def assert_near(found, exact):
 def test_every_launch_shape_follows_the_formula(
     place, launches, monkeypatch, shape, rows, sizes, dtype, bias
 ):
-    monkeypatch.setattr(_cuda, "_shape_for", lambda *_: shape)
-    monkeypatch.setattr(_cuda, "_SAVED_NANOSECONDS", 10**9)
-    layer = SKLinear(*sizes, bias=bias, dtype=dtype, device=place)
-    x, room = torch.randn(rows, sizes[0], dtype=dtype, device=place), 8 * torch.finfo(dtype).eps
-    with torch.no_grad():
-        torch.testing.assert_close(layer(x).double(), by_formula(layer, x), rtol=room, atol=room)
-    assert len(launches) == 1
+    monkeypatch.setattr(_cuda_narrow, "_shape_for", lambda *_: shape)
+    monkeypatch.setattr(_cuda_narrow, "_SAVED_NANOSECONDS", 10**9)
+    check_sizes(place, rows, sizes, dtype, bias)
+    assert launches == ["multiply_low_rank"]
 
 
-def test_any_layout_of_input_and_parameters_works(place, launches):
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((1, 1, 4, 12), (1, 1, 1, 12)),
+        ((1, 1, 2, 12), (1, 1, 1, 7)),
+        ((1, 1, 2, 6), (2, 1, 1, 9)),
+        ((1, 1, 2, 6), (1, 2, 1, 9)),
+        ((1, 1, 1, 7), (2, 2, 1, 7)),  # Racecheck can follow only a first product without clusters.
+    ],
+    ids=["4-blocks", "2-blocks", "2-blocks-tall", "2-blocks-wide", "1-blocks"],
+)
+@pytest.mark.parametrize(
+    ("rows", "sizes", "dtype", "bias"),
+    [
+        (131, (72, 136, 65), HALF, True),
+        (1, (8, 8, 1), HALF, False),
+        (3, (3400, 72, 72), torch.bfloat16, True),
+        (17, (40, 72, 840), HALF, True),
+    ],
+)
+def test_every_launch_shape_of_two_kernels_follows_the_formula(
+    place, launches, monkeypatch, first, second, rows, sizes, dtype, bias
+):
+    monkeypatch.setattr(_cuda_narrow, "choose_shape", lambda *_: None)
+    monkeypatch.setattr(_cuda_wide, "_first_shape", lambda *_: _cuda_wide.Shape(*first))
+    monkeypatch.setattr(_cuda_wide, "_second_shape", lambda *_: _cuda_wide.Shape(*second))
+    check_sizes(place, rows, sizes, dtype, bias)
+    assert launches == ["multiply_by_factor"] * 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("width", [9, 64])
+def test_equal_rows_give_equal_bits_where_tiles_overlap(place, monkeypatch, width):
+    if width == 64:
+        monkeypatch.setattr(_cuda_narrow, "choose_shape", lambda *_: None)
+    layer = SKLinear(328, 72, width, dtype=HALF, device=place)
+    y = layer(torch.randn(328, dtype=HALF, device=place).expand(83, 328))
+    assert torch.equal(y, y[:1].expand_as(y))
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(9, 1), (73, 2)])
+def test_any_layout_of_input_and_parameters_works(place, launches, width, kernels):
     layer, store = (
-        SKLinear(24, 16, 9, dtype=HALF, device=place),
+        SKLinear(24, 16, width, dtype=HALF, device=place),
         torch.randn(50, 50, dtype=HALF, device=place),
     )
     before = store.clone()
     for x in (store[:24, :5].T, store[1:9, 1:25], store[0, :24].expand(2, 3, 24), store.view(-1)[1:25]):
         assert_follows_formula(layer, x)
-    layer.bias, layer.u2 = nn.Parameter(store[3, 1:17]), nn.Parameter(store[:24, :4].T / 5)
+    layer.bias, layer.u2 = nn.Parameter(store[3, 1:17]), nn.Parameter(store[:24, : width // 2].T / 5)
     assert_follows_formula(layer, store[:7, :24])
-    assert len(launches) == 5
+    assert len(launches) == 5 * kernels
     assert torch.equal(store, before)
 
 
 @torch.no_grad()
-def test_a_nan_stays_in_its_own_row(place):
-    layer, x = SKLinear(24, 16, 9, dtype=HALF, device=place), torch.randn(5, 24, dtype=HALF, device=place)
+@pytest.mark.parametrize("width", [9, 73])
+def test_a_nan_stays_in_its_own_row(place, width):
+    layer, x = SKLinear(24, 16, width, dtype=HALF, device=place), torch.randn(5, 24, dtype=HALF, device=place)
     clean = layer(x)
     x[2, 0] = torch.nan
     assert torch.equal(layer(x)[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
@@ -168,7 +217,7 @@ def test_what_the_kernel_cannot_take_goes_to_plain_products(place, launches):
     options = {"dtype": HALF, "device": place}
     for layer in (
         SKLinear(41, 24, 8, **options),
-        SKLinear(40, 24, 65, **options),
+        SKLinear(40, 24, 4480, **options),
         SKLinear(40, 24, 8, device=place),
         SKLinear.from_linear(nn.Linear(40, 24, **options), 8, backend="reference"),
     ):
@@ -198,3 +247,30 @@ def test_large_products_repeat_and_can_be_captured(rows):
         graph.replay()
         assert torch.equal(captured, first)
     assert_near([first[-5000:]], [by_formula(layer, x[-5000:])])
+
+
+@pytest.mark.cuda
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("rows", "features", "width"), [(1, 4096, 1024), (100, 1024, 256), (256, 2048, 512), (500, 4096, 256)]
+)
+def test_kernels_that_start_early_see_what_came_before(rows, features, width):
+    layer = SKLinear(features, features, width, dtype=HALF, device="cuda")
+    x = torch.randn(rows, features, dtype=HALF, device="cuda")
+
+    def chain(settle):
+        y = x
+        for part in (layer.s1, layer.s2, layer.bias) * 2:  # which ends with them as they were
+            part.neg_()
+            for _ in range(2):
+                settle()
+                y = layer(y)
+        return y
+
+    assert_near([layer(x)], [by_formula(layer, x)])
+    expected = chain(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured = chain(lambda: None)
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(captured, expected)

@@ -16,47 +16,71 @@ struct alignas(64) TileMap { i64 words[16]; };
 
 DEVICE void prefetch(const TileMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// What L2 does with the lines that a copy moves. Those that only pass through are the first to leave.
-DEVICE u64 cache_policy(bool passing) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;"
-      : "=l"(first), "=l"(normal));
-  return passing ? first : normal;
+// Asks L2 to drop a copy's lines first, for a matrix that is only passing through.
+DEVICE u64 passing_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
-// Counts as an arrival once the tile is there.
-DEVICE void start_reading(Tile& tile, const TileMap& map, int row, int column, u64 policy, Gate& gate) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%4], 8192;"
-               "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%0], [%1, {%3, %2}], [%4], %5;"
-               ::"r"(shared_address(&tile)), "l"(&map), "r"(row), "r"(column), "r"(shared_address(&gate)), "l"(policy)
-               : "memory");
+// Counts as an arrival once the rows are there: `height` of them, which the map must have been made for.
+// L2 merges blocks' requests for the same tile, but not those that name a policy, even the normal one.
+DEVICE void start_reading(Tile& tile, const TileMap& map, int row, int column, Gate& gate, int height = 64,
+                          bool passing = false) {
+  const u32 to = shared_address(&tile), counter = shared_address(&gate);
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(counter), "r"(128 * height) : "memory");
+  if (passing)
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%3, %2}], [%4], %5;"
+                 ::"r"(to), "l"(&map), "r"(row), "r"(column), "r"(counter), "l"(passing_policy()) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%3, %2}], [%4];" ::"r"(to), "l"(&map), "r"(row), "r"(column), "r"(counter) : "memory");
 }
 
 // Writes as many rows of a tile as the map was made for.
-DEVICE void start_writing(const char* rows, const TileMap& map, int row, int column, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%3, %2}], [%0], %4;"
-               "cp.async.bulk.commit_group;"
-               ::"r"(shared_address(rows)), "l"(&map), "r"(row), "r"(column), "l"(policy) : "memory");
+DEVICE void start_writing(const char* rows, const TileMap& map, int row, int column, bool passing) {
+  if (passing)
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%1, {%3, %2}], [%0], %4;"
+                 ::"r"(shared_address(rows)), "l"(&map), "r"(row), "r"(column), "l"(passing_policy()) : "memory");
+  else
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%1, {%3, %2}], [%0];"
+                 ::"r"(shared_address(rows)), "l"(&map), "r"(row), "r"(column) : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Waits until this thread's writes, but for the latest few, have left shared memory.
 template <int LATEST>
 DEVICE void wait_for_writes() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATEST) : "memory"); }
 
-// Permuted rows of 128 bytes, with 1,024 from one 8 to the next. An address's high bits name the block.
+// Permuted rows of 128 bytes, with 1,024 from one 8 to the next and 8,192 from one tile to the next.
+// An address's high bits name the block.
 DEVICE u64 describe(const char* start) {
-  return 1ULL << 62 | 64ULL << 32 | (64 << 16) + shared_address(start) % (1 << 18) / 16;
+  return 1ULL << 62 | 64ULL << 32 | (512 << 16) + shared_address(start) % (1 << 18) / 16;
 }
 
 #define PRODUCT_SUMS FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28)
-#define TILE_PRODUCT(type)                                                                                       \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, "  \
-  "%11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
+#define BOTH(k) "+f"(products[k / 32].at[k % 32]), "+f"(products[(k + 1) / 32].at[(k + 1) % 32])
+#define EIGHT(k) BOTH(k), BOTH((k + 2)), BOTH((k + 4)), BOTH((k + 6))
+#define FIRST_SUMS                                                                                               \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "    \
+  "%23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define TILE_PRODUCT(type) "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_SUMS "}, "
+#define TWO_TILE_PRODUCT(type)                                                                                   \
+  "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" FIRST_SUMS ", %32, %33, %34, %35, %36, "     \
+  "%37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, "    \
+  "%58, %59, %60, %61, %62, %63}, "
 #define DEFINE_TILE_PRODUCTS(Type, type)                                                                         \
-  DEVICE void start_rows_by_rows(Type, Product& product, const Tile& x, const Tile& y, int step) {               \
-    asm volatile(TILE_PRODUCT(type) "%32, %33, 1, 1, 1, 0, 0;"                                                   \
-                 : PRODUCT_SUMS : "l"(describe(x.bytes) + 2 * step), "l"(describe(y.bytes) + 2 * step));         \
+  template <bool BY_COLUMNS, int COUNT>                                                                          \
+  DEVICE void start_tile_by_tiles(Type, Product (&products)[COUNT], const Tile& x, const Tile* ys, int step) {   \
+    const u64 left = describe(x.bytes) + 2 * step, right = describe(ys->bytes) + (BY_COLUMNS ? 128 : 2) * step;  \
+    if constexpr (COUNT == 1)                                                                                    \
+      asm volatile(TILE_PRODUCT(type) "%32, %33, 1, 1, 1, 0, %34;"                                               \
+                   : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24) : "l"(left), "l"(right), "n"(int(BY_COLUMNS)));    \
+    else                                                                                                         \
+      asm volatile(TWO_TILE_PRODUCT(type) "%64, %65, 1, 1, 1, 0, %66;"                                           \
+                   : EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)        \
+                   : "l"(left), "l"(right), "n"(int(BY_COLUMNS)));                                               \
   }                                                                                                              \
   DEVICE void start_fragment_by_rows(Type, Product& product, const Fragment& x, const Tile& y, int step) {       \
     asm volatile(TILE_PRODUCT(type) "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"                                     \
@@ -86,15 +110,15 @@ DEVICE void for_each_piece(const TileMap& map, int top, int left, Move move) {
 }
 
 DEVICE void prefetch(const TileMap&) {}
-DEVICE u64 cache_policy(bool) { return 0; }
 
-DEVICE void start_reading(Tile& tile, const TileMap& map, int row, int column, u64, Gate& gate) {
-  tile = {};
+DEVICE void start_reading(Tile& tile, const TileMap& map, int row, int column, Gate& gate, int height = 64,
+                          bool = false) {
+  memset(tile.bytes, 0, 128 * map.words[3]);
   for_each_piece(map, row, column, [&](int place, char* piece) { piece && memcpy(tile.bytes + place, piece, 16); });
-  arrive(gate);
+  if (height == map.words[3]) arrive(gate);  // Or the bytes would never add up.
 }
 
-DEVICE void start_writing(const char* rows, const TileMap& map, int row, int column, u64) {
+DEVICE void start_writing(const char* rows, const TileMap& map, int row, int column, bool) {
   for_each_piece(map, row, column, [&](int place, char* piece) { piece && memcpy(piece, rows + place, 16); });
 }
 
@@ -105,14 +129,17 @@ DEVICE float number_in(const Tile& tile, int row, int column) {
   return widened(reinterpret_cast<const Type*>(tile.bytes + Tile::place_of(row, column / 8))[column % 8]);
 }
 
-// Adds the products of depths 16 step to 16 step + 15 of the rows of x with those of the rows of y.
-template <class Type>
-DEVICE void start_rows_by_rows(Type, Product& product, const Tile& x, const Tile& y, int step) {
-  const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
-  for (int at = 0; at < 32; ++at)
+// Adds the products of depths 16 step to 16 step + 15 of the rows of x with those of the rows, or the columns,
+// of one or two tiles.
+template <bool BY_COLUMNS, class Type, int COUNT>
+DEVICE void start_tile_by_tiles(Type, Product (&products)[COUNT], const Tile& x, const Tile* ys, int step) {
+  for (int at = 0; at < 32 * COUNT; ++at) {
+    const int row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + at / 2 % 2 * 8;
+    const int column = threadIdx.x % 4 * 2 + at % 32 / 4 * 8 + at % 2;
     for (int k = 16 * step; k < 16 * step + 16; ++k)
-      product.at[at] +=
-          number_in<Type>(x, row + at / 2 % 2 * 8, k) * number_in<Type>(y, column + at / 4 * 8 + at % 2, k);
+      products[at / 32].at[at % 32] +=
+          number_in<Type>(x, row, k) * number_in<Type>(ys[at / 32], BY_COLUMNS ? k : column, BY_COLUMNS ? column : k);
+  }
 }
 
 template <class Type, class Right>
@@ -127,7 +154,7 @@ DEVICE void add_fragment(Product& product, const Fragment& x, Right right) {
   }
 }
 
-// The same for a fragment's rows and the rows of y, or its columns.
+// The same for a fragment's rows and one tile.
 template <class Type>
 DEVICE void start_fragment_by_rows(Type, Product& product, const Fragment& x, const Tile& y, int step) {
   add_fragment<Type>(product, x, [&](int k, int row) { return number_in<Type>(y, row, 16 * step + k); });

@@ -1,103 +1,40 @@
-"""Both products of a sketched layer in one Hopper kernel."""
+"""Which Hopper kernels serve a sketched layer's inference, and its tensors as they take them."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._runtime import launch, tile_maps
-from .._runtime.launch import FLOAT_TYPES, Kernel
+from .._runtime import launch
 from .._runtime.memory import aligned
+from . import _cuda_narrow, _cuda_wide
 
-TILE = 64
-_TILE_BYTES, _WARP_ROWS = 2 * TILE * TILE, 16
-_CACHE_BYTES = 50 * 2**20  # Hopper's L2
 _MAX_SIZE = 2**30
 
-# Fitted on an H100 and an H200: what a multiprocessor takes for a column of 64 rows, what cuBLAS takes for a
-# value of x or y, and how much sooner one kernel starts and ends than two.
-_COLUMN_NANOSECONDS, _CUBLAS_VALUE_NANOSECONDS, _SAVED_NANOSECONDS = 3.86, 0.00069, 4000
-
-
-class LowRankTask(NamedTuple):
-    """Mirrors the struct in ``kernels/low_rank.cu``."""
-
-    x: bytes
-    down: bytes
-    up: bytes
-    y: bytes
-    bias: int
-    inputs: int
-    outputs: int
-    passing: int
-
-
-class Shape(NamedTuple):
-    """The blocks that share 64 rows, the warpgroups of each, and the stages of its copies."""
-
-    cluster: int
-    groups: int
-    stages: int
-
-    @property
-    def shared_bytes(self) -> int:
-        """The size of the kernel's ``Shared``."""
-        tiles = self.groups * (self.stages + 2) + 1
-        return tiles * _TILE_BYTES + self.stages * (128 * self.groups + 16) + 16
-
-
-@functools.cache
-def low_rank(dtype: torch.dtype, shape: Shape) -> Kernel:
-    """Return the kernel for a half type."""
-    defines = {name.upper(): str(value) for name, value in shape._asdict().items()}
-    return Kernel(
-        "nn/kernels/low_rank.cu", "multiply_low_rank", (LowRankTask,), ELEMENT=FLOAT_TYPES[dtype], **defines
-    )
-
-
-def _shape_for(tiles: int, multiprocessors: int) -> Shape:
-    # A cluster lies within one group of 16 or 18 multiprocessors, so large ones cannot cover them all.
-    for cluster in (8, 4):
-        if tiles * cluster <= multiprocessors * 9 // 10:
-            return Shape(cluster, 4, 4)
-    if tiles <= multiprocessors:
-        return Shape(2 if 2 * tiles <= multiprocessors else 1, 2, 10)
-    return Shape(1, 2, 4)  # Two fit on a multiprocessor.
+Products = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor], None]
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_shape(device: torch.device, count: int, down: torch.Size, up: torch.Size) -> Shape | None:
-    """Share out ``count`` inputs, or return None for sizes that the kernel refuses or loses at."""
+def choose(device: torch.device, count: int, down: torch.Size, up: torch.Size) -> Products | None:
+    """Return the launches for ``count`` inputs, or None for sizes that the kernels refuse or lose at."""
     (width, inputs), (outputs, same_width) = down, up
-    if width != same_width or inputs % 8 or outputs % 8 or not (0 < width <= TILE and 0 < inputs <= count):
+    if width != same_width or any(size % 8 or not 0 < size <= _MAX_SIZE for size in (width, inputs, outputs)):
         return None
-    rows, multiprocessors = count // inputs, launch.device_limits(device).multiprocessors
-    if not outputs or max(rows, inputs, outputs) > _MAX_SIZE:
+    if not 0 < (rows := count // inputs) <= _MAX_SIZE:
         return None
-    tiles = -(-rows // TILE)
-    shape = _shape_for(tiles, multiprocessors)
-    busiest = -(-tiles * shape.cluster // multiprocessors) / shape.cluster
-    lag = (inputs + outputs) * (_COLUMN_NANOSECONDS * busiest - _CUBLAS_VALUE_NANOSECONDS * rows)
-    return shape if lag <= _SAVED_NANOSECONDS else None
+    sizes = rows, inputs, outputs, width, launch.device_limits(device).multiprocessors
+    if shape := _cuda_narrow.choose_shape(*sizes):  # First, since one launch costs the host less than two.
+        return functools.partial(_cuda_narrow.multiply, shape)
+    if steps := _cuda_wide.choose_steps(*sizes):
+        return functools.partial(_cuda_wide.multiply, steps)
+    return None
 
 
-def multiply(shape: Shape, x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Return x downᵀ upᵀ + bias, for tensors of one half type whose sizes ``choose_shape`` took."""
-    device, (width, inputs), outputs, tile_map = x.device, down.shape, up.shape[0], tile_maps.tile_map
-    rows, y = x.numel() // inputs, x.new_empty((*x.shape[:-1], outputs))
-    x, down, bias = aligned(x), aligned(down), bias if bias is None else aligned(bias)
-    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else aligned(up.T)
-    task = LowRankTask(
-        tile_map(device, x.data_ptr(), rows, inputs, TILE),
-        tile_map(device, down.data_ptr(), width, inputs, TILE),
-        tile_map(device, up.data_ptr(), width, outputs, TILE),
-        tile_map(device, y.data_ptr(), rows, outputs, _WARP_ROWS),
-        0 if bias is None else bias.data_ptr(),
-        inputs,
-        outputs,
-        2 * rows * (inputs + outputs) > _CACHE_BYTES,
-    )
-    blocks = -(-rows // TILE) * shape.cluster
-    low_rank(x.dtype, shape).launch(device, blocks, 128 * shape.groups + 32, shape.shared_bytes, task)
+def multiply(products: Products, x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Return x downᵀ upᵀ + bias, for tensors of one half type whose sizes ``choose`` took."""
+    outputs = up.shape[0]
+    y = x.new_empty((*x.shape[:-1], outputs))
+    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else aligned(up.T).T
+    products(aligned(x), aligned(down), up, bias if bias is None else aligned(bias), y)
     return y

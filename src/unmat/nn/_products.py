@@ -1,4 +1,4 @@
-"""A sketched layer's two products: by one kernel where that wins, and otherwise by PyTorch's own."""
+"""A sketched layer's two products: by our kernels where those win, and otherwise by PyTorch's own."""
 
 from collections.abc import Sequence
 
@@ -34,12 +34,12 @@ def _is_inference(tensors: Sequence[Tensor], device: torch.device, dtypes: Seque
 
 
 def _fused(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor | None:
-    """Return the kernel's result, or None to leave the call, or its refusal, to PyTorch."""
+    """Return the kernels' result, or None to leave the call, or its refusal, to PyTorch."""
     if type(x) not in PLAIN_TENSORS or not _has_kernel(device := x.device):
         return None
     casts = is_autocasting(device)
     dtype = torch.get_autocast_dtype(device.type) if casts else x.dtype
-    if dtype not in _HALVES or (shape := _cuda.choose_shape(device, x.numel(), down.shape, up.shape)) is None:
+    if dtype not in _HALVES or (products := _cuda.choose(device, x.numel(), down.shape, up.shape)) is None:
         return None
     tensors = (x, down, up) if bias is None else (x, down, up, bias)
     if not _is_inference(tensors, device, _AUTOCAST if casts else (dtype,)):
@@ -48,13 +48,12 @@ def _fused(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: st
         return None
     if choose_implementation(backend, device) == "reference":
         return None
-    return _cuda.multiply(shape, *([tensor.to(dtype) for tensor in tensors] if casts else tensors))
+    return _cuda.multiply(products, *([tensor.to(dtype) for tensor in tensors] if casts else tensors))
 
 
 def product(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor:
     """Return x downᵀ upᵀ + bias."""
-    may_fuse = type(down) is Tensor and down.shape[0] <= _cuda.TILE and not is_watched()
-    if may_fuse and (y := _fused(x, down, up, bias, backend)) is not None:
+    if type(down) is Tensor and not is_watched() and (y := _fused(x, down, up, bias, backend)) is not None:
         return y
     return linear(linear(x, down), up, bias)
 

@@ -41,7 +41,7 @@ class SKLinear(ConvertedLinear):
     ``sketch_size=None`` gives about half of a dense layer's weights.
 
     The parameters ``s1`` and ``u2`` hold A's columns as their rows; ``u1`` and ``s2`` hold B's rows.
-    On Hopper, inference with a narrow half-precision layer is one kernel, unless ``backend="reference"``.
+    On Hopper, half-precision inference has its own kernels where they win, unless ``backend="reference"``.
 
     >>> layer = SKLinear(1024, 512, sketch_size=64)
     >>> layer(torch.ones(8, 1024)).shape

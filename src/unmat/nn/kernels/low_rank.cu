@@ -3,12 +3,7 @@
 // add up x A through each other's shared memory, in a fixed order. A block with all the columns would need fewer rows
 // to fill the GPU, and reading A and B again for each would cost more than x and y do.
 // The last warp starts the copies, into one ring of stages that runs through both products.
-#include "_core/kernels/groups.cuh"
-#include "_core/kernels/rows.cuh"
-#include "_runtime/cluster.cuh"
-#include "_runtime/tiles.cuh"
-
-using Element = ELEMENT;
+#include "nn/kernels/staged.cuh"
 
 struct LowRankTask {
   TileMap x;
@@ -16,6 +11,7 @@ struct LowRankTask {
   TileMap up;
   TileMap y;  // 16 rows at a time
   const Element* bias;  // or null
+  i64 rows;
   i64 inputs;
   i64 outputs;
   i64 passing;  // whether x and y are too large to stay in L2
@@ -23,8 +19,6 @@ struct LowRankTask {
 
 constexpr int WORKERS = 128 * GROUPS, UP_COLUMNS = 64 * GROUPS;
 constexpr int OWN_QUADS = 8 / CLUSTER;  // of the 8 that a thread has of x A, those that each block totals
-
-using Quad = Run<float, 4>;
 
 struct Shared {
   Tile stages[STAGES][GROUPS];  // pairs of x and A, or a tile of B for each warpgroup
@@ -34,43 +28,28 @@ struct Shared {
   };
   Fragment inner[4][128];
   Element bias[STAGES][UP_COLUMNS];
-  Gate filled[STAGES], spent[STAGES], summed, totalled;
+  Ring ring;
+  Gate summed, totalled;
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
-DEVICE int member() { return threadIdx.x % 128; }
-DEVICE int rank() { return blockIdx.x % CLUSTER; }
-DEVICE int first_row() { return blockIdx.x / CLUSTER * 64; }
-
-// The blocks take turns along some columns, so many to a step.
-template <int COLUMNS>
-struct Part {
-  int steps;
-  DEVICE explicit Part(int columns) : steps(((columns - 1) / COLUMNS + CLUSTER - rank()) / CLUSTER) {}
-  DEVICE int column(int step) const { return (step * CLUSTER + rank()) * COLUMNS; }
-};
+DEVICE Rows rows_of(const LowRankTask& task) { return {int(task.rows)}; }
+DEVICE int first_row(const LowRankTask& task) { return rows_of(task).top_of(blockIdx.x / CLUSTER); }
 
 using DownPart = Part<32 * GROUPS>;
 using UpPart = Part<UP_COLUMNS>;
-
-// A place in the ring.
-struct Turn {
-  int stage = 0, lap = 0;
-  DEVICE void advance() { if (++stage == STAGES) stage = 0, ++lap; }
-  DEVICE Tile* tiles() const { return shared().stages[stage]; }
-  DEVICE Gate& filled() const { return shared().filled[stage]; }
-  DEVICE Gate& spent() const { return shared().spent[stage]; }
-};
+using Turn = TurnIn<Shared>;
 
 DEVICE void read_down(const LowRankTask& task, DownPart part, Turn& turn) {
 #pragma unroll 1
   for (int step = 0; step < part.steps; ++step, turn.advance()) {
-    if (turn.lap) wait_for_end_of(turn.lap - 1, turn.spent());
+    turn.wait_for_room();
 #pragma unroll
     for (int k = 0; k < GROUPS; k += 2) {
       const int column = part.column(step) + 32 * k;
-      start_reading(turn.tiles()[k], task.x, first_row(), column, cache_policy(task.passing), turn.filled());
-      start_reading(turn.tiles()[k + 1], task.down, 0, column, cache_policy(false), turn.filled());
+      start_reading(turn.tiles()[k], task.x, first_row(task), column, turn.filled(), rows_of(task).height(),
+                    task.passing);
+      start_reading(turn.tiles()[k + 1], task.down, 0, column, turn.filled());
     }
     arrive(turn.filled());  // in place of the bias
   }
@@ -79,11 +58,10 @@ DEVICE void read_down(const LowRankTask& task, DownPart part, Turn& turn) {
 DEVICE void read_up(const LowRankTask& task, UpPart part, Turn& turn) {
 #pragma unroll 1
   for (int step = 0; step < part.steps; ++step, turn.advance()) {
-    if (turn.lap) wait_for_end_of(turn.lap - 1, turn.spent());
+    turn.wait_for_room();
     const int column = part.column(step), count = min(UP_COLUMNS, int(task.outputs) - column);
 #pragma unroll
-    for (int k = 0; k < GROUPS; ++k)
-      start_reading(turn.tiles()[k], task.up, 0, column + 64 * k, cache_policy(false), turn.filled());
+    for (int k = 0; k < GROUPS; ++k) start_reading(turn.tiles()[k], task.up, 0, column + 64 * k, turn.filled());
     char* bias = reinterpret_cast<char*>(shared().bias[turn.stage]);
     if (task.bias) start_copy(bias, task.bias + column, 2 * count, turn.filled());
     else arrive(turn.filled());
@@ -92,7 +70,7 @@ DEVICE void read_up(const LowRankTask& task, UpPart part, Turn& turn) {
 
 // One warpgroup keeps up with memory here.
 DEVICE void multiply_down(DownPart part) {
-  Product sums = {};
+  Product sums[1] = {};
   Turn turn;
 #pragma unroll 1
   for (int step = 0; step < part.steps; ++step, turn.advance()) {
@@ -100,14 +78,14 @@ DEVICE void multiply_down(DownPart part) {
     begin_products();
 #pragma unroll
     for (int k = 0; k < 2 * GROUPS; ++k)
-      start_rows_by_rows(Element{}, sums, turn.tiles()[k / 4 * 2], turn.tiles()[k / 4 * 2 + 1], k % 4);
+      start_tile_by_tiles<false>(Element{}, sums, turn.tiles()[k / 4 * 2], turn.tiles() + k / 4 * 2 + 1, k % 4);
     commit_products();
-    finish_products(sums);
+    finish_products(*sums);
     for (int group = 0; group < GROUPS; ++group) arrive(turn.spent());
   }
 #pragma unroll
   for (int quad = 0; quad < 8; ++quad)
-    send<4>(quad / OWN_QUADS, &shared().sums[rank()][quad % OWN_QUADS][member()], sums.at + 4 * quad, shared().summed);
+    send<4>(quad / OWN_QUADS, &shared().sums[rank()][quad % OWN_QUADS][member()], sums->at + 4 * quad, shared().summed);
 }
 
 // Gives the block's totals to all. Two quads of a product make a fragment.
@@ -134,21 +112,6 @@ DEVICE void share_inner() {
   }
 }
 
-// Each warp writes its own 16 rows.
-DEVICE void write_rows(const LowRankTask& task, const Product& product, Tile& tile, int column) {
-  const int top = member() / 32 * 16;
-  if (lane() == 0) wait_for_writes<1>();
-  __syncwarp();
-#pragma unroll
-  for (int k = 0; k < 16; ++k)
-    reinterpret_cast<u32*>(tile.bytes + Tile::place_of(top + lane() / 4, k / 2) + k % 2 * 1024)[lane() % 4] =
-        rounded_pair(Element{}, product.at[2 * k], product.at[2 * k + 1]);
-  publish_to_products();
-  __syncwarp();
-  if (lane() == 0)
-    start_writing(tile.bytes + 128 * top, task.y, first_row() + top, column, cache_policy(task.passing));
-}
-
 DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int group) {
   wait_for_cluster_at<WORKERS>(shared().totalled);
   Fragment inner[4];
@@ -160,21 +123,17 @@ DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int gro
     const u32* bias = reinterpret_cast<const u32*>(shared().bias[turn.stage] + 64 * group) + lane() % 4;
     Product product;
 #pragma unroll
-    for (int piece = 0; piece < 8; ++piece) {
-      const u32 pair = task.bias ? bias[4 * piece] : 0;
-#pragma unroll
-      for (int k = 0; k < 4; ++k) {
-        const unsigned short bits = pair >> k % 2 * 16;
-        keep_in_register(product.at[4 * piece + k] = widened(Element{bits}));
-      }
-    }
+    for (int piece = 0; piece < 8; ++piece) start_from(task.bias ? bias[4 * piece] : 0, product, piece);
     begin_products();
 #pragma unroll
     for (int k = 0; k < 4; ++k) start_fragment_by_columns(Element{}, product, inner[k], turn.tiles()[group], k);
     commit_products();
     finish_products(product);
     arrive(turn.spent());
-    write_rows(task, product, shared().y[group][step % 2], part.column(step) + 64 * group);
+    if (lane() == 0) wait_for_writes<1>();
+    __syncwarp();
+    const int column = part.column(step) + 64 * group;
+    write_rows(product, shared().y[group][step % 2], task.y, first_row(task), column, task.passing);
   }
   if (lane() == 0) wait_for_writes<0>();
 }
@@ -184,8 +143,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(WOR
   const DownPart down(task.inputs);
   const UpPart up(task.outputs);
   const int group = uniform(threadIdx.x / 128);
-  if (threadIdx.x < STAGES)
-    set_up(shared().filled[threadIdx.x], GROUPS + 1), set_up(shared().spent[threadIdx.x], WORKERS);
+  shared().ring.prepare(GROUPS + 1, WORKERS);
   if (threadIdx.x == 32)
     expect(shared().summed, sizeof shared().sums), expect(shared().totalled, sizeof shared().inner);
   if (threadIdx.x == WORKERS) prefetch(task.x), prefetch(task.down), prefetch(task.up), prefetch(task.y);

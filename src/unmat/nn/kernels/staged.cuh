@@ -1,0 +1,68 @@
+// What the sketched layer's kernels share: a ring of stages that copies fill and products spend, and how results leave.
+#include "_core/kernels/groups.cuh"
+#include "_core/kernels/rows.cuh"
+#include "_runtime/cluster.cuh"
+#include "_runtime/streaming.cuh"
+#include "_runtime/tiles.cuh"
+
+using Element = ELEMENT;
+using Quad = Run<float, 4>;
+
+DEVICE int member() { return threadIdx.x % 128; }
+DEVICE int rank() { return blockIdx.x % CLUSTER; }
+
+// Reading past the last row is slow, so a tile is no higher than the matrix, and the last one overlaps its neighbour.
+// A row's sums are taken in the same order in any tile, so both write the same bits there.
+struct Rows {
+  int count;
+  DEVICE int height() const { return min(count, 64); }
+  DEVICE int top_of(int tile) const { return min(64 * tile, count - height()); }
+};
+
+// A cluster's blocks take turns along some columns, so many to a step.
+template <int COLUMNS>
+struct Part {
+  int steps;
+  DEVICE explicit Part(int columns) : steps(((columns - 1) / COLUMNS + CLUSTER - rank()) / CLUSTER) {}
+  DEVICE int column(int step) const { return (step * CLUSTER + rank()) * COLUMNS; }
+};
+
+struct Ring {
+  Gate filled[STAGES], spent[STAGES];
+  DEVICE void prepare(int copies, int spenders) {
+    if (threadIdx.x < STAGES) set_up(filled[threadIdx.x], copies), set_up(spent[threadIdx.x], spenders);
+  }
+};
+
+// A place in the ring of a block's shared memory.
+template <class Shared>
+struct TurnIn {
+  int stage = 0, lap = 0;
+  static DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+  DEVICE void advance() { if (++stage == STAGES) stage = 0, ++lap; }
+  DEVICE Tile* tiles() const { return shared().stages[stage]; }
+  DEVICE Gate& filled() const { return shared().ring.filled[stage]; }
+  DEVICE Gate& spent() const { return shared().ring.spent[stage]; }
+  DEVICE void wait_for_room() const { if (lap) wait_for_end_of(lap - 1, spent()); }
+};
+
+// Sets the sums of a piece of 8 columns to the bias, of which a thread needs a pair.
+DEVICE void start_from(u32 pair, Product& product, int piece) {
+#pragma unroll
+  for (int k = 0; k < 4; ++k) {
+    const unsigned short bits = pair >> k % 2 * 16;
+    keep_in_register(product.at[4 * piece + k] = widened(Element{bits}));
+  }
+}
+
+// Each warp writes its own 16 rows, by way of their place in a tile.
+DEVICE void write_rows(const Product& product, Tile& tile, const TileMap& y, int row, int column, bool passing) {
+  const int top = member() / 32 * 16;
+#pragma unroll
+  for (int k = 0; k < 16; ++k)
+    reinterpret_cast<u32*>(tile.bytes + Tile::place_of(top + lane() / 4, k / 2) + k % 2 * 1024)[lane() % 4] =
+        rounded_pair(Element{}, product.at[2 * k], product.at[2 * k + 1]);
+  publish_to_products();
+  __syncwarp();
+  if (lane() == 0) start_writing(tile.bytes + 128 * top, y, row + top, column, passing);
+}
