@@ -93,6 +93,12 @@ def graph_time(calls: list[Call], replays: int = 15) -> float:
     return statistics.median(times)
 
 
+def graph_times(contenders: dict[str, list[Call]]) -> dict[str, float]:
+    """Time several contenders from graphs. They take three turns each, since a card's clock drifts."""
+    turns = [{name: graph_time(calls, 7) for name, calls in contenders.items()} for _ in range(3)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+
+
 def device_time(call: Call, repeats: int = 3) -> float:
     """Return the GPU's median time for a call, without the cost of capturing a graph."""
     call()

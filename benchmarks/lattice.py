@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 from unmat.lattice import HierarchicalQuantizer, LatticeMatrix, inner_products, matmul, quantize, search
 
-from .harness import Call, Row, best_bandwidth, graph_time, optional, wall_time, wall_times
+from .harness import Call, Row, best_bandwidth, graph_time, graph_times, optional, wall_time, wall_times
 from .lattice_tables import STEPS, TableProduct
 
 PACKAGES = ("numba", "gemlite")
@@ -37,9 +37,13 @@ def _copies(make: Callable[[], Layer], size: float) -> list[Layer]:
     return [make() for _ in range(max(3, int(ROTATED_BYTES / size)))]
 
 
+def _calls(layers: list[Layer], x: Tensor) -> list[Call]:
+    """A graph has 32 calls or more, so that the cost of starting it does not count."""
+    return [functools.partial(layer, x) for layer in layers * -(-32 // len(layers))]
+
+
 def _time(layers: list[Layer], x: Tensor) -> float:
-    """The graph has 32 calls or more, so that the cost of starting it does not count."""
-    return graph_time([functools.partial(layer, x) for layer in layers * -(-32 // len(layers))])
+    return graph_time(_calls(layers, x))
 
 
 @functools.lru_cache(1)
@@ -118,9 +122,9 @@ def _products(device: torch.device, wanted: Wanted) -> Iterator[Row]:
             if wanted(name := f"{rows}×{features}, batch {batch}, {bits} bits"):
                 weight, x = _checked_product(rows, features, batch, bits, device)
                 (w, layers), targets = _coded(weight, bits), TARGETS.get((rows, features, batch))
-                peers = {"cuBLAS": _time(_dense(weight), x)}
+                times = graph_times({"": _calls(layers, x), "cuBLAS": _calls(_dense(weight), x)})
                 floor = w.nbytes / best_bandwidth() if batch <= 32 else None
-                yield Row(name, group, _time(layers, x), peers, targets and targets[bits == 2], floor)
+                yield Row(name, group, times.pop(""), dict(times), targets and targets[bits == 2], floor)
     for batch, bits in itertools.product((1, 16), (4, 2)):
         if wanted(name := f"8192×8192, batch {batch}, {bits} bits, quantised peers"):
             weight, x = _checked_product(8192, 8192, batch, bits, device)

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from unmat.nn import SKLinear
 from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, hadamard
 
-from .harness import Call, Row, best_bandwidth, graph_time, matmul_rate, wall_times
+from .harness import Call, Row, best_bandwidth, graph_times, matmul_rate, wall_times
 from .report import duration
 
 HALF, GPU = torch.float16, torch.device("cuda")
@@ -56,10 +56,7 @@ def _copies(nbytes: int) -> int:
 
 
 def _in_graphs(contenders: dict[str, list[Call]], length: int = 18) -> dict[str, float]:
-    """The contenders take three turns each, since a card's clock drifts."""
-    repeated = {name: calls * -(-length // len(calls)) for name, calls in contenders.items()}
-    turns = [{name: graph_time(calls, 7) for name, calls in repeated.items()} for _ in range(3)]
-    return {name: sorted(turn[name] for turn in turns)[1] for name in contenders}
+    return graph_times({name: calls * -(-length // len(calls)) for name, calls in contenders.items()})
 
 
 def _as_two_layers(layer: SKLinear) -> nn.Module:
