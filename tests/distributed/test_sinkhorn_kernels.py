@@ -12,7 +12,7 @@ from tests import shim
 from tests.transport.conftest import force
 from unmat import distributed, transport
 from unmat._runtime import launch
-from unmat.transport import _cuda_tasks, _points
+from unmat.transport import _cuda_points, _cuda_tasks, _points
 
 from .test_sinkhorn import assert_close, count_exchanges, inputs, rounding_is_all_that_is_left
 
@@ -141,6 +141,28 @@ def _unlike_shards(here):
 
 def test_ranks_whose_products_differ_in_error_stay_in_step(on_ranks):
     on_ranks(_unlike_shards)
+
+
+def _one_falls_short(here):
+    run, precisions = _cuda_points._run, []
+
+    def with_more_rounding(problem, start, settings, shards, real, refinable):
+        precisions.append(real)
+        result = run(problem, start, settings, shards, real, refinable)
+        if refinable and here.is_last:  # Each rank allows for the rounding of its own f.
+            result[:, -2] = 2 * settings.tolerance
+        return result
+
+    q, k = (side.float() for side in inputs((), N, M)[:2])
+    with mock.patch.object(_cuda_points, "_run", with_more_rounding):
+        ours, one, _ = solve_both(here, (q, k), epsilon=2.0, tolerance=1e-3)
+    assert precisions == [torch.float32, torch.float64]
+    assert ours.converged
+    assert_close(ours.objective, one.objective, 1e-3)
+
+
+def test_all_ranks_finish_in_float64_when_one_must(on_ranks):
+    on_ranks(_one_falls_short)
 
 
 def _small_problem(here):
