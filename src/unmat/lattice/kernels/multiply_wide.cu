@@ -84,10 +84,7 @@ DEVICE void add_turn(Product (&sums)[COLUMN_TILES], const Piece (&pieces)[2], in
   const Tile* tiles = ring.filled();
   begin_products();
 #pragma unroll
-  for (int step = 0; step < 4; ++step)
-#pragma unroll
-    for (int tile = 0; tile < COLUMN_TILES; ++tile)
-      start_fragment_by_rows(Half{}, sums[tile], weights[step], tiles[tile], step);
+  for (int step = 0; step < 4; ++step) start_fragment_by_tiles<false>(Half{}, sums, weights[step], tiles, step);
   commit_products();
   wait_for_earlier_products();
   ring.advance();

@@ -121,19 +121,19 @@ DEVICE void multiply_up(const LowRankTask& task, UpPart part, Turn turn, int gro
   for (int step = 0; step < part.steps; ++step, turn.advance()) {
     wait_for_end_of(turn.lap, turn.filled());
     const u32* bias = reinterpret_cast<const u32*>(shared().bias[turn.stage] + 64 * group) + lane() % 4;
-    Product product;
+    Product product[1];
 #pragma unroll
-    for (int piece = 0; piece < 8; ++piece) start_from(task.bias ? bias[4 * piece] : 0, product, piece);
+    for (int piece = 0; piece < 8; ++piece) start_from(task.bias ? bias[4 * piece] : 0, *product, piece);
     begin_products();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) start_fragment_by_columns(Element{}, product, inner[k], turn.tiles()[group], k);
+    for (int k = 0; k < 4; ++k) start_fragment_by_tiles<true>(Element{}, product, inner[k], turn.tiles() + group, k);
     commit_products();
-    finish_products(product);
+    finish_products(*product);
     arrive(turn.spent());
     if (lane() == 0) wait_for_writes<1>();
     __syncwarp();
     const int column = part.column(step) + 64 * group;
-    write_rows(product, shared().y[group][step % 2], task.y, first_row(task), column, task.passing);
+    write_rows(*product, shared().y[group][step % 2], task.y, first_row(task), column, task.passing);
   }
   if (lane() == 0) wait_for_writes<0>();
 }
