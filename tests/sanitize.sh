@@ -53,7 +53,7 @@ sketch() {
 
 lattice() {
     sanitize "$LATTICE" \
-        'not reference and (every_rate or every_type or wide_product or test_one_row or misaligned or same_codes or sharing_out or the_papers or of_a_search)' \
+        'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search)' \
         tests/lattice
 }
 

@@ -72,7 +72,7 @@ def _lattice_kernels():
     yield from (tasks.rotate(half, single, False), tasks.rotate(double, double, True))
     yield from (tasks.decode(brain, 3), tasks.encode(), tasks.RESCALE, tasks.arrange(brain))
     for bits, dtype in enumerate((half, single, half, brain), 1):
-        yield tasks.prepare(dtype, bits)
+        yield from (tasks.prepare(dtype, bits, 1, 1024), tasks.prepare(dtype, bits, 4, 256))
         for tiles in (0, 1, 2, 4):
             shape = lattice_plans.tuned()[lattice_plans.bucket(bits, tiles, 64)]
             yield tasks.multiply(dtype, bits, tiles, tasks.Shape(*shape))
@@ -124,6 +124,7 @@ def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability)
     if capability != 90 and (
         variant.startswith(("hopper", "low_rank", "factor", "multiply_wide", "arrange"))
         or VARIANTS[variant].defines.get("ON_HOPPER") == "1"
+        or int(VARIANTS[variant].defines.get("CLUSTER", 1)) > 1
     ):
         pytest.skip("only Hopper runs it")
     cubin, log = nvrtc.compile_source(VARIANTS[variant].source(), capability, "--ptxas-options=-v")

@@ -3,7 +3,18 @@
 import pytest
 import torch
 
-from unmat.lattice import LatticeMatrix, _cuda_tiles, _cuda_wide, _ops, cpu, inner_products, matmul, quantize
+from unmat._runtime import launch
+from unmat.lattice import (
+    LatticeMatrix,
+    _cuda_plans,
+    _cuda_tiles,
+    _cuda_wide,
+    _ops,
+    cpu,
+    inner_products,
+    matmul,
+    quantize,
+)
 
 from .oracle import assert_near, codebook, dense, random_matrix
 
@@ -179,6 +190,27 @@ def test_a_huge_channel_or_a_mean_in_x_costs_no_accuracy(place, rotate):
     x[0, 77], x[1] = 20_000, x[1] + 50
     for dtype in (torch.float16, torch.float32):
         assert_near(matmul(x.to(dtype), w), x.to(dtype).double() @ dense(w).T)
+
+
+@pytest.mark.parametrize("cluster", [2, 4, 8], ids=lambda size: f"cluster-of-{size}")
+@pytest.mark.parametrize(
+    ("dtype", "features"), [(torch.float16, 8192 - 70), (torch.float32, 10_944), (torch.bfloat16, 119_000)]
+)
+def test_blocks_that_share_a_vector_give_the_bits_of_one_block(
+    kernels, monkeypatch, cluster, dtype, features
+):
+    if kernels == "cuda" and not launch.is_hopper(torch.device("cuda", 0)):
+        pytest.skip("only Hopper runs it")
+    w, x = random_matrix(9, features, 4, kernels), torch.randn(4, features, device=kernels, dtype=dtype)
+    x[0, 0], x[1, -1], x[3, -1] = 300, 300, torch.nan  # which only the first or last block sees
+    found = []
+    for size in (cluster, 1):
+        monkeypatch.setattr(_cuda_plans, "_cluster", lambda *_, size=size: size)
+        _cuda_plans.plan.cache_clear()
+        found.append(matmul(x, w))
+    assert_near(found[0][:3], x[:3].double() @ dense(w).T)
+    assert torch.equal(found[0][:3], found[1][:3])
+    assert found[0][3].isnan().all()
 
 
 def test_a_vectors_product_does_not_depend_on_its_batch(kernels):

@@ -40,11 +40,11 @@ DEVICE void send(int block, void* place, const float* words, Gate& gate) {
                  ::"r"(to), "r"(counter), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3]) : "memory");
 }
 
-// THREADS of the block call it, among them all that send.
-template <int THREADS>
+// COUNT threads of the block call it, among them all that send.
+template <int COUNT>
 DEVICE void wait_for_cluster_at(Gate& gate) {
   if constexpr (CLUSTER == 1)
-    asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory");
+    asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
   else
     asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 ended, [%0], 0;"
                  "@!ended bra again; }" ::"r"(shared_address(&gate)) : "memory");
@@ -63,7 +63,7 @@ DEVICE void send(int block, void* place, const float* words, Gate& gate) {
   theirs.bytes -= 4 * COUNT, open_if_due(theirs);
 }
 
-template <int THREADS>
+template <int COUNT>
 DEVICE void wait_for_cluster_at(Gate& gate) { wait_for_end_of(0, gate); }
 
 #endif

@@ -53,7 +53,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
         summaries, stage = digits + first.summaries_at, first.stage_at and digits + first.stage_at
         task = *source, digits, summaries, stage, parts.columns, parts.batch_pairs
         first.kernel.launch(
-            device, vectors, tasks.PREPARING_THREADS, first.shared_bytes, task, False, chosen.early
+            device, first.blocks, first.threads, first.shared_bytes, task, False, chosen.early
         )
     fields = (
         *source,

@@ -20,12 +20,15 @@ _MAX_HALF_VECTORS = 96  # Beyond it, decoding the matrix once for cuBLAS is quic
 _MAX_SPAN = 8192
 _OWN_SEGMENTS = 8  # More of them would take each block longer than a kernel of their own takes.
 _FIXED_SHARED_BYTES, _SUMMARY_BYTES, _PAIR_BYTES = 256 * 32 * 4 + 16 * 32, 32, 16
+_PREPARING_SHARED_BYTES, _STAGED_SEGMENT_BYTES = 256, 4 * SEGMENT
 
 
 class Preparation(NamedTuple):
     """The launch that writes the digits. In its scratch, the summaries and any stage follow them."""
 
     kernel: Kernel
+    blocks: int
+    threads: int
     shared_bytes: int
     summaries_at: int
     stage_at: int  # or 0, if the stage is in shared memory
@@ -64,6 +67,37 @@ def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) 
     return 1 if columns <= 8 else 2 if columns <= 16 else 4
 
 
+def spreading_bytes(limits: launch.Limits, blocks: int) -> int:
+    """Return the shared memory that keeps the blocks of an early launch on multiprocessors of their own.
+
+    They would otherwise all crowd onto the few that the last kernel left idle.
+    """
+    is_needed = limits.capability >= launch.HOPPER and blocks <= limits.multiprocessors
+    return limits.shared_bytes // 2 + 1024 if is_needed else 0
+
+
+def _cluster(limits: launch.Limits, vectors: int, segments: int) -> int:
+    """Half of the card is left for the product's blocks to start on."""
+    most = min(segments, limits.multiprocessors // (2 * vectors)) if limits.capability == launch.HOPPER else 1
+    return next((size for size in (8, 4, 2) if size <= most), 1)
+
+
+def _preparation(
+    limits: launch.Limits, dtype: torch.dtype, bits: int, vectors: int, segments: int, digit_bytes: int
+) -> Preparation:
+    cluster = _cluster(limits, vectors, segments)
+    blocks, share = cluster * vectors, -(-segments // cluster)
+    threads = min(1024, 128 << (share - 1).bit_length())  # a warp for each run
+    shared_bytes = _PREPARING_SHARED_BYTES + _STAGED_SEGMENT_BYTES * share
+    stage_at, end = 0, digit_bytes + _SUMMARY_BYTES * vectors
+    if shared_bytes > limits.shared_bytes:
+        shared_bytes, stage_at = _PREPARING_SHARED_BYTES, end
+        end += _STAGED_SEGMENT_BYTES * segments * vectors
+    shared_bytes = max(shared_bytes, spreading_bytes(limits, blocks))
+    kernel = tasks.prepare(dtype, bits, cluster, threads)
+    return Preparation(kernel, blocks, threads, shared_bytes, digit_bytes, stage_at, end)
+
+
 @functools.lru_cache(maxsize=4096)
 def plan(
     device: torch.device, dtype: torch.dtype, vectors: int, rows: int, width: int, bits: int
@@ -75,7 +109,7 @@ def plan(
     column_tiles = _column_tiles(vectors, vectors * digits, segments, limits.shared_bytes)
     columns = min(vectors * digits, 32)
     batches, batch_bytes = -(-vectors * digits // columns), columns * segments * SEGMENT
-    stage_bytes = 4 * segments * SEGMENT
+    stage_bytes = _STAGED_SEGMENT_BYTES * segments
     shape = Shape(*tuned()[bucket(bits, column_tiles, rows * batches / limits.multiprocessors)])
 
     fixed_bytes = _FIXED_SHARED_BYTES + (0 if column_tiles else batch_bytes + vectors * stage_bytes)
@@ -86,12 +120,7 @@ def plan(
     span = group_rows * -(-groups // (waves * limits.multiprocessors // batches))
     preparation = None
     if column_tiles:
-        kernel, summaries_at = tasks.prepare(dtype, bits), batches * batch_bytes
-        end = summaries_at + _SUMMARY_BYTES * vectors
-        if _SUMMARY_BYTES + stage_bytes <= limits.shared_bytes:
-            preparation = Preparation(kernel, _SUMMARY_BYTES + stage_bytes, summaries_at, 0, end)
-        else:
-            preparation = Preparation(kernel, _SUMMARY_BYTES, summaries_at, end, end + vectors * stage_bytes)
+        preparation = _preparation(limits, dtype, bits, vectors, segments, batches * batch_bytes)
     return Plan(
         tasks.multiply(dtype, bits, column_tiles, shape),
         batches * -(-rows // span),

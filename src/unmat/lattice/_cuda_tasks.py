@@ -9,7 +9,6 @@ from .._runtime.launch import FLOAT_TYPES, Kernel
 from ._beam import centred_codewords
 from ._format import digits_from_zero
 
-PREPARING_THREADS = 1024
 WIDE_PIECE = 4  # adjacent blocks of a row that a lane of the wide product takes at once
 
 
@@ -198,9 +197,9 @@ def encode() -> Kernel:
 
 
 @functools.cache
-def prepare(dtype: torch.dtype, bits: int) -> Kernel:
-    """Return the kernel that writes vectors' digits."""
-    defines = {"THREADS": PREPARING_THREADS, **_of_digits(dtype, bits)}
+def prepare(dtype: torch.dtype, bits: int, cluster: int, threads: int) -> Kernel:
+    """Return the kernel that writes vectors' digits, with a cluster of blocks for each."""
+    defines = {"CLUSTER": cluster, "THREADS": threads, **_of_digits(dtype, bits)}
     return _kernel("prepare", "prepare_vectors", RotationTask, VectorsTask, PrepareTask, **defines)
 
 

@@ -53,16 +53,19 @@ DEVICE constexpr u32 packed_offsets(int first) {
   return offset_of(first) | offset_of(first + 1) << 8 | offset_of(first + 2) << 16 | u32(offset_of(first + 3)) << 24;
 }
 
-// A thread block turns some vectors into digits in three passes, with a barrier after each. They wait for each other's
-// numbers in `stage`, where each vector has a whole number of segments. One product is short enough for these passes
-// to count, so every warp has a share of each.
+DEVICE u32 segments_of(const VectorsTask& task) { return (u32(task.rotation.width) - 1) / SEGMENT + 1; }
+
+// A thread block turns some segments of some vectors into digits in three passes, with a barrier after each. They wait
+// for each other's numbers in `stage`. One product is short enough for these passes to count, so every warp has a share
+// of each.
 struct Converter {
   const VectorsTask& task;
   const Element* x;
   int count;
   float* stage;
   Summary* summaries;
-  const u32 runs = ((u32(task.rotation.width) - 1) / SEGMENT + 1) * 4;  // of a vector
+  u32 first_segment = 0, segments = segments_of(task);
+  const u32 runs = 4 * segments;  // of a vector
   const u32 warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
 
   // A run of a vector. The warps take turns along all of them.
@@ -73,6 +76,8 @@ struct Converter {
     return turn;
   }
 
+  DEVICE u32 start_of(Turn turn) const { return SEGMENT * first_segment + RUN * turn.run; }
+
   // The halves of a lane's block lie apart, so that a warp's 16-byte accesses are adjacent.
   DEVICE Run<float, 4>& staged(Turn turn, int half) const {
     return reinterpret_cast<Run<float, 4>*>(stage)[(turn.vector * runs + turn.run) * 64 + 32 * half + lane()];
@@ -80,7 +85,7 @@ struct Converter {
 
   DEVICE Eight<Element> read(Turn turn) const {
     const Row<Element> row = {const_cast<Element*>(x) + turn.vector * task.x_stride, task.rotation.features};
-    return turn.vector < count ? read_block(row, RUN * turn.run + 8 * lane()) : Eight<Element>{};
+    return turn.vector < count ? read_block(row, start_of(turn) + 8 * lane()) : Eight<Element>{};
   }
 
   DEVICE void mix_runs() const {
@@ -88,7 +93,7 @@ struct Converter {
     Eight<Element> stored = read(turn), coming = read(next);
 #pragma unroll 1
     while (turn.vector < count) {
-      const u32 place = RUN * turn.run + 8 * lane();
+      const u32 place = start_of(turn) + 8 * lane();
       float block[8];
 #pragma unroll
       for (int k = 0; k < 8; ++k) block[k] = stored[k];
@@ -109,7 +114,7 @@ struct Converter {
       Run<float, 2> at[4];
 #pragma unroll
       for (int run = 0; run < 4; ++run) at[run] = pairs[run * RUN / 2];
-      const int length = task.rotation.mixes ? segment_length(task.rotation, RUN * turn.run) : 0;
+      const int length = task.rotation.mixes ? segment_length(task.rotation, start_of(turn)) : 0;
 #pragma unroll
       for (int k = 0; k < 2; ++k) mix_across_runs(at[0].at[k], at[1].at[k], at[2].at[k], at[3].at[k], length);
       u32 largest = 0;
@@ -138,8 +143,8 @@ struct Converter {
 #pragma unroll
       for (int digit = 0; digit < DIGITS; ++digit) {
         const Octet raised = {gathered(words, digit), gathered(words + 4, digit)};
-        digits.of(32 * turn.run + lane(), first_column + DIGITS * turn.vector + digit) = {raised.first ^ RAISED,
-                                                                                          raised.second ^ RAISED};
+        const int column = first_column + DIGITS * turn.vector + digit;
+        digits.of(start_of(turn) / 8 + lane(), column) = {raised.first ^ RAISED, raised.second ^ RAISED};
         const u32 of_zeros = __dp4a(RAISED, FIRST, __dp4a(RAISED, SECOND, 0u));
         const u32 own = __dp4a(raised.first, FIRST, __dp4a(raised.second, SECOND, -of_zeros));
         const int offset = __reduce_add_sync(ALL_LANES, own);
