@@ -68,12 +68,14 @@ def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) 
 
 
 def spreading_bytes(limits: launch.Limits, blocks: int) -> int:
-    """Return the shared memory that keeps the blocks of an early launch on multiprocessors of their own.
+    """Return the shared memory that leaves a multiprocessor room for only its share of a few early blocks.
 
-    They would otherwise all crowd onto the few that the last kernel left idle.
+    They would otherwise all crowd onto those that the last kernel left idle.
     """
-    is_needed = limits.capability >= launch.HOPPER and blocks <= limits.multiprocessors
-    return limits.shared_bytes // 2 + 1024 if is_needed else 0
+    share = -(-blocks // limits.multiprocessors)
+    if limits.capability < launch.HOPPER or share > 2:
+        return 0
+    return limits.shared_bytes // (share + 1) + 1024
 
 
 def _cluster(limits: launch.Limits, vectors: int, segments: int) -> int:

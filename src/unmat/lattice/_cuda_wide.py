@@ -10,13 +10,13 @@ from .._runtime import launch
 from .._runtime.launch import Kernel
 from .._runtime.memory import address
 from . import _cuda_tasks as tasks
-from ._cuda_plans import tuned
+from ._cuda_plans import spreading_bytes, tuned
 from ._cuda_tasks import WideShape
 from ._cuda_tiles import with_adjacent_values
 from ._format import BLOCK, Rotation
 
 TILE = 64
-# Each takes over half of the shared memory. Or blocks that start early crowd onto few multiprocessors.
+# Each takes over half of the shared memory, for the reason in ``spreading_bytes``.
 SHAPES = (
     WideShape(512, 4, 1, 6, 2),
     WideShape(512, 2, 1, 8, 2),
@@ -85,8 +85,9 @@ def multiply(
     y, scratch = x.new_empty((vectors, rows)), codes.new_empty(tile_bytes + 4 * vectors)
     arranged = scratch.data_ptr(), scratch.data_ptr() + tile_bytes
     source = rotation.features, BLOCK * blocks, rotation.seed, rotation.mixes, x.data_ptr(), x.stride(0)
+    room = max(16, spreading_bytes(launch.device_limits(device), vectors))
     chosen.arrange.launch(
-        device, vectors, 128, 16, (*source, *arranged, turns, shape.column_tiles), False, True
+        device, vectors, 128, room, (*source, *arranged, turns, shape.column_tiles), False, True
     )
     operands = codes.data_ptr(), scales.data_ptr(), address(bias), y.data_ptr()
     task = *arranged, *operands, vectors, rows, blocks // tasks.WIDE_PIECE, chosen.row_blocks
