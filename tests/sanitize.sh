@@ -49,6 +49,7 @@ sketch() {
     sanitize "$SKETCH" \
         "not reference and (any_part or long_sketches or several_levels or many_ or every_length or $layers)" \
         tests/sketch/test_kernels.py tests/sketch/test_hadamard.py tests/nn/test_fused.py
+    sanitize . after_cublas tests/nn/test_fused.py  # Racecheck crashes on cuBLAS's kernels if it is told to skip them.
 }
 
 lattice() {

@@ -116,6 +116,26 @@ def test_every_launch_shape_of_two_kernels_follows_the_formula(
     assert launches == ["multiply_by_factor"] * 2
 
 
+@pytest.mark.parametrize("second", [(1, 1, 1, 7), (2, 1, 1, 9)], ids=["small", "tall"])
+@pytest.mark.parametrize(("dtype", "bias"), [(HALF, True), (torch.bfloat16, False)])
+def test_the_second_kernel_after_cublas_follows_the_formula(
+    place, launches, monkeypatch, second, dtype, bias
+):
+    monkeypatch.setattr(_cuda_wide, "_first_shape", lambda *_: None)
+    monkeypatch.setattr(_cuda_wide, "_second_shape", lambda *_: _cuda_wide.Shape(*second))
+    monkeypatch.setattr(_cuda_wide, "_wins_after_cublas", lambda *_: True)
+    check_sizes(place, 131, (72, 136, 65), dtype, bias)
+    with torch.autocast(place, dtype):
+        layer, x = (
+            SKLinear(72, 136, 65, bias=bias, device=place),
+            torch.randn(72, 3, 2, device=place).permute(2, 1, 0),
+        )
+        found = torch.no_grad()(layer)(x)
+    room = 8 * torch.finfo(dtype).eps
+    torch.testing.assert_close(found.double(), by_formula(layer, x), rtol=room, atol=room)
+    assert launches == ["multiply_by_factor"] * 2  # one for each call
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("width", [9, 64])
 def test_equal_rows_give_equal_bits_where_tiles_overlap(place, monkeypatch, width):
@@ -252,7 +272,15 @@ def test_large_products_repeat_and_can_be_captured(rows):
 @pytest.mark.cuda
 @torch.no_grad()
 @pytest.mark.parametrize(
-    ("rows", "features", "width"), [(1, 4096, 1024), (100, 1024, 256), (256, 2048, 512), (500, 4096, 256)]
+    ("rows", "features", "width"),
+    [
+        (1, 4096, 1024),
+        (100, 1024, 256),
+        (256, 2048, 512),
+        (500, 4096, 256),
+        (128, 4096, 2048),
+        (256, 4096, 1024),
+    ],
 )
 def test_kernels_that_start_early_see_what_came_before(rows, features, width):
     layer = SKLinear(features, features, width, dtype=HALF, device="cuda")

@@ -1,10 +1,11 @@
-"""A sketched layer's products as two Hopper kernels that overlap, for any width and few rows."""
+"""A sketched layer's products as a Hopper kernel each, for any width and few rows."""
 
 import functools
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from .._runtime import tile_maps
 from .._runtime.launch import FLOAT_TYPES, Kernel
@@ -25,6 +26,7 @@ class FactorTask(NamedTuple):
     rows: int
     inputs: int
     outputs: int
+    overlaps: int
 
 
 class Shape(NamedTuple):
@@ -88,8 +90,10 @@ class Step(NamedTuple):
         launch = shape.blocks(rows, outputs), 128 * shape.groups + 64, shape.shared_bytes
         return cls(shape, is_second, (rows, inputs, outputs), launch)
 
-    def start(self, x: Tensor, factor: Tensor, bias: Tensor | None, y: Tensor) -> None:
-        """Queue the product."""
+    def start(
+        self, x: Tensor, factor: Tensor, bias: Tensor | None, y: Tensor, overlaps: bool = False
+    ) -> None:
+        """Queue the product. One that ``overlaps`` the first reads its factor and bias before that ends."""
         shape, is_second, (rows, inputs, outputs), launch = self
         device, tile_map = x.device, tile_maps.tile_map
         task = FactorTask(
@@ -102,29 +106,39 @@ class Step(NamedTuple):
             rows,
             inputs,
             outputs,
+            overlaps,
         )
         by_factor(x.dtype, shape, is_second).launch(device, *launch, task, early=True)
 
 
-def choose_steps(
-    rows: int, inputs: int, outputs: int, width: int, multiprocessors: int
-) -> tuple[Step, Step] | None:
+Steps = tuple[Step | None, Step]  # Without a first, cuBLAS takes that product.
+
+
+def _wins_after_cublas(shape: Shape, rows: int, width: int, outputs: int, multiprocessors: int) -> bool:
+    """Enough narrow blocks gain a few percent on whole tiles. On ragged ones they can lose a fifth."""
+    has_whole_tiles = rows % (2 * TILE) == width % TILE == 0
+    return has_whole_tiles and shape.column_tiles == 1 and 3 * shape.blocks(rows, outputs) >= multiprocessors
+
+
+def choose_steps(rows: int, inputs: int, outputs: int, width: int, multiprocessors: int) -> Steps | None:
     """Give each block a multiprocessor of its own, or return None for sizes that the kernels lose at."""
-    if rows > _FEW_ROWS and _tiles(rows) * _tiles(width) * _tiles(max(inputs, outputs)) > _MAX_TILE_PRODUCTS:
+    if (shape := _second_shape(rows, width, outputs, multiprocessors)) is None:
         return None
-    first = _first_shape(rows, inputs, width, multiprocessors)
-    second = _second_shape(rows, width, outputs, multiprocessors)
-    if first is None or second is None:
-        return None
-    return Step.of(first, False, rows, inputs, width), Step.of(second, True, rows, width, outputs)
+    second = Step.of(shape, True, rows, width, outputs)
+    tile_products = _tiles(rows) * _tiles(width) * _tiles(max(inputs, outputs))
+    is_small = rows <= _FEW_ROWS or tile_products <= _MAX_TILE_PRODUCTS
+    if is_small and (first := _first_shape(rows, inputs, width, multiprocessors)):
+        return Step.of(first, False, rows, inputs, width), second
+    return (None, second) if _wins_after_cublas(shape, rows, width, outputs, multiprocessors) else None
 
 
-def multiply(
-    steps: tuple[Step, Step], x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, y: Tensor
-) -> None:
+def multiply(steps: Steps, x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, y: Tensor) -> None:
     """Write x downᵀ upᵀ + bias to ``y``."""
     first, second = steps
+    if first is None:
+        second.start(linear(x, down), up, bias, y)
+        return
     rows, width, _ = second.sizes
     inner = x.new_empty(rows * width)
     first.start(x, down, None, inner)
-    second.start(inner, up, bias, y)
+    second.start(inner, up, bias, y, overlaps=True)

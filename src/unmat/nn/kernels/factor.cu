@@ -1,6 +1,6 @@
 // One of a sketched layer's two products on Hopper: x A, or if SECOND, that times B plus the bias.
 // It is for products so small that starting and ending a kernel is much of their time. So it starts while the last
-// kernel is still running, and the second product, whose factor that one does not write, already reads it then.
+// kernel is still running. If that is the first product, which does not write B, the second already reads B then.
 // A block takes GROUPS x COLUMN_TILES tiles of the result. With too few of those, a cluster shares out their depth.
 // The last two warps start the copies, one for each operand.
 #include "nn/kernels/staged.cuh"
@@ -13,6 +13,7 @@ struct FactorTask {
   i64 rows;
   i64 inputs;
   i64 outputs;
+  i64 overlaps;  // whether it follows this file's first product
 };
 
 constexpr int WARPS = 4 * GROUPS, COLUMNS = 64 * COLUMN_TILES, QUADS = 8 * COLUMN_TILES;
@@ -135,7 +136,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(32 
 #endif
 
   if (warp == WARPS) {
-    if (!SECOND) wait_for_earlier_kernels();
+    if (!task.overlaps) wait_for_earlier_kernels();
     return read_factor(task, depth, column);
   }
   if (warp > WARPS) {
@@ -144,6 +145,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(32 
     return read_x(task, depth, rows, first_tile);
   }
   Sums sums;
+  if (SECOND && !task.overlaps) wait_for_earlier_kernels();
   start_from_bias(task, sums, column);
   wait_for_earlier_kernels(), let_next_kernel_start();
   multiply(sums, depth, group);
