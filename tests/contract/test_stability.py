@@ -14,7 +14,7 @@ import torch
 
 import unmat
 from unmat import sketch
-from unmat.lattice import HierarchicalQuantizer
+from unmat.lattice import HierarchicalQuantizer, search
 
 HERE = Path(__file__).parent
 SIGNATURES = HERE / "signatures.txt"
@@ -89,6 +89,26 @@ def test_a_stored_sketch_gives_its_stored_result(stored, device, kind):
 def test_stored_nested_codes_decode_to_their_stored_vector(stored, lattice):
     quantizer = HierarchicalQuantizer(lattice, q=3, levels=2, scale=0.3)
     torch.testing.assert_close(quantizer.decode(stored[f"{lattice}.codes"]), stored[f"{lattice}.x"])
+
+
+USES = {
+    "quantized": lambda model, x: model(x),
+    "sketched": lambda model, x: model(x),
+    "sketch": lambda module, x: module(x),
+    "matrix": lambda w, x: search(x, w, 3, metric="sqeuclidean"),
+    "index": lambda index, x: index.scores(x[None]),
+    "accumulator": lambda table, x: table.to_coo().to_dense(),
+    "quantizer": lambda quantizer, x: quantizer.decode(quantizer.encode(x)),
+    "assignment": lambda result, x: (result.columns, result.total),
+    "transport": lambda result, x: (result.plan(), result.objective),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+@torch.no_grad()
+def test_an_object_that_the_first_release_pickled_gives_what_it_gave(name):
+    saved = torch.load(HERE / "version_1.pt", weights_only=False)
+    torch.testing.assert_close(USES[name](saved["objects"][name], saved["x"]), saved["expected"][name])
 
 
 if __name__ == "__main__":
