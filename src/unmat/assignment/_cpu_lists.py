@@ -8,7 +8,7 @@ import torch
 
 from .._core import progress
 from .._core.cpu import Array
-from .._runtime.cpu import run_in_threads
+from .._runtime.cpu import run_in_threads, stop_if_cancelled
 from . import _cpu_loops as loops
 from ._problem import Scaling, failure, success
 from ._result import Assignment, Status
@@ -65,6 +65,7 @@ class ListSolver:
             return failure(Status.INFEASIBLE, n, m, cpu)
         last_rise = 0.0
         while (self.columns < 0).any() or self._overpriced().any():
+            stop_if_cancelled()
             gain, rise = self._phase()
             if rise == math.inf:
                 return failure(Status.INFEASIBLE, n, m, cpu)
@@ -74,13 +75,16 @@ class ListSolver:
         return self._conclude()
 
     def _relist(self, chosen: Array, quotes: Array, width: float = 0.0) -> None:
+        stop_if_cancelled()
         progress.report(int((self.columns >= 0).sum()), self.n)
         factor, limit, _, magnitude = self.scaling
         rest = (factor, limit, magnitude, quotes, width, self.listed, self.listed_cost, self.bounds)
 
         def from_tile(rows: Array, tile: Array, places: Array) -> None:
             work = self.m // 4 if self.threaded else 0
-            run_in_threads(lambda a, b: loops.relist(rows[a:b], tile, places[a:b], *rest), len(rows), work)
+            run_in_threads(
+                lambda a, b: loops.relist(rows[a:b], tile, places[a:b], *rest), len(rows), work, self.m
+            )
 
         for piece in self.tiles(np.flatnonzero(chosen)):
             from_tile(*piece)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from .._core.cpu import Array
+from .._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
 from ._cpu_lists import ListSolver
 from ._cpu_paths import find_levels, match_rows
 from ._problem import Scaling, failure, success
@@ -40,12 +41,13 @@ class Race:
         if len(self.levels) == 0:
             self.levels = np.empty(len(self.columns))
             find_levels(self.matrix, factor, limit, magnitude, self.levels)
-        steps = match_rows(
-            self.matrix, factor, limit, self.columns, self.levels, self.prices, float(self.credit)
-        )
-        self.credit -= steps
-        if steps < 0 or (self.columns >= 0).all():
-            raise self.Won
+        while self.credit > 0:
+            stop_if_cancelled()
+            most = float(min(self.credit, 4 * WORK_PER_CALL // len(self.prices)))
+            steps = match_rows(self.matrix, factor, limit, self.columns, self.levels, self.prices, most)
+            self.credit -= steps
+            if steps < 0 or (self.columns >= 0).all():
+                raise self.Won
 
     def solve(self, threaded: bool) -> Assignment:
         n, m = self.matrix.shape

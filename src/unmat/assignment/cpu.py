@@ -45,7 +45,10 @@ def solve_by_paths(costs: Array, scaling: Scaling, rows: Array = _NO_MASK, cols:
     (batch, n, m), (factor, limit, _, magnitude) = costs.shape, scaling
     packed = np.empty(packed_size(batch, n, m), np.int64)
     run_in_threads(
-        lambda a, b: solve_batch(costs, rows, cols, factor, limit, magnitude, packed, a, b), batch, n * m
+        lambda a, b: solve_batch(costs, rows, cols, factor, limit, magnitude, packed, a, b),
+        batch,
+        n * m,
+        worst_per_item=n * m * min(n, m) // 4,
     )
     return packed
 
@@ -59,7 +62,10 @@ def _solve_large(cost: Tensor, parts: list[Part], scaling: Scaling) -> list[Assi
                 threaded=len(parts) == 1
             )
 
-    run_in_threads(solve_some, len(parts), cost.shape[1] * cost.shape[2])
+    if len(parts) == 1:  # It has threads of its own, and reports its progress from this one.
+        solve_some(0, 1)
+    else:
+        run_in_threads(solve_some, len(parts), cost.shape[1] * cost.shape[2])
     return [results[index] for index in range(len(parts))]
 
 

@@ -1,0 +1,125 @@
+"""Numba's cache when the disk fails it, and Ctrl-C."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from unmat._runtime.cpu import WORK_PER_CALL, run_in_threads
+from unmat.assignment import _cpu_lists, cpu, solve
+
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+PROGRAM = """
+import resource, signal, sys
+from unmat._runtime.cpu import jit
+if len(sys.argv) > 1:
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
+@jit
+def loop(x):
+    return x + {}
+print(loop(1), sum(loop.stats.cache_hits.values()))
+"""
+
+
+@pytest.fixture
+def run_loop(tmp_path):
+    def run(addend, *most_bytes):
+        script, text = tmp_path / "script.py", PROGRAM.format(addend)
+        if not script.exists() or script.read_text() != text:
+            script.write_text(text)
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        done = subprocess.run(
+            [sys.executable, script, *most_bytes], env=variables, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        value, hits = map(int, done.stdout.split())
+        assert value == 1 + addend
+        return bool(hits)
+
+    return run
+
+
+@posix
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"], ids=["index", "code"])
+def test_a_truncated_file_in_numbas_cache_costs_one_compilation(run_loop, tmp_path, suffix):
+    run_loop(1)
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[:100])
+    assert [run_loop(1), run_loop(1)] == [False, True]
+
+
+@posix
+def test_a_full_disk_costs_a_compilation_and_revives_no_older_code(run_loop, tmp_path):
+    run_loop(1, "0")
+    run_loop(1)
+    (index,), (code,) = tmp_path.rglob("*.nbi"), tmp_path.rglob("*.nbc")
+    run_loop(20, str((index.stat().st_size + code.stat().st_size) // 2))  # room for the index alone
+    assert not run_loop(20)
+
+
+@pytest.fixture(params=[1, 2], ids=["one thread", "two threads"])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)
+
+
+class Keyboard:
+    """Presses Ctrl-C in the first task, and holds the tasks of other threads until the caller has heard."""
+
+    def __init__(self):
+        self.heard, self.first, self.threads = threading.Event(), threading.Lock(), set()
+
+    def press(self):
+        if threading.current_thread() is not threading.main_thread():
+            self.threads.add(threading.current_thread())
+        if self.first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert self.heard.wait(60)
+
+    def interrupt(self, call):
+        with pytest.raises(KeyboardInterrupt):
+            call()
+        self.heard.set()
+        for thread in list(self.threads):
+            thread.join()
+
+
+@posix
+@pytest.mark.parametrize("worst", [WORK_PER_CALL, 100 * WORK_PER_CALL], ids=["short", "long"])
+def test_ctrl_c_waits_for_no_task_and_starts_no_more(threads, worst):
+    keyboard, started = Keyboard(), []
+
+    def task(start, stop):
+        started.extend(range(start, stop))
+        keyboard.press()
+
+    keyboard.interrupt(lambda: run_in_threads(task, 40, 10**6, worst))
+    assert 1 <= len(started) <= threads
+
+
+@posix
+def test_ctrl_c_ends_a_batch_after_one_problem_a_thread(threads, monkeypatch):
+    keyboard, started = Keyboard(), []
+    monkeypatch.setattr(
+        cpu, "solve_batch", lambda *call: (started.extend(range(*call[-2:])), keyboard.press())
+    )
+    keyboard.interrupt(lambda: solve(torch.rand(40, 1000, 1000)))
+    assert 1 <= len(started) <= threads
+
+
+@posix
+def test_ctrl_c_ends_large_problems_that_are_under_way(threads, monkeypatch):
+    keyboard, phases, phase = Keyboard(), [], _cpu_lists.ListSolver._phase
+    monkeypatch.setattr(
+        _cpu_lists.ListSolver, "_phase", lambda self: (phases.append(self), keyboard.press(), phase(self))[-1]
+    )
+    keyboard.interrupt(lambda: solve(torch.rand(4, 1300, 1300)))
+    assert 1 <= len(phases) <= threads
