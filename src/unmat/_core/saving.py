@@ -3,8 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +12,8 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+
+from .drafts import replacing
 
 FilePath = str | os.PathLike[str]
 
@@ -42,27 +42,17 @@ def _checked_path(path: FilePath) -> Path:
 
 def save(path: FilePath, form: Format, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write the file. Whatever was at ``path`` stays whole until the new one is."""
-    target = _checked_path(path).resolve()  # Write through a link, and leave the link.
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    text = json.dumps(settings)
-    metadata = {"kind": form.kind, "version": str(form.version), "settings": text}
-    metadata["crc32"] = _checksum(text, tensors)
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".unmat-") as folder:
-        draft = Path(folder) / "draft"
-        draft.touch()
-        mode = draft.stat().st_mode  # as the umask has it; safetensors makes its files private
+    if not (folder := _checked_path(path).resolve().parent).is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: there is no folder {folder}.")
+    with replacing(Path(path)) as draft:
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        text = json.dumps(settings)
+        metadata = {"kind": form.kind, "version": str(form.version), "settings": text}
+        metadata["crc32"] = _checksum(text, tensors)
         try:
             safetensors.torch.save_file(tensors, draft, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(f"Cannot save to {path}: {error}") from error
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.chmod(mode)
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(target, draft)
-        draft.replace(target)
 
 
 @contextlib.contextmanager

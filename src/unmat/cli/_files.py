@@ -1,5 +1,6 @@
 """Reading a matrix from a file that a user names. Nothing is ever unpickled."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 def split_name(argument: str) -> tuple[Path, str | None]:
     """Split ``FILE:NAME``; a path that exists is taken whole, colons and all."""
     for at in reversed(range(len(argument))):
-        if argument[at] == ":" and not Path(argument).exists() and Path(argument[:at]).is_file():
+        # Unlike Path's methods, these do not raise for a name that is too long.
+        if argument[at] == ":" and not os.path.exists(argument) and os.path.isfile(argument[:at]):  # noqa: PTH110, PTH113
             return Path(argument[:at]), argument[at + 1 :]
     return Path(argument), None
 

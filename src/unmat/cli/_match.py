@@ -1,7 +1,6 @@
 """``unmat match``."""
 
 import argparse
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +11,8 @@ from torch import Tensor
 from .._core.costs import Metric, paired_costs
 from .._core.progress import showing_progress
 from ..assignment import Assignment, Status, solve, solve_implicit
-from ._files import read_matrix, split_name
+from ._files import read_matrix
+from ._output import check_output, write_output
 
 _DEMO_VECTORS, _DEMO_DIMENSIONS, _DEMO_NOISE = 2000, 32, 0.9
 
@@ -25,7 +25,7 @@ def run_match(arguments: argparse.Namespace) -> int:
         raise ValueError(f"give two files of vectors, or a cost matrix with --costs {arguments.a}")
     device = _device(arguments.device)
     if arguments.output is not None:
-        _check_output(Path(arguments.output), [arguments.a, arguments.b, arguments.costs])
+        check_output(Path(arguments.output), [arguments.a, arguments.b, arguments.costs])
     try:
         rows, columns, costs = (_match_vectors if arguments.costs is None else _match_costs)(
             arguments, device
@@ -36,12 +36,9 @@ def run_match(arguments: argparse.Namespace) -> int:
         ) from error
     if arguments.output is not None:
         pairs = zip(rows.tolist(), columns.tolist(), costs.tolist(), strict=True)
-        try:
-            Path(arguments.output).write_text(
-                "row,column,cost\n" + "".join(f"{i},{j},{c}\n" for i, j, c in pairs)
-            )
-        except OSError as error:
-            raise ValueError(f"{arguments.output}: {error.strerror}") from error
+        write_output(
+            Path(arguments.output), "row,column,cost\n" + "".join(f"{i},{j},{c}\n" for i, j, c in pairs)
+        )
         print(f"wrote   {arguments.output}")
     return 0
 
@@ -52,15 +49,6 @@ def _device(name: str | None) -> torch.device:
     if name is not None and name not in choices:
         raise ValueError(f"--device must be one of {', '.join(choices)} on this machine; got {name!r}.")
     return torch.device(name or ("cuda" if gpus else "cpu"))
-
-
-def _check_output(output: Path, inputs: list[str | None]) -> None:
-    """Fail before a long run, not after it."""
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise ValueError(f"{output}: cannot be written")
-    for path in (split_name(name)[0] for name in inputs if name is not None):
-        if output.exists() and path.exists() and output.samefile(path):
-            raise ValueError(f"{output}: --output would overwrite an input")
 
 
 def _match_costs(arguments: argparse.Namespace, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
