@@ -2,13 +2,14 @@
 
 import fractions
 import math
+import sys
 
 import numpy as np
 import pytest
 import scipy.optimize
 import torch
 
-from unmat.assignment import linear_sum_assignment, permutation, solve, solve_implicit
+from unmat.assignment import cpu, linear_sum_assignment, permutation, solve, solve_implicit
 
 X = torch.rand(2, 3, 4)
 
@@ -136,9 +137,30 @@ def test_linear_sum_assignment_raises_scipys_errors(cost):
     assert str(got.value) == str(expected.value)
 
 
-def test_linear_sum_assignment_refuses_integers_that_scipy_would_round():
+@pytest.mark.parametrize("backend", [None, "kernel", "reference"])
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("huge", [sys.maxsize, 2**52, 2**64 - 1, 10**30])
+def test_linear_sum_assignment_takes_huge_integers_as_scipy_does(huge, maximize, backend):
+    sign = -1 if maximize else 1
+    cost = [[sign * value for value in row] for row in ([huge, 2, 9], [4, huge, 1], [3, 8, huge])]
+    assert scipy.optimize.linear_sum_assignment(cost, maximize)[1].tolist() == [1, 2, 0]
+    assert linear_sum_assignment(cost, maximize, backend=backend)[1].tolist() == [1, 2, 0]
+
+
+def test_only_scipys_door_rounds_a_tensor_of_huge_integers(device):
+    cost = torch.tensor([[0, 2, 9], [4, 0, 1], [3, 8, 0]], device=device).fill_diagonal_(sys.maxsize)
+    assert linear_sum_assignment(cost)[1].tolist() == [1, 2, 0]
     with pytest.raises(ValueError, match="cannot be solved exactly"):
-        linear_sum_assignment([[2**60, 2**60 + 1], [2**60 + 1, 2**60 + 3]])
+        solve(cost)
+
+
+@pytest.mark.parametrize("rows", [5, cpu.MAX_PATH_ROWS + 1])
+@pytest.mark.parametrize("code", np.typecodes["AllInteger"] + "?efd")
+def test_linear_sum_assignment_takes_every_numpy_type_at_any_size(code, rows):
+    cost = np.random.default_rng(0).integers(100, size=(rows, rows)).astype(code)
+    cost[0, 0] = np.iinfo(code).max if cost.dtype.kind in "iu" else 1
+    ours, theirs = linear_sum_assignment(cost), scipy.optimize.linear_sum_assignment(cost)
+    assert cost[ours].astype(float).sum() == cost[theirs].astype(float).sum()
 
 
 def _scipy_matrix(cost, maximize):

@@ -31,7 +31,8 @@ def linear_sum_assignment(
 
     A tensor is solved on its device, which the call waits for, and answered with tensors. Any
     other array-like is answered with NumPy arrays. Where several matchings are optimal, the one
-    returned may differ from SciPy's, except that a constant matrix gives the identity.
+    returned may differ from SciPy's, except that a constant matrix gives the identity. Integers too
+    large for ``solve`` are rounded to float64, as SciPy rounds them.
 
     Example:
         >>> linear_sum_assignment([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
@@ -62,9 +63,11 @@ def _raise_as_scipy(status: int) -> None:
 
 
 def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
-    # Integers can fail only by being too large, for which SciPy, which rounds them, has no message.
-    result = solve(cost, maximize=maximize, check=not cost.is_floating_point(), backend=backend)
-    _raise_as_scipy(int(result.status))
+    result = solve(cost, maximize=maximize, check=False, backend=backend)
+    status = int(result.status)
+    if status >= _INFEASIBLE and not cost.is_floating_point():  # They are too large to be solved exactly.
+        return _columns(cost.double(), maximize, backend)
+    _raise_as_scipy(status)
     return result.columns
 
 
@@ -78,10 +81,12 @@ def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | Non
             values = cost if cost.dtype == np.float32 else cost.astype(np.float64, copy=False)
             packed = cpu.solve_by_paths(values[None], scaling)
             status = int(packed[-1])
-            if is_float or status < _INFEASIBLE:  # Integers that are too large get solve's message.
-                _raise_as_scipy(status)
-                return packed[:n]
-    return _columns(torch.from_numpy(cost), maximize, backend).numpy()
+            if status >= _INFEASIBLE and not is_float:
+                return _columns_of_array(values, maximize, backend)
+            _raise_as_scipy(status)
+            return packed[:n]
+    # NumPy has two names for some types, such as ulonglong and uint64, and PyTorch knows only one.
+    return _columns(torch.from_numpy(cost.view(cost.dtype.str)), maximize, backend).numpy()
 
 
 def _as_array(cost_matrix: ArrayLike) -> NDArray[Any]:
