@@ -1,5 +1,7 @@
 """``indexer_first`` and ``indexer_next``."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -75,6 +77,25 @@ def test_it_takes_the_callers_own_half_centroids_and_permuted_codebook(place):
     _, codes, _ = assert_step(query, key, options(), step)
     assert_nearest(centroids, codes[:, :, -1:], None, key[:, :, -1:])
     assert torch.equal(indexer_next(query, key, *options(), centroids, book - 64 * 999, None)[0], step[0])
+
+
+@pytest.mark.parametrize("form", ["by name", "by position", "None"])
+def test_the_first_step_needs_no_query(place, form):
+    key, query = torch.randn(2, 2, 90, 16).to(place), torch.randn(2, 4, 1, 16).to(place)
+    arguments = key, *options(metric="ip")
+    named = dict(zip(list(inspect.signature(indexer_first).parameters)[1:], arguments, strict=False))
+    step = (
+        indexer_first(**named) if form == "by name" else indexer_first(*[None] * (form == "None"), *arguments)
+    )
+    assert step[0].tolist() == [[list(range(90))] * 2] * 2
+    assert (step[1].tolist(), step[2].tolist()) == ([[90] * 2] * 2, [[[1] * 90] * 2] * 2)
+    torch.testing.assert_close(step[3:], indexer_first(query, *arguments)[3:], rtol=0, atol=0)
+
+
+def test_no_codebook_is_an_empty_one(place):
+    key, query = torch.randn(2, 2, 90, 16).to(place), torch.randn(2, 4, 1, 16).to(place)
+    step = indexer_next(query, key, *options(), torch.randn(2, 2, 2, 64, 8).to(place), None, None)
+    assert_nearest(*assert_step(query, key, options(), step), key[:, :, 4:])
 
 
 @pytest.mark.parametrize(

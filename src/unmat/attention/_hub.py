@@ -1,9 +1,12 @@
 """The indexer as sparse-attention-hub calls it, with the state in the caller's hands."""
 
+import functools
+import inspect
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -144,7 +147,7 @@ def indexer_next(
     init_offset: int,
     metric: str,
     pq_centroids: Tensor,
-    pq_codebook: Tensor,
+    pq_codebook: Tensor | None,
     pq_ip2l2_phi: Tensor | None,
     *,
     backend: Backend | None = None,
@@ -162,13 +165,18 @@ def indexer_next(
         init_offset: Keys before it have no code, and are listed only in the sink or the window.
         pq_centroids: [B, Hkv, m, 2^bits, D/m], or one wider if ``metric`` is ``"ip"``.
         pq_codebook: int64 [B, n, Hkv, m], the codes of n keys from ``init_offset`` on. Only the low
-            ``pq_bits`` of each count.
+            ``pq_bits`` of each count. ``None`` stands for n = 0.
         pq_ip2l2_phi: B × Hkv × m greatest squared norms for ``"ip"``, or else ``None``.
 
     Returns:
         ``sparse_list`` [B, H, S], ascending; ``sparse_len`` [B, H], all S; ``weight_list`` [B, H, N],
         1 at the listed tokens; and the three parts of the state, with the codebook extended.
     """
+    if pq_codebook is None:
+        subvectors = checked_codec(
+            checked_keys("key", key).shape[3], pq_group_factor, pq_bits, metric, _NAMES
+        )[0]
+        pq_codebook = key.new_empty(len(key), 0, key.shape[1], subvectors, dtype=torch.int64)
     sizes, state = (sink_size, window_size, heavy_size), (pq_centroids, pq_codebook, pq_ip2l2_phi)
     # Checking takes as long as the kernels do, so a call like an earlier one is checked only for its length.
     signature = _signature(
@@ -201,8 +209,24 @@ def indexer_next(
     return *selection, weights, pq_centroids, book, pq_ip2l2_phi
 
 
+def _query_may_be_left_out(indexer: Callable[..., Step]) -> Callable[..., Step]:
+    """Python has no optional first argument, and the hub's own ``indexer_first`` starts at ``key``."""
+    required = [
+        name for name, one in inspect.signature(indexer).parameters.items() if one.default is one.empty
+    ]
+
+    @functools.wraps(indexer)
+    def call(*arguments: Any, **options: Any) -> Step:
+        if "query" not in options and len(arguments) + len(options.keys() & required) == len(required) - 1:
+            arguments = None, *arguments
+        return indexer(*arguments, **options)
+
+    return call
+
+
+@_query_may_be_left_out
 def indexer_first(
-    query: Tensor,
+    query: Tensor | None,
     key: Tensor,
     weight_list_dtype: torch.dtype,
     sink_size: int,
@@ -220,17 +244,19 @@ def indexer_first(
     """Train float32 centroids by ``kmeans_iter`` rounds of k-means, and go on as ``indexer_next``.
 
     They are trained on the keys from ``init_offset`` on or, if there are none yet, on all the keys.
+    ``query`` may be ``None`` or left out. No token can then be ruled out, so each KV head lists them all.
     """
-    sizes = sink_size, window_size, heavy_size
+    sizes, lists_all = (sink_size, window_size, heavy_size), query is None
+    query = checked_keys("key", key)[:, :, -1:] if query is None else query
     query, key, budget = _checked(query, key, weight_list_dtype, *sizes, init_offset)
+    sizes = (key.shape[2], 0, 0) if lists_all else sizes
     check_backend(backend)
     codec = checked_codec(key.shape[3], pq_group_factor, pq_bits, metric, _NAMES)
     iterations = checked_count("kmeans_iter", kmeans_iter, "an integer from 0 to 10,000", 0, 10_000)
     examples = key[:, :, budget.first :] if budget.first < key.shape[2] else key
     assign = _ops.implementation_for(backend, key).assign
     centroids, phi = _training.train(examples, None, codec, iterations, checked_seed(seed), assign)
-    book = key.new_empty(len(key), 0, key.shape[1], codec.subvectors, dtype=torch.int64)
     options = pq_group_factor, pq_bits, kmeans_iter, init_offset, metric
-    state = centroids, book, None if phi is None else phi.flatten()
+    state = centroids, None, None if phi is None else phi.flatten()
     arguments = (query, key, weight_list_dtype, *sizes, *options, *state)
     return indexer_next(*arguments, backend=backend)
