@@ -7,7 +7,10 @@ import pytest
 import torch
 
 from unmat.distributed import ShardedAccumulator, all_reduce
+from unmat.distributed._ranks import Ranks
 from unmat.sparse import SparseAccumulator
+
+from .conftest import GROUPS
 
 SHAPE = (30, 40)
 KINDS = [(torch.float32, ()), (torch.bfloat16, (3,)), (torch.int64, (2, 2)), (torch.float64, (0,))]
@@ -219,3 +222,25 @@ def _nothing_to_reduce(here):
 
 def test_empty_accumulators_reduce_to_nothing(on_ranks):
     on_ranks(_nothing_to_reduce)
+
+
+def _first_messages(here, path):
+    """Only a group of GPUs has several devices of one type, so the ranks are told that the CPU has."""
+    table = ShardedAccumulator(SHAPE, group=here.group)
+    table.save(path)
+    named, gathered, devices = torch.device("cpu", 1), Ranks.gathered, []
+    with (
+        mock.patch("unmat.distributed._accumulator.checked_device", torch.device),
+        mock.patch.object(Ranks, "gathered", lambda *call: devices.append(call[0].device) or gathered(*call)),
+    ):
+        ShardedAccumulator(SHAPE, device=named, group=here.group)
+        ShardedAccumulator.from_coo(torch.eye(3).to_sparse(), device=named, group=here.group)
+        ShardedAccumulator.load(path, named, group=here.group)
+    assert set(devices) == {named}
+    with pytest.raises(RuntimeError, match="nonsense"):
+        ShardedAccumulator(SHAPE, device="nonsense" if here.is_last else None, group=here.group)
+
+
+@pytest.mark.parametrize("on_ranks", GROUPS[:1], indirect=True)
+def test_the_first_message_goes_by_the_tables_device(on_ranks, tmp_path):
+    on_ranks(_first_messages, tmp_path / "saved")

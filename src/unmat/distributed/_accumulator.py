@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._core.checks import Device
+from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
 from .._runtime.backend import Backend
 from .._runtime.ops import uncompiled
@@ -19,6 +19,15 @@ from ._agreement import Agreement
 from ._owners import Route, owners_of
 from ._ranks import Group, Ranks
 from ._reduction import agree_on_settings
+
+
+def _ranks_on(group: Group, device: Device) -> Ranks:
+    """The first message must go by the table's GPU: the current one may be the same on every rank."""
+    try:
+        place = checked_device(device)
+    except (RuntimeError, TypeError, AssertionError):  # Making the table fails too, and tells all ranks.
+        place = None
+    return Ranks(group, place)
 
 
 class ShardedAccumulator:
@@ -49,24 +58,27 @@ class ShardedAccumulator:
             "capacity": capacity,
         }
         self._start(
-            group, lambda _: SparseAccumulator(shape, deterministic=deterministic, backend=backend, **options)
+            _ranks_on(group, device),
+            lambda: SparseAccumulator(shape, deterministic=deterministic, backend=backend, **options),
         )
 
-    def _start(self, group: Group, make_part: Callable[[Ranks], SparseAccumulator]) -> None:
-        with Agreement(ranks := Ranks(group), "ShardedAccumulator") as agreed:
-            self._part = make_part(ranks)
+    def _start(self, ranks: Ranks, make_part: Callable[[], SparseAccumulator]) -> None:
+        with Agreement(ranks, "ShardedAccumulator") as agreed:
+            self._part = make_part()
             agree_on_settings(self._part, ranks, agreed)
-        self._ranks = Ranks(group, self._part)
+        self._ranks = ranks
 
     @classmethod
     @uncompiled
     def from_coo(cls, tensor: Tensor, *, group: Group = None, **options: Any) -> Self:
         """Start from the sum of the ranks' sparse COO tensors. ``options`` are the constructor's."""
-        with Agreement(Ranks(group, tensor), "from_coo"):
+        device = options.get("device")
+        ranks = Ranks(group, tensor) if device is None else _ranks_on(group, device)
+        with Agreement(ranks, "from_coo"):
             indices, values, shape = arguments.checked_coo(tensor)
         self = cls.__new__(cls)
         self._start(
-            group, lambda _: SparseAccumulator._from_entries(indices[:, :0], values[:0], shape, options)
+            ranks, lambda: SparseAccumulator._from_entries(indices[:, :0], values[:0], shape, options)
         )
         self.add(indices.to(self.device), values.to(self.device, self.dtype))
         self._part._forget_stats()
@@ -265,8 +277,9 @@ class ShardedAccumulator:
         cls, path: FilePath, device: Device = None, *, backend: Backend | None = None, group: Group = None
     ) -> Self:
         """Read an accumulator's file, whoever saved it. Every rank must be able to open it."""
+        ranks = _ranks_on(group, device)
 
-        def read_part(ranks: Ranks) -> SparseAccumulator:
+        def read_part() -> SparseAccumulator:
             part, state = SparseAccumulator.__new__(SparseAccumulator), _files.read(path)
             is_own = owners_of(KeyLayout.tight(state.shape).decode(state.positions), ranks.size) == ranks.rank
             part._restore(
@@ -278,5 +291,5 @@ class ShardedAccumulator:
             return part
 
         self = cls.__new__(cls)
-        self._start(group, read_part)
+        self._start(ranks, read_part)
         return self

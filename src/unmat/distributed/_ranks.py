@@ -11,7 +11,10 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 class Ranks:
-    """This process's place in a group. ``device`` carries the small messages about a call."""
+    """This process's place in a group.
+
+    ``device`` carries the small messages about a call. It follows ``data``: a device, or anything on one.
+    """
 
     def __init__(self, group: Group, data: object = None) -> None:
         if not dist.is_available() or not dist.is_initialized():
@@ -24,7 +27,7 @@ class Ranks:
         self._carried = [part.split(":")[0] for part in dist.get_backend_config(group).split(",")]
         self.device = torch.device("cpu" if "cpu" in self._carried else self._carried[0])
         if (
-            isinstance(place := getattr(data, "device", None), torch.device)
+            isinstance(place := getattr(data, "device", data), torch.device)
             and place.type == self.device.type
         ):
             self.device = place
