@@ -164,6 +164,17 @@ def test_a_file_loads_on_any_device_and_goes_on(device, tmp_path, options):
     assert index.length == 300
 
 
+def test_a_shallow_copy_is_an_index_of_its_own(device):
+    keys, query = torch.randn(1, 2, 50, 16, device=device), torch.randn(1, 2, 16, device=device)
+    index, untouched = PQIndex.build(keys), PQIndex.build(keys)
+    twin = copy.copy(index)
+    twin.append(keys[:, :, :7])
+    for each in (index, untouched):
+        each.append(-keys[:, :, :3])
+    assert (index.length, twin.length) == (53, 57)
+    assert torch.equal(index.scores(query), untouched.scores(query))
+
+
 def test_version_1_loads(device):
     index = PQIndex.load(VERSION_1, device)
     scores = index.scores(torch.tensor([[[1.0, 10.0, 100.0, 1000.0]]], device=device))

@@ -173,3 +173,11 @@ def test_bad_arguments_are_named():
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+def test_a_shallow_copy_shares_the_seed_with_the_codes():
+    layer, other, x = coded(64, 8, seed=1), coded(64, 8, seed=2), torch.randn(3, 64)
+    twin = copy.copy(layer)
+    twin.load_state_dict(other.state_dict())
+    assert torch.equal(twin(x), other(x))
+    assert torch.equal(layer(x), other(x))

@@ -1,5 +1,6 @@
 """``PQIndex``."""
 
+import copy
 from collections.abc import Sequence
 from typing import Self
 
@@ -121,6 +122,10 @@ class PQIndex:
     def nbytes(self) -> int:
         """The memory of its codes, centroids and positions."""
         return sum(part.nbytes for part in self._state if part is not None)
+
+    def __copy__(self) -> Self:
+        """Copy the tensors too: with them shared, an append to either index would spoil the other."""
+        return copy.deepcopy(self)
 
     def __repr__(self) -> str:
         codec, (batch, kv_heads) = self._codec, self._state.codes.shape[:2]

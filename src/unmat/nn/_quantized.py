@@ -69,7 +69,8 @@ class LatticeLinear(ConvertedLinear):
         backend: Backend | None = None,
     ) -> None:
         super().__init__(in_features, out_features, dtype, backend)
-        self.bits, self._seed = checked_bits(bits), 0
+        # In a list, so that a shallow copy, which shares the codes, shares their seed too.
+        self.bits, self._seeds = checked_bits(bits), [0]
         rows, blocks = self.out_features, Rotation(self.in_features, 0, True).width // BLOCK
         self.register_buffer("codes", torch.zeros(rows, blocks, self.bits, dtype=torch.uint8, device=device))
         self.register_buffer("scale_bits", torch.zeros(rows, dtype=torch.int32, device=device))
@@ -103,7 +104,7 @@ class LatticeLinear(ConvertedLinear):
             layer = cls(*sizes, bits=bits, bias=False, dtype=weight.dtype, device="meta", backend=backend)
             rotation = Rotation(layer.in_features, signed(seed), True)
             layer.codes, scales = _encoding.encode(weight, bits, rotation, gram, backend, name)
-            layer.scale_bits, layer._seed = scales.view(torch.int32), rotation.seed
+            layer.scale_bits, layer._seeds[0] = scales.view(torch.int32), rotation.seed
             layer._like = torch.empty(0, dtype=weight.dtype, device=weight.device)
         return layer._stand_in_for(linear)
 
@@ -116,7 +117,7 @@ class LatticeLinear(ConvertedLinear):
         check_same_device("input", input, "the layer", device := codes.device)
         if input.dtype != torch.float64 and is_autocasting(device):
             input = input.to(torch.get_autocast_dtype(device.type))
-        matrix = codes, self.scale_bits, self.in_features, self._seed, True
+        matrix = codes, self.scale_bits, self.in_features, self._seeds[0], True
         if bias is None:
             return _ops.multiply(input, *matrix, False, self._backend)
         bias = bias.to(input.dtype)
@@ -131,7 +132,7 @@ class LatticeLinear(ConvertedLinear):
     @property
     def matrix(self) -> LatticeMatrix:
         """The coded weight [out_features, in_features], which shares the layer's memory."""
-        rotation = Rotation(self.in_features, self._seed, True)
+        rotation = Rotation(self.in_features, self._seeds[0], True)
         return LatticeMatrix(self.codes, self.scale_bits.view(torch.float32), rotation)
 
     @property
@@ -147,11 +148,16 @@ class LatticeLinear(ConvertedLinear):
 
     def get_extra_state(self) -> Tensor:
         """Return the format's version, the number of inputs and the rotation's seed."""
-        return torch.tensor([_STATE_VERSION, self.in_features, self._seed], device="cpu")
+        return torch.tensor([_STATE_VERSION, self.in_features, self._seeds[0]], device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """Take the seed for which a state dict's codes were made."""
-        self._seed = self._seed_of(state)
+        self._seeds[0] = self._seed_of(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_seed" in state:  # as the first release pickled it
+            state["_seeds"] = [state.pop("_seed")]
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
