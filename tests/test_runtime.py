@@ -48,6 +48,28 @@ def test_a_compile_error_carries_the_log(cache):
         nvrtc.cached_cubin(SOURCE.replace("7", "nonsense"), 90)
 
 
+CUDA_12_8 = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120]
+
+
+@pytest.mark.parametrize(
+    ("card", "target"), [(89, "sm_89"), (90, "sm_90a"), (103, "sm_100"), (121, "sm_120")]
+)
+def test_an_older_nvrtc_compiles_for_the_newest_architecture_that_the_card_runs(
+    cache, monkeypatch, card, target
+):
+    monkeypatch.setattr(nvrtc, "_known_capabilities", lambda: CUDA_12_8)
+    assert f".target {target}\n".encode() in nvrtc.compile_source(SOURCE, card, output="PTX")[0]
+
+
+@pytest.mark.parametrize(
+    ("card", "build"), [(100, "CUDA 12.8 or later"), (130, "a CUDA release that supports it")]
+)
+def test_an_nvrtc_with_no_architecture_for_the_card_names_the_pytorch_needed(cache, monkeypatch, card, build):
+    monkeypatch.setattr(nvrtc, "_known_capabilities", lambda: CUDA_12_8[:-3])
+    with pytest.raises(RuntimeError, match=f"sm_{card}. Install a build of PyTorch for {build}"):
+        nvrtc.cached_cubin(SOURCE, card)
+
+
 def test_only_a_request_sends_a_cuda_tensor_to_the_reference():
     cuda, other = torch.device("cuda"), torch.device("xpu")
     choices = [choose_implementation(backend, cuda) for backend in (None, "auto", "kernel", "reference")]

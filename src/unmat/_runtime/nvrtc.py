@@ -14,6 +14,8 @@ from typing import Any, Literal
 _PACKAGE = Path(__file__).parent.parent
 _INCLUDE = re.compile(r'#include "(.+)"')
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_EMBEDDED = {87, 101}  # Jetson's, whose code runs on no other card
+_FIRST_CUDA = {9: "12.0", 10: "12.8", 11: "13.0", 12: "12.8"}  # by the major version of the capability
 
 
 @functools.cache
@@ -56,14 +58,30 @@ def expand_source(path: str, defines: Mapping[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _known_capabilities() -> list[int]:
+    return checked(cuda_binding("nvrtc").nvrtcGetSupportedArchs())
+
+
+def target_for(capability: int) -> str:
+    """Name the newest architecture that NVRTC knows and the card runs: one of its own major version."""
+    known = set(_known_capabilities()) - (_EMBEDDED - {capability})
+    usable = [target for target in known if capability // 10 * 10 <= target <= capability]
+    if not usable:
+        needed = _FIRST_CUDA.get(capability // 10)
+        raise RuntimeError(
+            f"NVRTC {compiler_version()} cannot compile for this GPU, which is sm_{capability}. Install a build "
+            f"of PyTorch for {f'CUDA {needed} or later' if needed else 'a CUDA release that supports it'}, "
+            "which brings its own NVRTC."
+        )
+    return "sm_90a" if max(usable) == 90 else f"sm_{max(usable)}"  # The suffix adds Hopper's instructions.
+
+
 def compile_source(
     source: str, capability: int, *options: str, output: Literal["CUBIN", "PTX"] = "CUBIN"
 ) -> tuple[bytes, str]:
     """Compile for ``sm_<capability>``; return the code and the compiler's log. Needs no GPU."""
     nvrtc = cuda_binding("nvrtc")
-    target = (
-        "sm_90a" if capability == 90 else f"sm_{capability}"
-    )  # The suffix adds Hopper's own instructions.
+    target = target_for(capability)
     flags = [flag.encode() for flag in (f"--gpu-architecture={target}", "--std=c++17", *options)]
     program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"unmat.cu", 0, [], []))
     try:
