@@ -51,6 +51,7 @@ class SparseAccumulator:
         shape: The sizes of 1 to 8 sparse dimensions, with fewer than 2⁶³ cells in all.
         dense_shape: The shape of each entry, such as ``(128,)`` for embedding rows.
         dtype: float32, float64, int32 or int64; or float16 or bfloat16, which are held in float32.
+            Count in int64: in float32, adding 1 changes nothing from 2²⁴ on.
         device: PyTorch's default device if ``None``.
         capacity: How many entries it can hold before it first grows.
         deterministic: Give the bits of adding the updates one by one, in the order given. Otherwise a
@@ -58,10 +59,10 @@ class SparseAccumulator:
         backend: ``"reference"`` is ``cat`` and ``coalesce``.
 
     Example:
-        >>> counts = SparseAccumulator((3, 3))
-        >>> counts.add(torch.tensor([[0, 2, 0], [1, 2, 1]]), torch.ones(3))
+        >>> counts = SparseAccumulator((3, 3), dtype=torch.int64)
+        >>> counts.add(torch.tensor([[0, 2, 0], [1, 2, 1]]), torch.ones(3, dtype=torch.int64))
         >>> counts.to_coo().values()
-        tensor([2., 1.])
+        tensor([2, 1])
     """
 
     def __init__(
