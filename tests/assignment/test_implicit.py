@@ -31,6 +31,14 @@ def _two_clusters(count):
     return torch.randn(count, 2, dtype=torch.float64) + 1e8 * (torch.arange(count) % 2)[:, None]
 
 
+def _with_fill(points, fill):
+    return points.index_fill(0, torch.randint(len(points), (1,)), fill)
+
+
+def _every_scale(count):
+    return torch.logspace(-36, 30, count, dtype=torch.float64)[:, None] * torch.rand(count, 2)
+
+
 POINTS = {
     "far-from-origin": lambda n: (torch.randn(n, 8) + 1e5, torch.randn(n, 8) + 1e5),
     "far-apart-clusters": lambda n: (_two_clusters(n), _two_clusters(n)),
@@ -39,6 +47,10 @@ POINTS = {
     "duplicates": lambda n: (_copies(n), _copies(n)),
     "one-point": lambda n: (torch.ones(n, 4), torch.ones(n, 4)),
     "outlier": lambda n: (torch.randn(n - 1, 4), torch.randn(n, 4).index_fill(0, torch.tensor(3), 1e12)),
+    "fill-values": lambda n: tuple(_with_fill(torch.rand(n, 3), 1e15) for _ in "qk"),
+    "largest-fill-values": lambda n: tuple(_with_fill(torch.rand(n, 3), 3e38) for _ in "qk"),
+    "zero-fill-far-out": lambda n: tuple(_with_fill(torch.rand(n, 3).double() + 1e12, 0) for _ in "qk"),
+    "every-scale": lambda n: (q := _every_scale(n), q.flip(0) + 1e-35 * torch.rand(n, 2)),
     "tiny": lambda n: tuple(torch.randn(n, 4).double() * 1e-100 for _ in "qk"),
     "huge": lambda n: tuple(torch.randn(n, 4).double() * 1e100 for _ in "qk"),
     "half": lambda n: (torch.randn(n, 4).half() * 300, torch.randn(n, 4).bfloat16() * 300),
@@ -50,6 +62,12 @@ POINTS = {
 @pytest.mark.parametrize("kind", POINTS)
 def test_awkward_points_get_the_float64_optimum(implicit_solver, kind):
     check(*POINTS[kind](44), implicit_solver)
+
+
+def test_a_far_point_leaves_the_near_ones_their_partners(implicit_solver):
+    q, k = (torch.tensor(side, device=implicit_solver)[:, None] for side in ([0, 1, 1e20], [1, 0, 1e20]))
+    result = solve_implicit(q, k)
+    assert (result.columns.tolist(), result.total.item(), result.gap.item()) == ([1, 0, 2], 0, 0)
 
 
 def test_rows_with_more_columns_than_screening_slots(implicit_solver):

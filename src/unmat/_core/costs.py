@@ -1,5 +1,6 @@
 """Costs between two sets of vectors, a tile at a time, in float64."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
@@ -85,10 +86,50 @@ def _on_sphere(x: Tensor, spare_axis: int) -> Tensor:
     return torch.cat([unit, spare], -1).mul_(math.sqrt(0.5))
 
 
-def _mean(x: Tensor, mask: Tensor | None) -> Tensor:
+def exact_centre(sides: Sequence[Tensor], masks: Sequence[Tensor | None]) -> Tensor:
+    """Return a point [B, 1, D] that can be subtracted from all the unmasked ones without rounding.
+
+    The difference of two numbers within a factor of two is exact (Sterbenz's lemma). A coordinate that
+    ranges wider is left where it is: about the mean, one far point would round the near ones away.
+    """
+    lows, highs = zip(*map(_extremes, sides, masks), strict=True)
+    low, high = functools.reduce(torch.minimum, lows), functools.reduce(torch.maximum, highs)
+    ratio = high / low
+    return torch.where(ratio.clamp(0.5, 2) == ratio, low, 0)
+
+
+def _extremes(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     if mask is None:
-        return x.mean(1, keepdim=True)
-    return torch.where(mask[..., None], x, 0).sum(1, keepdim=True) / mask.sum(1).clamp_(min=1)[:, None, None]
+        return x.aminmax(dim=1, keepdim=True)
+    kept = mask[..., None]
+    return x.where(kept, math.inf).amin(1, keepdim=True), x.where(kept, -math.inf).amax(1, keepdim=True)
+
+
+def squared_distances(
+    x: Tensor, y: Tensor, x_norms: Tensor, y_norms: Tensor, cancellation: float, implementation: str
+) -> Tensor:
+    """Return [B, N, M] for float64 points and their squared norms. A NaN norm gives NaN distances.
+
+    A distance below ``cancellation`` × the two norms is summed from its differences, not from a product.
+    """
+    if implementation == "reference":
+        tile = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist").square_()
+        return tile.add_(0 * x_norms[:, :, None]).add_(0 * y_norms[:, None])
+    tile = torch.bmm(x, y.mT)
+    if tile.numel() == 0:
+        return tile
+    parts = tile, x.contiguous(), y.contiguous(), x_norms.contiguous(), y_norms.contiguous()
+    if implementation == "cpu":
+        from .cpu import finish_distances
+
+        finish_distances(*(part.numpy() for part in parts), cancellation)
+        return tile
+    batch, height, width = tile.shape
+    blocks_per_row = -(-width // 1024)
+    sizes = (height, width, x.shape[-1], blocks_per_row)
+    task = DistanceTask._make((*(part.data_ptr() for part in parts), *sizes, cancellation))
+    FINISH_DISTANCES.launch(tile.device, batch * height * blocks_per_row, 256 if width > 128 else 32, 0, task)
+    return tile
 
 
 class PointCosts(NamedTuple):
@@ -113,7 +154,7 @@ class PointCosts(NamedTuple):
             x = _on_sphere(x, 0)
             y = _on_sphere(y, 1)
         if metric != "dot":
-            centre = _mean(x, q_mask) if x.shape[1] <= y.shape[1] else _mean(y, k_mask)
+            centre = exact_centre((x, y), (q_mask, k_mask))
             x, y = x.sub_(centre), y.sub_(centre)
         x, y = (side.nan_to_num_(math.nan, math.nan, math.nan) for side in (x, y))
         return cls(x, y, x.square().sum(-1), y.square().sum(-1), metric != "dot")
@@ -126,20 +167,6 @@ class PointCosts(NamedTuple):
     def tile(self, implementation: str, rows: Tensor | None = None) -> Tensor:
         """Return the costs [B, R, M] of the given rows, or of all of them."""
         x, x_norms = (self.x, self.x_norms) if rows is None else (self.x[:, rows], self.x_norms[:, rows])
-        tile = torch.bmm(x, self.y.mT)
-        if not self.is_distance or tile.numel() == 0:
-            return tile
-        parts = (tile, x.contiguous(), self.y, x_norms.contiguous(), self.y_norms)
-        if implementation == "cpu":
-            from .cpu import finish_distances
-
-            finish_distances(*(part.numpy() for part in parts), _CANCELLATION)
-            return tile
-        batch, height, width = tile.shape
-        blocks_per_row = -(-width // 1024)
-        sizes = (height, width, x.shape[-1], blocks_per_row)
-        task = DistanceTask._make((*(part.data_ptr() for part in parts), *sizes, _CANCELLATION))
-        FINISH_DISTANCES.launch(
-            tile.device, batch * height * blocks_per_row, 256 if width > 128 else 32, 0, task
-        )
-        return tile
+        if not self.is_distance:
+            return torch.bmm(x, self.y.mT)
+        return squared_distances(x, self.y, x_norms, self.y_norms, _CANCELLATION, implementation)

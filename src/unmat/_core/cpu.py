@@ -4,9 +4,29 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .._runtime.cpu import jit
+from .._runtime.cpu import jit, jit_with_sums_in_any_order
 
 Array = NDArray[Any]
+
+
+@jit
+def _expand(row: Array, norm: float, other_norms: Array, cancellation: float) -> int:
+    """Return how many distances have cancelled. With no other work in it, the loop vectorises."""
+    cancelled = 0
+    for j in range(len(row)):
+        norms = norm + other_norms[j]
+        row[j] = distance = norms - 2 * row[j]
+        cancelled += distance < cancellation * norms
+    return cancelled
+
+
+@jit_with_sums_in_any_order
+def _squared_distance(x: Array, y: Array) -> float:
+    distance = 0.0
+    for d in range(len(x)):
+        difference = x[d] - y[d]
+        distance += difference * difference
+    return distance
 
 
 @jit
@@ -16,11 +36,7 @@ def finish_distances(
     """Turn dot products [B, N, M] into squared distances, in place."""
     for b in range(tile.shape[0]):
         for i in range(tile.shape[1]):
-            for j in range(tile.shape[2]):
-                norms = x_norms[b, i] + y_norms[b, j]
-                distance = norms - 2 * tile[b, i, j]
-                if distance < cancellation * norms:
-                    distance = 0.0
-                    for d in range(x.shape[2]):
-                        distance += (x[b, i, d] - y[b, j, d]) ** 2
-                tile[b, i, j] = distance
+            if _expand(tile[b, i], x_norms[b, i], y_norms[b], cancellation):
+                for j in range(tile.shape[2]):
+                    if tile[b, i, j] < cancellation * (x_norms[b, i] + y_norms[b, j]):
+                        tile[b, i, j] = _squared_distance(x[b, i], y[b, j])
