@@ -62,3 +62,21 @@ def _cancelling_halves(here):
 
 def test_a_ranks_part_may_pass_the_range_of_float16(on_ranks):
     on_ranks(_cancelling_halves)
+
+
+def _gradient_penalty(here):
+    module, own = sketch.GaussianSketch(50, 7, device=here.device), here.cut(50)
+    x = torch.randn(50, dtype=torch.float64).to(here.device)
+    found = []
+    for part, project in (
+        (x[own], lambda part: distributed.sketch(module, part, group=here.group)),
+        (x, module),
+    ):
+        part = part.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(project(part).sin().sum(), part, create_graph=True)
+        found += torch.autograd.grad(gradient.square().sum(), part)
+    torch.testing.assert_close(found[0], found[1][own])
+
+
+def test_a_second_derivative_is_that_of_the_sum_of_the_ranks_penalties(on_ranks):
+    on_ranks(_gradient_penalty)

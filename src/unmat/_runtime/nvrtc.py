@@ -68,10 +68,10 @@ def target_for(capability: int) -> str:
     usable = [target for target in known if capability // 10 * 10 <= target <= capability]
     if not usable:
         needed = _FIRST_CUDA.get(capability // 10)
+        release = f"CUDA {needed} or later" if needed else "a CUDA release that supports it"
         raise RuntimeError(
-            f"NVRTC {compiler_version()} cannot compile for this GPU, which is sm_{capability}. Install a build "
-            f"of PyTorch for {f'CUDA {needed} or later' if needed else 'a CUDA release that supports it'}, "
-            "which brings its own NVRTC."
+            f"NVRTC {compiler_version()} cannot compile for this GPU, which is sm_{capability}. "
+            f"Install a build of PyTorch for {release}, which brings its own NVRTC."
         )
     return "sm_90a" if max(usable) == 90 else f"sm_{max(usable)}"  # The suffix adds Hopper's instructions.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._core.checks import checked_number
 from .._runtime.backend import Backend
+from .._runtime.derivatives import first_order
 from ._result import Status
 from ._solve import solve
 
@@ -25,7 +26,7 @@ def permutation(
     The true gradient is zero almost everywhere. Instead, the backward pass solves again with costs
     ``cost + strength * grad`` and returns the change in the matching, over ``strength``
     (perturb-and-resolve, as in I-MLE; the signs are reversed when maximising). Choose ``strength``
-    so that ``strength * grad`` is comparable to the differences between costs.
+    so that ``strength * grad`` is comparable to the differences between costs. A second derivative raises.
 
     ``maximize``, ``check`` and ``backend`` are those of ``solve``. With ``check=False``, an
     infeasible or invalid problem gives all zeros, and NaN gradients.
@@ -68,4 +69,5 @@ class _PerturbAndResolve(torch.autograd.Function):
         again = solve(cost.detach().to(wide) + push, maximize=ctx.maximize, check=False, backend=ctx.backend)
         change = (_as_matrix(again.columns, cost) - _as_matrix(columns, cost)) / step
         failed = again.status[..., None, None] >= int(Status.INFEASIBLE)
-        return change.masked_fill(failed, math.nan), None, None, None, None
+        gradient = first_order("permutation", change.masked_fill(failed, math.nan), (cost, grad))
+        return gradient, None, None, None, None

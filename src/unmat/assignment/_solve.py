@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core.checks import check_matrices, checked_mask, checked_number
 from .._core.costs import Metric, checked_points, paired_costs
 from .._runtime.backend import Backend, check_backend
+from .._runtime.derivatives import needs_derivative
 from ._ops import solve_implicit_op, solve_op
 from ._problem import MAX_SIDE, integer_magnitude
 from ._result import Assignment, Status
@@ -58,7 +59,7 @@ def solve(
     result = Assignment(solve_op(_flat_batch(cost), *options), batch_shape, n, m)
     if check and (failed := _first_failure(result)):
         raise ValueError(_explain_costs(cost, maximize, *failed))
-    if cost.requires_grad and torch.is_grad_enabled():
+    if needs_derivative(cost):
         columns = result.columns
         paid = cost.gather(-1, columns.clamp(min=0)[..., None])[..., 0] if m else cost.sum(-1)
         result._differentiable_total = torch.where(columns >= 0, paid.double(), 0).sum(-1)
@@ -108,7 +109,7 @@ def solve_implicit(
             f"q and k must be finite, with costs that fit in float64; got a NaN, infinite or overflowing "
             f"value{_where(failed[1])}. Leave such vectors out with row_mask or col_mask."
         )
-    if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
+    if needs_derivative(q) or needs_derivative(k):
         matched = result.columns[..., None] >= 0
         partners = k.gather(-2, result.columns.clamp(min=0)[..., None].expand(q.shape)) if m else q + k.sum()
         # Unmatched vectors are replaced before any arithmetic, so that their NaNs reach no gradient.

@@ -86,11 +86,25 @@ class Ranks:
 class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
         return ranks.total(part.clone())
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream, None
+        return _Replicated.apply(upstream, ctx.ranks), None
+
+
+class _Replicated(torch.autograd.Function):
+    """Marks where ranks go their own ways from one value, so that a second derivative sums over them."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, ranks: Ranks) -> Tensor:
+        ctx.ranks = ranks
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return _Total.apply(upstream, ctx.ranks), None
 
 
 def differentiable_total(part: Tensor, ranks: Ranks) -> Tensor:
