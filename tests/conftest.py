@@ -3,6 +3,10 @@ import os
 import pytest
 import torch
 
+from . import cards
+
+cards.emulate_if_asked()
+
 # Triton reads this when a kernel is defined, so it has to be set before any is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -221,3 +221,31 @@ def rounding_is_all_that_is_left(here):
 
 def test_an_absurdly_small_epsilon_does_not_converge_and_does_not_fail(on_ranks):
     on_ranks(rounding_is_all_that_is_left)
+
+
+def _huge_epsilon(here, how):
+    q, k, a, b = whole = leaves(*inputs())
+    own = here.cut(N, how)
+    parts = leaves(q[:, own], k, a[:, own], b, device=here.device)
+    found = distributed.sinkhorn_implicit(*parts, epsilon=1e20, group=here.group).objective
+    assert_close(found, (a[:, :, None] * b * torch.cdist(q, k[None]).square()).sum((1, 2)))
+    wanted = torch.autograd.grad(transport.sinkhorn_implicit(*whole, epsilon=1e20).objective.sum(), whole)
+    for at, gradient in enumerate(torch.autograd.grad(found.sum(), parts)):
+        assert_close(gradient, wanted[at][:, own] if at in (0, 2) else wanted[at])
+
+
+@pytest.mark.parametrize("how", ["uneven", "empty"])
+def test_a_huge_epsilon_gives_the_mean_cost(on_ranks, how):
+    on_ranks(_huge_epsilon, how)
+
+
+def _second_derivative(here):
+    q, k = leaves(*inputs()[:2], device=here.device)
+    loss = distributed.sinkhorn_implicit(q[:, here.cut(N)], k, epsilon=1.0, group=here.group).objective.sum()
+    (gradient,) = torch.autograd.grad(loss, k, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        gradient.square().sum().backward()
+
+
+def test_a_second_derivative_is_refused(on_ranks):
+    on_ranks(_second_derivative)

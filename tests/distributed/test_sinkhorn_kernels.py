@@ -149,7 +149,7 @@ def _one_falls_short(here):
     def with_more_rounding(problem, start, settings, shards, real, refinable):
         precisions.append(real)
         result = run(problem, start, settings, shards, real, refinable)
-        if refinable and here.is_last:  # Each rank allows for the rounding of its own f.
+        if real == torch.float32 and here.is_last:  # Each rank allows for the rounding of its own f.
             result[:, -2] = 2 * settings.tolerance
         return result
 
@@ -163,6 +163,22 @@ def _one_falls_short(here):
 
 def test_all_ranks_finish_in_float64_when_one_must(on_ranks):
     on_ranks(_one_falls_short)
+
+
+def _fill_values(here, relax):
+    q, k = torch.rand(2, 20, 3)
+    q[-1] = k[3] = 1e20
+    ours, one, own = solve_both(here, (q, k), epsilon=0.5, relax=relax, tolerance=1e-5)
+    assert ours.converged
+    assert_close(ours.objective, one.objective, 1e-4)
+    with kernels(here):
+        assert_close(ours.cost, one.cost, 1e-4)
+        assert_close(ours.plan(), one.plan()[own], 1e-4)
+
+
+@pytest.mark.parametrize("relax", [None, 1.0])
+def test_one_ranks_far_point_takes_all_to_exact_costs(on_ranks, relax):
+    on_ranks(_fill_values, relax)
 
 
 def _small_problem(here):

@@ -13,6 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import cards
+
 SECONDS_FOR_A_TEST = 600
 LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
@@ -46,6 +48,7 @@ def _serve(rank, size, backend, folder, seconds, pipe):
     os.environ.update(LOOPBACK)
     os.environ.pop("UNMAT_BACKEND", None)
     torch.set_num_threads(1)
+    cards.emulate_if_asked()
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
     limit = datetime.timedelta(seconds=seconds)
     # A smaller group is of the last ranks, so that its own numbering differs from the world's.

@@ -6,6 +6,7 @@ import pytest
 
 from tests import shim
 from unmat.transport import (
+    _coupling,
     _cuda,
     _cuda_passes,
     _cuda_planes,
@@ -29,6 +30,12 @@ def _select(request, monkeypatch):
     return force(monkeypatch, request.param, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
 
 
+def take_cpu_calls(monkeypatch):
+    shim.take_cpu_calls(monkeypatch)
+    for module in (_ops, _route, _tiles, _coupling):
+        monkeypatch.setattr(module, "choose_implementation", shim.kernels_unless_asked)
+
+
 def force(monkeypatch, solver, backwards):
     """Send every call to the named solver, and return the device for its tensors."""
     place, *methods = solver.split("-")
@@ -36,9 +43,7 @@ def force(monkeypatch, solver, backwards):
         monkeypatch.setenv("UNMAT_BACKEND", "reference")
     elif place == "shim":
         shim.install(monkeypatch, backwards)
-        shim.take_cpu_calls(monkeypatch)
-        for module in (_ops, _route):
-            monkeypatch.setattr(module, "choose_implementation", shim.kernels_unless_asked)
+        take_cpu_calls(monkeypatch)
         monkeypatch.setattr(_cuda_plans, "block_threads", _few_threads)
         monkeypatch.setattr(_cuda_route, "_THREADS", 64)
         monkeypatch.setattr(_cuda_planes, "_THREADS", 64)

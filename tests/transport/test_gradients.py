@@ -189,11 +189,33 @@ def test_reading_under_no_grad_first_keeps_the_gradient(device):
     assert not unlinked.objective.requires_grad
 
 
-def test_a_second_derivative_is_refused(device):
-    (cost,) = leaves(device, (3, 4))
-    (gradient,) = torch.autograd.grad(sinkhorn(cost, epsilon=0.3).cost ** 2, cost, create_graph=True)
+@pytest.mark.parametrize("power", [1, 2], ids=["linear", "squared"])
+@pytest.mark.parametrize("reading", range(6))
+@pytest.mark.parametrize("source", range(3), ids=["points", "a", "b"])
+def test_a_second_derivative_is_refused(device, source, reading, power):
+    q, k, a, b = leaves(device, (3, 2), (4, 2), (3,), (4,))
+    leaf, result = (q, a, b)[source], sinkhorn_implicit(q, k, a, b, epsilon=0.3, relax=1.0)
+    loss = readings(result, q.detach(), k.detach())[reading].pow(power).sum()
+    (gradient,) = torch.autograd.grad(loss, leaf, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
-        gradient.sum().backward()
+        torch.autograd.grad(loss + gradient.square().sum(), leaf)
+
+
+def test_a_gradient_penalty_is_refused_and_not_dropped(device):
+    x = torch.tensor([[3.0]], device=device, requires_grad=True)
+    objective = sinkhorn_implicit(x, torch.zeros_like(x), epsilon=0.1).objective
+    (gradient,) = torch.autograd.grad(objective, x, create_graph=True)
+    assert (
+        torch.autograd.grad(objective + gradient.detach().square().sum(), x, retain_graph=True)[0].item() == 6
+    )
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        (objective + gradient.square().sum()).backward()
+
+
+def test_a_linear_loss_of_a_fixed_plan_has_a_constant_gradient(device):
+    (v,) = leaves(device, (4, 2))
+    result = sinkhorn(torch.rand(3, 4, device=device), epsilon=0.3)
+    assert not torch.autograd.grad(result.apply(v).sum(), v, create_graph=True)[0].requires_grad
 
 
 @pytest.mark.parametrize(("n", "m"), [(0, 4), (4, 0), (0, 0)])

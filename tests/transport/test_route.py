@@ -143,3 +143,12 @@ def test_large_routings_are_as_good_as_the_references(tokens, experts, top_k):
     assert logits.gather(1, chosen).sum() >= 0.995 * logits.gather(1, expected).sum()
     same = logits[:1].expand_as(logits)[:, :64]
     assert_valid(route(same, top_k=top_k).experts, 64, math.ceil(tokens * top_k / same.shape[1]))
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_the_default_dtype_changes_no_expert(device, default, request):
+    logits = (torch.randn(2000, 16) + 2 * torch.randn(16)).to(device)
+    expected = route(logits, top_k=2).experts
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(default)
+    assert torch.equal(route(logits, top_k=2).experts, expected)

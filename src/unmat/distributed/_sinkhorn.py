@@ -69,7 +69,7 @@ def sinkhorn_implicit(
         _check_shard(packed[:, -2], problem.detach(), batch_shape, ranks)
         whole_a = None if a is None else mass.detach().view(*batch_shape, 1)
         padded = with_a_row(problem.detach())
-        _failures.check_outcome(packed[:, -2], padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"))
+        _failures.check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"))
     kept = problem if torch.is_grad_enabled() else problem.detach()
     return ShardedTransport(kept, settings, packed, batch_shape, ranks, rows)
 

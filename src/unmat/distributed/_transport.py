@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from .._runtime.ops import uncompiled
 from .._runtime.precision import without_autocast
 from ..transport import Transport, _readings
 from ..transport._coupling import Coupling
-from ..transport._ops import coupling_for
+from ..transport._ops import coupling_for, differentiable_once
 from ..transport._problem import Problem, Settings
 from ..transport._shards import Shards
 from ._agreement import Agreement, needs_gradient
@@ -94,14 +93,14 @@ class _Read(torch.autograd.Function):
             return _readings.read(_coupling(Problem._make(parts), *ctx.solution), values, ctx.solution[1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         (_, what, _, ranks, _), wanted = ctx.solution, ctx.needs_input_grad[:-1]
         with Agreement(ranks, f"the backward pass of {what}") as agreed:
             *parts, values = inputs = ctx.saved_tensors
             agreed.same(requires_grad=wanted)
-        with without_autocast(upstream.device):
+        with torch.no_grad(), without_autocast(upstream.device):
             found = _readings.pull_back(
                 _coupling(Problem._make(parts), *ctx.solution), values, what, upstream, wanted
             )
-        return *(found[at].to(inputs[at].dtype) if want else None for at, want in enumerate(wanted)), None
+        gradients = [found[at].to(inputs[at].dtype) if want else None for at, want in enumerate(wanted)]
+        return *differentiable_once(gradients, inputs, upstream), None

@@ -110,6 +110,23 @@ def _broadcast(name: str, weights: Tensor, size: int, batch_shape: Sequence[int]
     return torch.broadcast_shapes(weights.shape[:-1], batch_shape)
 
 
+def _detach_padding(weights: Tensor, lines: Tensor, other_weights: Tensor | None) -> Tensor:
+    """Give no gradient to a weight of 0 whose point, or whose least cost, is NaN or near overflow.
+
+    An infinite gradient would turn a caller's mask into NaN. For points, ``other_weights`` is None.
+    """
+    if not weights.requires_grad or not lines.is_floating_point():
+        return weights
+    if other_weights is None:
+        sizes = torch.linalg.vector_norm(lines.detach(), dim=-1, dtype=torch.float64).square()
+    else:
+        sizes = (
+            torch.where((other_weights != 0)[..., None, :], lines.detach(), math.inf).amin(-1).abs().double()
+        )
+    largest = torch.finfo(torch.promote_types(weights.dtype, torch.float32)).max / 16
+    return torch.where((weights != 0) | (sizes < largest), weights, weights.detach())
+
+
 def checked_problem(
     name: str, first: Tensor, second: Tensor | None, a: Tensor | None, b: Tensor | None, balanced: bool
 ) -> tuple[Problem, Sequence[int]]:
@@ -129,8 +146,12 @@ def checked_problem(
                 check_same_device(side, weights, name, first.device)
                 batch_shape = _broadcast(side, weights, size, batch_shape)
         allowed = mass_tolerance(a, b)
-        a = uniform((n,), first.device) if a is None else a.double()
-        b = uniform((m,), first.device) if b is None else b.double()
+        a = uniform((n,), first.device) if a is None else a
+        b = uniform((m,), first.device) if b is None else b
+        if n and m and torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+            a = _detach_padding(a, first, b if second is None else None)
+            b = _detach_padding(b, first.mT, a) if second is None else _detach_padding(b, second, None)
+        a, b = a.double(), b.double()
         if balanced:
             b = scaled_to(a.sum(-1, keepdim=True), b, allowed)
         a, b = (_flat(weights[..., None], batch_shape)[:, :, 0].contiguous() for weights in (a, b))

@@ -13,8 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.backend import choose_implementation
+from ._far_lines import FarLines
 from ._points import Points, fits_whole
-from ._problem import COLUMNS, ROWS, Problem, Settings, potentials
+from ._problem import COLUMNS, ROWS, Problem, Settings, potentials, uniform
 from ._shards import Shards
 from ._tiles import Tiles, Window, exponentiate_
 
@@ -28,6 +30,18 @@ class Field(NamedTuple):
     cost: float = 0
     factors: tuple[Tensor, Tensor] | None = None
     dense: Tensor | None = None
+
+    def transposed(self) -> "Field":
+        """Return its transpose."""
+        terms, factors = (None if pair is None else (pair[1], pair[0]) for pair in (self.terms, self.factors))
+        return Field(terms, self.cost, factors, None if self.dense is None else self.dense.mT)
+
+    def of_rows(self, *index: Tensor) -> "Field":
+        """Return the rows at an index of problems and rows."""
+        terms, factors = (
+            None if pair is None else (pair[0][index], pair[1]) for pair in (self.terms, self.factors)
+        )
+        return Field(terms, self.cost, factors, None if self.dense is None else self.dense[index])
 
 
 class Totals(NamedTuple):
@@ -44,6 +58,11 @@ class Coupling(abc.ABC):
         self.problem, self.packed, self.settings = problem, packed, settings
         self.potentials = potentials(packed, problem.shape[1])
         self.shards = Shards.alone(problem.shape[1])
+
+    @property
+    def implementation(self) -> str:
+        """The code that the call chose."""
+        return choose_implementation(self.settings.backend, self.packed.device)
 
     def joined(self, side: int, sums: Tensor) -> Tensor:
         """Complete sums along a side's lines: a column also runs through the other shards."""
@@ -74,6 +93,14 @@ class Coupling(abc.ABC):
     def draw(self, shares: Tensor) -> Tensor:
         """Return for each row the column at which its running sum passes that share of its total, or -1."""
 
+    def point_gradient(self, side: int, of_plan: bool, field: Field | None) -> Tensor:
+        """Carry what ``totals`` would sum, as a gradient of the costs, to a side's points."""
+        points = self.points
+        assert points is not None
+        sums, products = self.totals(side, of_plan, field, points.split(points.vectors)[1 - side])
+        assert products is not None
+        return points.gradient(self.problem, side, sums, products)
+
     def slopes(self) -> Callable[[int, Tensor], Tensor]:
         """Return the function that multiplies W (for the rows) or Wᵀ by a vector."""
 
@@ -96,9 +123,11 @@ class Coupling(abc.ABC):
 
     def mass(self, side: int) -> Tensor:
         """Return what each line should sum to."""
-        return (
-            self.weights[side] if self.settings.relax is None else self.weights[side] * self.kept_share(side)
-        )
+        if self.settings.relax is not None:
+            return self.weights[side] * self.kept_share(side)
+        if self.problem.a is None:  # without making the other side's
+            return uniform(self.potentials[side].shape, self.packed.device)
+        return self.weights[side]
 
     def bias(self, side: int) -> Tensor:
         """Return what a side's lines add to the negated costs: -inf for those with no mass."""
@@ -141,7 +170,7 @@ class TiledCoupling(Coupling):
         epsilon, quadratic, bias = self.settings.epsilon, self.settings.quadratic, self.bias(COLUMNS)
         own = self.row_numbers()
         for window, costs in self.tiles.over(ROWS):
-            factor = None if field is None else _field_tile(field, window, costs)
+            factor = None if field is None else field_tile(field, window, costs)
             tile = torch.sub(bias[window[0], None], costs, out=costs)
             if quadratic:
                 tile.add_(own[window][:, :, None]).relu_()
@@ -156,10 +185,22 @@ class TiledCoupling(Coupling):
     def totals(
         self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
     ) -> Totals:
+        return self._total(side, self._weighted(of_plan, field), values)
+
+    def point_gradient(self, side: int, of_plan: bool, field: Field | None) -> Tensor:
+        points = self.points
+        if points is None or points.metric != "sqeuclidean":
+            return super().point_gradient(side, of_plan, field)
+        far, others = FarLines(self.tiles, side), points.split(points.vectors)[1 - side]
+        sums, products = self._total(side, far.summing(self._weighted(of_plan, field)), others)
+        assert products is not None
+        return far.mended(points.gradient(self.problem, side, sums, products), points.factor)
+
+    def _total(self, side: int, weighted: Iterator[tuple[Window, Tensor]], values: Tensor | None) -> Totals:
         sums = torch.zeros_like(self.weights[side])
         products = None if values is None else sums.new_zeros(*sums.shape, values.shape[2])
         values = None if values is None else values.double()
-        for window, tile in self._weighted(of_plan, field):
+        for window, tile in weighted:
             own, other = (window, window[0]) if side == ROWS else (window[0], window)
             sums[own] += tile.sum(2 - side)
             if products is not None and values is not None:
@@ -206,7 +247,8 @@ class TiledCoupling(Coupling):
         return columns
 
 
-def _field_tile(field: Field, window: Window, costs: Tensor) -> Tensor:
+def field_tile(field: Field, window: Window, costs: Tensor) -> Tensor:
+    """Build a field's rows, from their costs."""
     problems = window[0]
     tile = costs.nan_to_num(0, 0, 0).mul_(field.cost) if field.cost else torch.zeros_like(costs)
     if field.terms is not None:

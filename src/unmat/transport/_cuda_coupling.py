@@ -5,11 +5,12 @@ import math
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from .._runtime import launch
 from ._coupling import Coupling, Field, Totals
-from ._cuda_planes import Kind, Planes, Shape, on_device, pieces_for
+from ._cuda_planes import Kind, Planes, Shape, on_device, pieces_for, small_shape
 from ._cuda_plans import power_of_two_above
 from ._points import Points
 from ._problem import COLUMNS, ROWS, Problem, Settings, may_wait
@@ -17,13 +18,16 @@ from .kernels.coupling import draw_columns, weigh_lines
 
 FIELD_STEP = 16  # as in kernels/coupling.py
 _LEAST_MASS = 1e-20  # The gradient of a lighter line's barycentre is beyond float32.
+_LEAST_ERROR = 2.0**-40  # Exact tiles would do little better.
 
 
 def launch_constants(kind: Kind, width: int, limits: launch.Limits) -> tuple[Shape, dict[str, Any]]:
     """Return the shape of a pass that multiplies ``width`` values, and ``weigh_lines``'s constants for it."""
-    double, roomy = kind.format == "double", limits.shared_bytes > 160 * 1024
-    shape = Shape(64, 64 if roomy and not double else 32, 4, 2, 3)
-    chunk = min(max(16, power_of_two_above(width)), 128 if roomy and not double else 64)
+    roomy = (
+        kind.format != "double" and limits.capability <= launch.HOPPER and limits.shared_bytes > 160 * 1024
+    )
+    shape = small_shape(kind, limits)._replace(cols=64 if roomy else 32, programs=3)
+    chunk = min(max(16, power_of_two_above(width)), 128 if roomy else 64)
     precision = {"half": "bf16x3", "split": "bf16x6", "double": "ieee"}[kind.format]
     return shape, {
         **kind.constants(),
@@ -35,18 +39,16 @@ def launch_constants(kind: Kind, width: int, limits: launch.Limits) -> tuple[Sha
 
 
 class FlashCoupling(Coupling):
-    """Works in float32, or in float64 where the solver would have had to."""
+    """Works in float32, or in float64 where the solver would have had to. Neither may be ``is_precise``."""
 
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         super().__init__(problem, packed, settings)
         self.limits = launch.device_limits(packed.device)
         self._lay_out(problem.dtype)
-        tolerance = settings.tolerance
-        may_refine = (
-            self.real == torch.float32 and tolerance is not None and may_wait(packed.device, settings)
-        )
-        if may_refine and self._needs_doubles(tolerance or 0):
+        self.is_precise = self._meets_tolerance()
+        if not self.is_precise and self.real == torch.float32:
             self._lay_out(torch.float64)
+            self.is_precise = self._meets_tolerance()
         self.rate = 1 if settings.quadratic else math.log2(math.e) / settings.epsilon
         self.offsets = (
             self.planes.offsets.view(torch.float64).view(len(packed), -1).split(list(self.planes.counts), 1)
@@ -61,19 +63,22 @@ class FlashCoupling(Coupling):
         )
         self.scales = self.planes.scales.view(torch.float64).view(-1, 3)
 
-    def _needs_doubles(self, tolerance: float) -> bool:
+    def _meets_tolerance(self) -> bool:
+        tolerance = self.settings.tolerance
+        if tolerance is None or not may_wait(self.packed.device, self.settings):
+            return True  # The solve's marginal_error has told of the products' error.
         unit: Tensor | float = self.settings.epsilon
         if self.settings.quadratic:  # as in kernels/exchange.cuh
             unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
-        noisy = self.scales[:, 2] > tolerance * unit
-        if self.problem.a is not None or self.settings.relax is not None:
+        noisy = self.scales[:, 2] > max(tolerance, _LEAST_ERROR) * unit
+        if self.real == torch.float32 and (self.problem.a is not None or self.settings.relax is not None):
             masses = torch.cat([self.mass(side) for side in (ROWS, COLUMNS)], 1)
             noisy |= ((masses > 0) & (masses < _LEAST_MASS)).any(1)
-        return bool(noisy.any())
+        return not noisy.any()
 
     @functools.cached_property
     def points(self) -> Points:
-        return Points.of(self.problem, self.settings)
+        return Points.of(self.problem, self.settings, about_mean=True)
 
     @property
     def rounding(self) -> float:
@@ -103,8 +108,8 @@ class FlashCoupling(Coupling):
         lines, length = planes.counts[side], planes.counts[1 - side]
         width = 0 if values is None else values.shape[2]
         shape, constants = launch_constants(planes.kind, width, self.limits)
-        if self.packed.is_cpu:
-            constants["PRECISION"] = "ieee"  # Triton's interpreter has no bfloat16.
+        if triton.knobs.runtime.interpret:
+            constants["PRECISION"] = "ieee"  # The interpreter has no bfloat16.
         chunks = max(1, -(-width // constants["CHUNK"]))
         bundles = batch * chunks * -(-lines // shape.rows)
         pieces = pieces_for(bundles, length, shape, self.limits)

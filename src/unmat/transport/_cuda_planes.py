@@ -68,7 +68,14 @@ class Kind(NamedTuple):
 
 
 # Fits the 99 KiB of shared memory that the smallest supported cards have, for every kind.
-SMALL_SHAPE = Shape(64, 32, 4, 2, 4)
+_SMALL_SHAPE = Shape(64, 32, 4, 2, 4)
+
+
+def small_shape(kind: Kind, limits: launch.Limits) -> Shape:
+    """Return a shape that compiles for the card, whatever the pass."""
+    # From 64 rows on, Triton gives float64 to sm_100's newest product, which has none, and crashes.
+    has_few_rows = kind.format == "double" and limits.capability > launch.HOPPER
+    return _SMALL_SHAPE._replace(rows=32) if has_few_rows else _SMALL_SHAPE
 
 
 @functools.cache
@@ -93,7 +100,9 @@ def shape_for(kind: Kind, quadratic: bool, costs: int, limits: launch.Limits) ->
     """Return the shape that was tuned for the nearest count of costs."""
     tuned = _table()[kind, quadratic]
     shape = min(tuned, key=lambda entry: abs(math.log(entry[0] ** 2 / costs)))[1]
-    return shape if fits(kind, shape, limits) else SMALL_SHAPE
+    # Later cards stage tiles in other ways, which outgrow their shared or tensor memory at these shapes.
+    suits = limits.capability <= launch.HOPPER and fits(kind, shape, limits)
+    return shape if suits else small_shape(kind, limits)
 
 
 def pieces_for(bundles: int, length: int, shape: Shape, limits: launch.Limits) -> int:

@@ -1,5 +1,6 @@
 """Solves implicit problems on Tensor Cores: a pass and a vector update for each side of each round."""
 
+import math
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from .._runtime import launch
 from .._runtime.memory import address, allocate
 from . import _cuda_tasks as tasks
+from . import _tile_totals
 from ._cuda_passes import Buffers, HopperPass, passes_for
 from ._cuda_planes import on_device
 from ._cuda_shards import JoinedColumns
@@ -28,26 +30,43 @@ def stopping_fields(settings: Settings) -> tuple[int, float, float]:
 def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards) -> Tensor:
     """Solve for a process's rows, as precisely as one process would for all of them."""
     batch, _, m = problem.shape
-    if fits_whole((batch, shards.rows, m), problem.first.shape[2]):
-        return _run(problem, start, settings, shards, torch.float64, refinable=False)
-    return solve(problem, start, settings, shards)
+    is_small = fits_whole((batch, shards.rows, m), problem.first.shape[2])
+    return _solve_from(torch.float64 if is_small else problem.dtype, problem, start, settings, shards)
 
 
-def solve(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards | None = None) -> Tensor:
-    """Solve a batch. What float32 products cannot bring to the tolerance is finished in float64."""
+def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
+    """Solve a batch."""
+    return _solve_from(problem.dtype, problem, start, settings, None)
+
+
+def _solve_from(
+    real: torch.dtype, problem: Problem, start: Tensor | None, settings: Settings, shards: Shards | None
+) -> Tensor:
+    """What float32 products cannot bring to the tolerance goes on in float64, and then on exact costs."""
     tolerance = settings.tolerance
-    if tolerance is None or problem.dtype == torch.float64 or not may_wait(problem.first.device, settings):
-        return _run(problem, start, settings, shards, problem.dtype, refinable=False)
-    result = _run(problem, start, settings, shards, torch.float32, refinable=True)
-    ends = (result[:, -2:] if shards is None else shards.greatest(result[:, -2:].clone())).cpu()
-    short = ((ends[:, 0] > tolerance) & (ends[:, 1] < settings.max_iterations)).nonzero()[:, 0]
-    if len(short):
-        left = settings.max_iterations - int(ends[short, 1].max())
-        some = Problem._make(None if part is None else part[short] for part in problem)
-        rest = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
-        refined = _run(some, result[short], rest, shards, torch.float64, refinable=False)
-        refined[:, -1] += result[short, -1]
-        result[short] = refined
+    if tolerance is None or not may_wait(problem.first.device, settings):
+        return _run(problem, start, settings, shards, real, refinable=False)
+    result = _run(problem, start, settings, shards, real, refinable=True)
+    ends = (
+        result[:, -2:] if shards is None else shards.greatest(result[:, -2:].nan_to_num(math.inf, math.inf))
+    )
+    errors, iterations = ends.cpu().unbind(1)
+    lost = ~errors.isfinite()  # Products can also overflow where the costs do not.
+    short = (lost | (errors > tolerance) & (iterations < settings.max_iterations)).nonzero()[:, 0]
+    if not len(short):
+        return result
+    some = Problem._make(None if part is None else part[short] for part in problem)
+    taken: Tensor | int
+    if lost.any():
+        start, taken = None if start is None else start[short], 0
+    else:
+        left = settings.max_iterations - int(iterations[short].max())
+        settings = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
+        start, taken = result[short], result[short, -1]
+    go_on = partial(_solve_from, torch.float64) if real == torch.float32 else _tile_totals.solve
+    refined = go_on(some, start, settings, shards)
+    refined[:, -1] += taken
+    result[short] = refined
     return result
 
 

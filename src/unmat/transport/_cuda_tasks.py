@@ -191,6 +191,55 @@ class WeighTask(NamedTuple):
     epsilon: float
 
 
+class TransformTask(NamedTuple):
+    """Mirrors the struct in ``kernels/c_transform.cu``."""
+
+    chosen: int
+    chosen_batch_stride: int
+    chosen_line_stride: int
+    own: int
+    batch_stride: int
+    line_stride: int
+    entry_stride: int
+    others: int
+    potentials: int
+    weights: int
+    terms: int
+    own_factors: int
+    other_factors: int
+    dense: int
+    minima: int
+    means: int
+    problems: int
+    lines: int
+    length: int
+    depth: int
+    rank: int
+    metric: int
+    quadratic: int
+    sign: float
+    cost_factor: float
+    epsilon: float
+
+
+class FarLinesTask(NamedTuple):
+    """Mirrors the struct in ``kernels/far_lines.cu``."""
+
+    tile: int
+    line_stride: int
+    entry_stride: int
+    own: int
+    others: int
+    points_stride: int
+    far: int
+    sums: int
+    sums_stride: int
+    problems: int
+    lines: int
+    length: int
+    depth: int
+
+
 # The dtypes of the costs and of Sinkhorn's exponentials. Points give float64 costs at any precision.
 Numbers = tuple[torch.dtype, torch.dtype]
 _NUMBERS = [*((dtype, torch.float32) for dtype in FLOAT_TYPES), (torch.float64, torch.float64)]
@@ -277,4 +326,9 @@ WEIGH_ROWS = {
     dtype: Kernel("transport/kernels/weigh.cu", "weigh_rows", (WeighTask,), COST=cost)
     for dtype, cost in FLOAT_TYPES.items()
 }
+TRANSFORM_LINES = {
+    dtype: Kernel("transport/kernels/c_transform.cu", "transform_lines", (TransformTask,), COST=cost)
+    for dtype, cost in FLOAT_TYPES.items()
+}
+SUM_FAR_LINES = Kernel("transport/kernels/far_lines.cu", "sum_far_lines", (FarLinesTask,))
 ROUTE = Kernel("transport/kernels/route.cu", "route_tokens", (RouteTask,))

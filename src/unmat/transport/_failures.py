@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ._arguments import mass_tolerance
-from ._problem import Problem, Settings
+from ._problem import COLUMNS, Problem, Settings
+
+_LEAST_SHARE = 1e-6  # of the mass, that a relaxed plan can move without a warning
 
 
 def first_failure(errors: Tensor, batch_shape: Sequence[int]) -> tuple[int, tuple[int, ...], str]:
@@ -33,14 +35,15 @@ def fault_of_points(name: str, points: Tensor, where: str) -> str | None:
 
 
 def check_outcome(
-    errors: Tensor,
+    packed: Tensor,
     problem: Problem,
     settings: Settings,
     batch_shape: Sequence[int],
     weights: tuple[Tensor | None, Tensor | None],
     names: Sequence[str],
 ) -> None:
-    """Raise for a failed problem, or warn of one above the tolerance. ``weights`` are as given."""
+    """Raise for a failed problem, or warn of a result that is of no use. ``weights`` are as given."""
+    errors = packed[:, -2]
     if errors.is_meta or not len(errors):
         return
     worst = float(errors if len(errors) == 1 else errors.max())
@@ -50,7 +53,16 @@ def check_outcome(
         with torch.no_grad():
             fault = _fault_of_weights(given[0], given[1], problem.shape[1:], settings, where)
             raise ValueError(fault or _fault_of_costs(problem, number, settings, where, names))
-    if settings.tolerance is not None and worst > settings.tolerance:
+    if settings.relax is not None and (doubt := _lost_mass(packed, problem, settings, batch_shape)):
+        warnings.warn(doubt, stacklevel=4)
+    if worst == math.inf:
+        warnings.warn(
+            f"The points spread too far for Tensor Core products to resolve epsilon={settings.epsilon:g}, "
+            "so the result means nothing. Give far points weight 0, raise epsilon, or pass a tolerance, "
+            "which lets the solve go on more precisely.",
+            stacklevel=4,
+        )
+    elif settings.tolerance is not None and worst > settings.tolerance:
         short = int((errors > settings.tolerance).sum())
         which = f" in {short} of {len(errors)} problems" if batch_shape else ""
         float32 = problem.dtype == torch.float32 and worst < 1e-4 and not settings.quadratic
@@ -61,6 +73,28 @@ def check_outcome(
             + (" An error this small may need float64 inputs." if float32 else ""),
             stacklevel=4,
         )
+
+
+def _lost_mass(
+    packed: Tensor, problem: Problem, settings: Settings, batch_shape: Sequence[int]
+) -> str | None:
+    """Say so if a relaxed plan is as good as empty. Only the columns are read, which every shard has."""
+    assert settings.relax is not None
+    b = problem.weights()[COLUMNS]
+    if 0 in problem.shape:
+        return None
+    log_shares = (b.log() - packed[:, -2 - b.shape[1] : -2] / settings.relax).logsumexp(1) - b.sum(1).log()
+    least, number = log_shares.nan_to_num(0, neginf=0).min(0)
+    if (log_share := float(least)) >= math.log(_LEAST_SHARE):
+        return None
+    index = list(map(int, np.unravel_index(int(number), tuple(batch_shape))))
+    # A pair of cost C keeps exp(−C / (2 relax + ε)) of its mass.
+    cost = -log_share * (2 * settings.relax + settings.epsilon)
+    return (
+        f"The plan moves almost no mass{f' in problem {index} of the batch' if index else ''}: "
+        f"{math.exp(log_share):.2g} of b's. That is what relax={settings.relax:g} leaves of costs of about "
+        f"{cost:.3g}. Raise relax to the costs' scale, or scale them down."
+    )
 
 
 def _fault_of_weights(

@@ -1,16 +1,18 @@
 """The registered operators, which take a flat batch, and their link to autograd."""
 
 import functools
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .._core.padding import PADDINGS
 from .._core.rng import uniforms
 from .._runtime import backend as backends
 from .._runtime.backend import choose_implementation
+from .._runtime.derivatives import first_order, needs_derivative
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
 from . import _readings
@@ -62,7 +64,8 @@ def coupling_for(problem: Problem, packed: Tensor, settings: Settings, what: str
         if what != "plan" and not fits_whole(problem.shape, problem.first.shape[2]):
             from ._cuda_coupling import FlashCoupling  # It needs Triton.
 
-            return FlashCoupling(problem, packed, settings)
+            if (coupling := FlashCoupling(problem, packed, settings)).is_precise:
+                return coupling
     return TiledCoupling(problem, packed, settings)
 
 
@@ -70,8 +73,13 @@ def _read(*arguments: Any) -> Tensor:
     problem, (packed, values, what, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
     if 0 in problem.shape and what != "objective":
         return _fake_read(*arguments).zero_()
+    settings = Settings._make(options)
+    if what == "objective" and not settings.quadratic:  # It sums no plan, so no points need laying out.
+        coupling: Coupling = TiledCoupling(problem, packed, settings)
+    else:
+        coupling = coupling_for(problem, packed, settings, what)
     with without_autocast(packed.device):
-        return _readings.read(coupling_for(problem, packed, Settings._make(options), what), values, what)
+        return _readings.read(coupling, values, what)
 
 
 def _fake_read(*arguments: Any) -> Tensor:
@@ -141,6 +149,8 @@ sample_op = define_op(
 
 
 class _Read(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
         *problem, values, packed, what, settings = arguments
@@ -153,20 +163,34 @@ class _Read(torch.autograd.Function):
         ctx.what, ctx.settings = inputs[-2:]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *problem, values, packed = [None if saved is None else saved.detach() for saved in ctx.saved_tensors]
         wanted = tuple(ctx.needs_input_grad[: _PARTS + 1])
         found = list(
             pull_back_op(*problem, packed, values, ctx.what, upstream.detach(), wanted, *ctx.settings)
         )
-        return *[found.pop(0) if want else None for want in wanted], None, None, None
+        gradients = [found.pop(0) if want else None for want in wanted]
+        return *differentiable_once(gradients, ctx.saved_tensors[:-1], upstream), None, None, None
+
+
+# ``apply`` would work it out at every call, which takes as long as five small kernels.
+_Read.forward.__signature__ = inspect.signature(_Read.forward)  # type: ignore[attr-defined]
+
+
+def differentiable_once(
+    gradients: Sequence[Tensor | None], inputs: Sequence[Tensor | None], upstream: Tensor
+) -> list[Tensor | None]:
+    """Make the gradients of a problem's parts and of ``values`` refuse a second derivative."""
+    # A product is linear in its values, so their own gradient does not depend on them.
+    sources = *inputs[: _PARTS + any(gradient is not None for gradient in gradients[:_PARTS])], upstream
+    return [None if one is None else first_order("a Transport", one, sources) for one in gradients]
 
 
 def read(problem: Problem, packed: Tensor, values: Tensor | None, what: str, settings: Settings) -> Tensor:
     """Compute ``what`` from a solution, as ``_readings.read`` does, with its gradient."""
-    if not any(part is not None and part.requires_grad for part in (*problem, values)):
-        return read_op(*problem, packed, values, what, *settings)
+    if not any(part is not None and needs_derivative(part) for part in (*problem, values)):
+        values = values.detach() if values is not None and values.requires_grad else values
+        return read_op(*problem.detach(), packed, values, what, *settings)
     first, second, a, b = problem
     # The compiler refuses a function that is given one tensor twice.
     second = second.view_as(second) if second is not None and second is first else second

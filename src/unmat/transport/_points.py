@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.costs import unit_vectors
+from .._core.costs import exact_centre, unit_vectors
 from ._problem import Problem, Settings
 
 MAX_WHOLE_COSTS = 1 << 22  # 32 MiB in float64
@@ -24,11 +24,6 @@ def product_factor(settings: Settings) -> float:
     return -factor if settings.maximize else factor
 
 
-def _centre(vectors: Tensor, live: Tensor | None) -> Tensor:
-    count = vectors.shape[1] if live is None else live.sum(1, keepdim=True).clamp_(min=1)
-    return vectors.sum(1, keepdim=True) / count
-
-
 class Points(NamedTuple):
     """``cost[i, j] = offset(x[i]) + offset(y[j]) + factor * x[i] · y[j]``, the cost that is minimised.
 
@@ -41,8 +36,12 @@ class Points(NamedTuple):
     metric: str
 
     @classmethod
-    def of(cls, problem: Problem, settings: Settings) -> "Points":
-        """Centre the points for ``sqeuclidean``, to keep products small, or scale them for ``cosine``."""
+    def of(cls, problem: Problem, settings: Settings, about_mean: bool = False) -> "Points":
+        """Centre the points for ``sqeuclidean``, to keep products small, or scale them for ``cosine``.
+
+        The centre rounds nothing, unless it is to be the mean: that suits float32 products of points
+        which are known to lie close together.
+        """
         q, k, metric = problem.first, problem.second, settings.metric
         assert k is not None
         vectors = q.new_empty(len(q), q.shape[1] + k.shape[1], q.shape[2], dtype=torch.float64)
@@ -53,8 +52,12 @@ class Points(NamedTuple):
             vectors.masked_fill_(~live, 0)
         if metric == "cosine":
             vectors = unit_vectors(vectors)
-        elif metric == "sqeuclidean":
-            vectors -= _centre(vectors, live)
+        elif metric == "sqeuclidean" and vectors.shape[1]:
+            if about_mean:
+                count = vectors.shape[1] if live is None else live.sum(1, keepdim=True).clamp_(min=1)
+                vectors -= vectors.sum(1, keepdim=True) / count
+            else:
+                vectors -= exact_centre([vectors], [None if live is None else live[:, :, 0]])
             if live is not None:
                 vectors *= live
         return cls(vectors, q.shape[1], product_factor(settings), metric)
@@ -63,12 +66,18 @@ class Points(NamedTuple):
         """Return the rows' and the columns' parts of [B, N + M, ...]."""
         return of_both[:, : self.n], of_both[:, self.n :]
 
+    def norms(self) -> Tensor:
+        """Return the squared lengths [B, N + M]."""
+        return (
+            torch.linalg.vector_norm(self.vectors, dim=2).square_().nan_to_num_(math.nan, math.nan, math.nan)
+        )
+
     def offsets(self) -> Tensor:
         """Return the offsets [B, N + M]."""
-        norms = torch.linalg.vector_norm(self.vectors, dim=2)
         if self.metric == "sqeuclidean":
-            return (norms.square() * (-self.factor / 2)).nan_to_num_(math.nan, math.nan, math.nan)
-        return 0 * norms if self.metric == "dot" else 0 * norms - self.factor / 2
+            return self.norms().mul_(-self.factor / 2)
+        zeros = 0 * torch.linalg.vector_norm(self.vectors, dim=2)
+        return zeros if self.metric == "dot" else zeros - self.factor / 2
 
     def gradient(self, problem: Problem, side: int, sums: Tensor, products: Tensor) -> Tensor:
         """Carry a gradient G of the costs to a side's points, from its ``G @ 1`` and ``G @ other side``."""

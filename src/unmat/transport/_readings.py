@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ._adjoint import solve_adjoint
+from ._c_transform import c_transform
 from ._coupling import Coupling, Field, TiledCoupling
+from ._objective import is_swamped, objective, objective_slopes, potential_of
 from ._problem import COLUMNS, ROWS
 
 _SIDES = (ROWS, COLUMNS)
@@ -21,7 +23,7 @@ def read(coupling: Coupling, values: Tensor | None, what: str) -> Tensor:
     """Return the "objective", the "cost", the "plan", or the "product" P [values, 1] or "transposed" one."""
     sign = -1 if coupling.settings.maximize else 1
     if what == "objective":
-        return sign * _objective(coupling)
+        return -objective(coupling) if sign < 0 else objective(coupling)
     if what == "cost":
         return sign * coupling.shards.total(coupling.totals(ROWS, True, Field(cost=1)).sums.sum(1))
     if what == "plan":
@@ -41,29 +43,6 @@ def _of_live(coupling: Coupling, side: int, values: Tensor) -> Tensor:
     return torch.where(live if values.dim() == 2 else live[:, :, None], values, 0)
 
 
-def _line_values(coupling: Coupling, side: int) -> Tensor:
-    relax, potential = coupling.settings.relax, coupling.potentials[side]
-    return potential if relax is None else -relax * (-potential / relax).expm1()
-
-
-def _objective(coupling: Coupling) -> Tensor:
-    (a, b), epsilon = coupling.weights, coupling.settings.epsilon
-    of_rows = (a * _line_values(coupling, ROWS)).sum(1)
-    if coupling.settings.quadratic:
-        of_rows -= coupling.totals(ROWS, True, Field(coupling.potentials, cost=-1)).sums.sum(1) / 2
-    elif coupling.problem.a is not None or coupling.settings.relax is not None:
-        of_rows -= epsilon * (a * (coupling.kept_share(ROWS) - b.sum(1, keepdim=True))).sum(1)
-    return coupling.shards.total(of_rows) + (b * _line_values(coupling, COLUMNS)).sum(1)
-
-
-def _objective_slope(coupling: Coupling, side: int) -> Tensor:
-    slope = _line_values(coupling, side)
-    if coupling.settings.quadratic:
-        return slope
-    other_mass = coupling.joined(side, coupling.weights[1 - side].sum(1, keepdim=True))
-    return slope - coupling.settings.epsilon * (coupling.kept_share(side) - other_mass)
-
-
 def pull_back(
     coupling: Coupling, values: Tensor | None, what: str, upstream: Tensor, wanted: Sequence[bool]
 ) -> dict[int, Tensor]:
@@ -73,6 +52,7 @@ def pull_back(
     scale = (-upstream if settings.maximize else upstream) if upstream.dim() == 1 else None
     if values is not None:
         side = ROWS if what == "product" else COLUMNS
+        given = upstream, values
         upstream, values = _of_live(coupling, side, upstream), _of_live(coupling, 1 - side, values)
         if wanted[_VALUES]:
             products = coupling.totals(1 - side, True, values=upstream[:, :, :-1]).products
@@ -81,15 +61,22 @@ def pull_back(
     if not any(wanted[:_VALUES]):
         return gradients
 
+    of_weights = wanted[_A] or wanted[_B]
     if what == "objective":
-        slopes = [_objective_slope(coupling, side) for side in _SIDES] if any(wanted[_A:]) else []
+        slopes = objective_slopes(coupling) if of_weights else []
     elif what == "cost":
-        field, slopes = _cost_adjoint(coupling)
+        field, slopes = _cost_adjoint(coupling, of_weights)
     else:
         loss = Field(dense=-upstream) if values is None else _product_field(side, upstream, values)
-        field, slopes = _adjoint(coupling, loss, [0, 0])
+        field, (alpha, beta) = _adjoint(coupling, loss, [0, 0])
+        slopes = []
+        if of_weights:  # An empty line's own entries of v and of the upstream gradient count here.
+            whole = field if values is None else _plus(_product_field(side, *given), alpha, beta)
+            slopes = _weight_slopes(coupling, (alpha, beta), whole)
     for side, slope in enumerate(slopes):
-        gradients[_A + side] = _of_live(coupling, side, slope if scale is None else slope * scale[:, None])
+        # A line of weight 0 with no finite limit is padding.
+        slope = slope.masked_fill((coupling.weights[side] == 0) & ~slope.isfinite(), 0)
+        gradients[_A + side] = slope if scale is None else slope * scale[:, None]
     if wanted[_FIRST] or wanted[_SECOND]:
         gradients |= _of_costs(coupling, what == "objective", field, scale, wanted)
     return gradients
@@ -102,50 +89,63 @@ def _product_field(side: int, upstream: Tensor, values: Tensor) -> Field:
     return Field((other, own), factors=(values, -upstream[:, :, :-1]))
 
 
-def _adjoint(coupling: Coupling, descent: Field, extra: Sequence[Tensor | int]) -> tuple[Field, list[Tensor]]:
-    """From the field −∂L/∂P, return the field α + β − ∂L/∂P and the weights' gradients."""
+def _plus(field: Field, alpha: Tensor, beta: Tensor) -> Field:
+    return field._replace(
+        terms=(alpha, beta) if field.terms is None else (alpha + field.terms[0], beta + field.terms[1])
+    )
+
+
+def _adjoint(
+    coupling: Coupling, descent: Field, extra: Sequence[Tensor | int]
+) -> tuple[Field, Sequence[Tensor]]:
+    """From the field −∂L/∂P, return the field α + β − ∂L/∂P, and α and β."""
     sums = [coupling.joined(side, coupling.totals(side, False, descent).sums) for side in _SIDES]
-    alpha, beta = solve_adjoint(coupling, [extra[side] - sums[side] for side in _SIDES])
-    terms = (alpha, beta) if descent.terms is None else (alpha + descent.terms[0], beta + descent.terms[1])
-    return descent._replace(terms=terms), [
-        alpha * _response(coupling, ROWS),
-        beta * _response(coupling, COLUMNS),
-    ]
+    multipliers = solve_adjoint(coupling, [extra[side] - sums[side] for side in _SIDES])
+    return _plus(descent, *multipliers), multipliers
 
 
-def _response(coupling: Coupling, side: int) -> Tensor:
-    settings = coupling.settings
-    return coupling.kept_share(side) * (1 + settings.epsilon / (settings.relax or torch.inf))
+def _weight_slopes(coupling: Coupling, multipliers: Sequence[Tensor], field: Field) -> list[Tensor]:
+    """A line of weight 0 has no multiplier, so it takes the field where its first mass would go."""
+    settings, slopes = coupling.settings, []
+    for side in _SIDES:
+        empty = coupling.weights[side] == 0
+        minima, means = c_transform(coupling, side, empty, coupling.potentials[1 - side], field)
+        if settings.relax is not None:
+            mass = coupling.joined(side, coupling.weights[1 - side].sum(1, keepdim=True))
+            means = means * (-potential_of(coupling, minima, mass) / settings.relax).exp()
+        response = coupling.kept_share(side) * (1 + settings.epsilon / (settings.relax or torch.inf))
+        slopes.append(torch.where(empty, -means, multipliers[side] * response))
+    return slopes
 
 
-def _cost_adjoint(coupling: Coupling) -> tuple[Field, list[Tensor]]:
-    # Here ∂L/∂P = C, and α and β are close to f and g. Solving for the difference keeps its digits.
-    f, g = known = coupling.finite(ROWS), coupling.finite(COLUMNS)
-    relax = coupling.settings.relax
+def _cost_adjoint(coupling: Coupling, of_weights: bool) -> tuple[Field, list[Tensor]]:
+    # Here ∂L/∂P = C, and α and β are close to f and g. Solving for the difference keeps its digits, unless
+    # f and g are mostly the rounding of a large ε.
+    swamped, relax = is_swamped(coupling)[:, None], coupling.settings.relax
+    f, g = known = (
+        coupling.finite(ROWS).masked_fill_(swamped, 0),
+        coupling.finite(COLUMNS).masked_fill_(swamped, 0),
+    )
     extra = [0 if relax is None else -coupling.mass(s) * known[s] / relax for s in _SIDES]
-    field, slopes = _adjoint(coupling, Field(known, cost=-1), extra)
+    field, _ = _adjoint(coupling, Field(known, cost=-1), extra)
     assert field.terms is not None
+    slopes = _weight_slopes(coupling, field.terms, field) if of_weights else []
     # The costs' own gradient P is W × ε for Sinkhorn, and W × (f + g − C) for dual ascent.
     alpha, beta = field.terms
     if coupling.settings.quadratic:
-        field = Field((alpha + f, beta + g), cost=-2)
-    else:
-        field = Field((alpha + coupling.settings.epsilon, beta), cost=-1)
-    return field, [slopes[side] + known[side] * _response(coupling, side) for side in _SIDES]
+        return Field((alpha + f, beta + g), cost=-2), slopes
+    return Field((alpha + coupling.settings.epsilon, beta), cost=-1), slopes
 
 
 def _of_costs(
     coupling: Coupling, of_plan: bool, field: Field | None, scale: Tensor | None, wanted: Sequence[bool]
 ) -> dict[int, Tensor]:
-    points, problem = coupling.points, coupling.problem
-    if points is None:
+    if coupling.problem.second is None:
         assert isinstance(coupling, TiledCoupling)
-        return {_FIRST: coupling.matrix(of_plan, field, problem.first.dtype, scale)}
+        return {_FIRST: coupling.matrix(of_plan, field, coupling.problem.first.dtype, scale)}
     gradients = {}
     for side in _SIDES:
         if wanted[side]:
-            sums, products = coupling.totals(side, of_plan, field, points.split(points.vectors)[1 - side])
-            assert products is not None
-            gradient = coupling.joined(side, points.gradient(problem, side, sums, products))
+            gradient = coupling.joined(side, coupling.point_gradient(side, of_plan, field))
             gradients[side] = gradient if scale is None else gradient.mul_(scale[:, None, None])
     return gradients

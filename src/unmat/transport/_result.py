@@ -24,8 +24,9 @@ class Transport:
 
     Whatever needs the costs again is computed when it is read, so the inputs must not be changed in
     place before then. ``objective``, ``cost``, ``plan()`` and ``apply()`` are differentiable once, in
-    the costs or points and in the weights; the gradients are those of the converged solution.
-    Results are float64 for float64 inputs, and float32 otherwise. The solvers make these objects.
+    the costs or points and in the weights; the gradients are those of the converged solution, and a
+    second derivative raises. Results are float64 for float64 inputs, and float32 otherwise.
+    The solvers make these objects.
     """
 
     def __init__(
@@ -45,14 +46,14 @@ class Transport:
         self._versions = _versions(self._problem)  # A copy of a tensor counts its changes afresh.
 
     def _shaped(self, flat: Tensor) -> Tensor:
-        return flat.view((*self._batch_shape, *flat.shape[1:]))
+        return flat if len(self._batch_shape) == 1 else flat.view((*self._batch_shape, *flat.shape[1:]))
 
-    def _rounded(self, flat: Tensor) -> Tensor:
-        return self._shaped(flat.to(self._problem.dtype))
+    def _copied(self, flat: Tensor) -> Tensor:
+        return self._shaped(flat.to(self._problem.dtype, copy=True))
 
     def _potential(self, side: int) -> Tensor:
         values = potentials(self._packed, self._problem.shape[1])[side]
-        return self._rounded(-values if self._settings.maximize else values.clone())
+        return self._copied(-values if self._settings.maximize else values)
 
     def _unchanged_problem(self) -> Problem:
         now = _versions(self._problem)
@@ -103,17 +104,17 @@ class Transport:
     @property
     def objective(self) -> Tensor:
         """The regularised value [...], as the dual gives it. Its gradient needs no linear solve."""
-        return self._rounded(self._read_once("objective").clone())
+        return self._copied(self._read_once("objective"))
 
     @property
     def cost(self) -> Tensor:
         """⟨P, C⟩ [...]."""
-        return self._rounded(self._read_once("cost").clone())
+        return self._copied(self._read_once("cost"))
 
     @property
     def marginal_error(self) -> Tensor:
         """The L1 error of both marginals over the total mass [...]; under ``relax``, the fixed point's."""
-        return self._rounded(self._packed[:, -2].clone())
+        return self._copied(self._packed[:, -2])
 
     @property
     def converged(self) -> Tensor:

@@ -60,8 +60,8 @@ def _find_prices(scores: Tensor, top_k: int, capacity: int, unit: float) -> tupl
         excess = torch.where((prices == 0) & (excess < 0), 0, excess)
         if at == PRICE_ROUNDS or excess.abs().sum() <= 2 * FEW * chosen.numel():
             break
-        gains *= torch.where(excess * last > 0, 1.4, torch.where(excess * last < 0, 0.5, 1))
-        prices, last = (prices + gains * (excess / capacity).clamp(max=1)).clamp(0, HUGE), excess
+        gains = torch.where(excess * last > 0, 1.4 * gains, torch.where(excess * last < 0, gains / 2, gains))
+        prices, last = (prices + gains * (excess.float() / capacity).clamp(max=1)).clamp(0, HUGE), excess
     return prices, chosen
 
 

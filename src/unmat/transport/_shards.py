@@ -19,11 +19,12 @@ class Shards(NamedTuple):
     total: Callable[[Tensor], Tensor]  # These two may overwrite their argument.
     greatest: Callable[[Tensor], Tensor]
     greatest_number: Callable[[float], float]
+    is_alone: bool = False
 
     @staticmethod
     def alone(rows: int) -> "Shards":
         """Return those of a process that has all the rows."""
-        return Shards(rows, lambda part: part, lambda part: part, lambda number: number)
+        return Shards(rows, lambda part: part, lambda part: part, lambda number: number, True)
 
 
 def needs_new_shifts(at: int, settings: Settings) -> bool:

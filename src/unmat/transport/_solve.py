@@ -10,6 +10,7 @@ from .._core.costs import Metric, checked_points
 from .._runtime.backend import Backend
 from ._arguments import Epsilon, checked_problem, checked_settings
 from ._failures import check_outcome
+from ._objective import MASS_ROUNDING
 from ._ops import solve_op
 from ._problem import Problem, Settings
 from ._result import Transport
@@ -182,16 +183,28 @@ def sinkhorn_divergence(
     across, batch_shape = checked_problem("x", x, y, a, b, _is_balanced(relax))
     options = (epsilon, max_iterations, tolerance, relax, backend)
     settings = checked_settings(across, False, "sqeuclidean", False, *options)
-    x, y, weights = across.first, across.second, (across.a, across.b)  # type: ignore[assignment]
-    terms = [across, Problem(x, x, weights[0], weights[0]), Problem(y, y, weights[1], weights[1])]
+    x, y, weights, mass = across.first, across.second, (across.a, across.b), None  # type: ignore[assignment]
+    if settings.relax is None and across.a is not None and across.b is not None:
+        # At any other mass than 1, each term holds a multiple of ε that could swamp it. They would cancel.
+        mass = across.a.sum(1, keepdim=True).abs()
+        divisor = torch.where(mass > 0, mass, 1)
+        weights = across.a / divisor, across.b / divisor
+    terms = [
+        Problem(x, y, *weights),
+        Problem(x, x, weights[0], weights[0]),
+        Problem(y, y, weights[1], weights[1]),
+    ]
     # The terms nearly cancel, so they are subtracted in float64.
     values = []
     for term in terms:
         values.append(_solve(term, batch_shape, settings, (a, b), None, check, "xy")._read_once("objective"))
     divergence = values[0] - (values[1] + values[2]) / 2
+    if mass is not None:
+        divergence = divergence * mass[:, 0]
     if settings.relax is not None:
-        a, b = across.weights()
-        divergence = divergence + settings.epsilon / 2 * (a.sum(1) - b.sum(1)).square()
+        of_x, of_y = (side.sum(1) for side in across.weights())
+        is_rounding = (of_x - of_y).abs() < MASS_ROUNDING * of_y
+        divergence = divergence + settings.epsilon / 2 * (of_x - of_y).masked_fill(is_rounding, 0).square()
     return divergence.to(across.dtype).view(batch_shape)
 
 
@@ -223,5 +236,5 @@ def _solve(
     detached = problem.detach()
     packed = solve_op(*detached, start, *settings)
     if check:
-        check_outcome(packed[:, -2], detached, settings, batch_shape, given_weights, names)
+        check_outcome(packed, detached, settings, batch_shape, given_weights, names)
     return Transport(problem if torch.is_grad_enabled() else detached, settings, packed, batch_shape)

@@ -1,5 +1,6 @@
 """A problem's costs in float64 tiles of whole lines, from a stored matrix or from points."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,12 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.costs import TILE_ELEMENTS
+from .._core.costs import TILE_ELEMENTS, squared_distances
+from .._runtime.backend import choose_implementation
 from ._points import Points
 from ._problem import ROWS, Problem, Settings
 
 CPU_TILE_ELEMENTS = 1 << 18  # 2 MiB, which stays in a core's cache between operations
 MIN_LINES = 16  # of a tile, for a product of some depth to pay for reading the other side
+# A cost's error counts against ε and not against the total, so a distance may lose only 10 bits.
+_CANCELLATION = 2.0**-10
+_UNSEEN_ERROR = 2.0**-36  # of a plan's entries
 
 Window = tuple[slice, slice]  # some problems, and some of their lines
 
@@ -32,8 +37,36 @@ class Tiles:
         if self.live is not None and problem.first.is_cpu and all(side.all() for side in self.live):
             self.live = None  # Masking takes a third of a CPU's time.
         self.points = None if problem.second is None else Points.of(problem, settings)
-        if self.points is not None:
-            self.offsets = self.points.offsets()
+        self.settings = settings
+        self.implementation = choose_implementation(settings.backend, problem.first.device)
+        # The difference of two costs that changes a plan of mass 1
+        self.resolution = min(settings.epsilons) / (max(*problem.shape[1:], 1) if settings.quadratic else 1)
+
+    @functools.cached_property
+    def norms(self) -> Tensor:
+        """The points' squared lengths."""
+        assert self.points is not None
+        return self.points.norms()
+
+    @functools.cached_property
+    def _offsets(self) -> Tensor:
+        assert self.points is not None
+        return self.points.offsets()
+
+    @functools.cached_property
+    def _may_cancel(self) -> bool:
+        """Whether a product's rounding could show in the plan. A GPU is not asked, and always takes care."""
+        if self.settings.metric != "sqeuclidean":
+            return False
+        if self.implementation != "cpu":
+            return True
+        error = min(_UNSEEN_ERROR, (self.settings.tolerance or 1) / 8)
+        mass = (
+            self.problem.b.sum(1, keepdim=True)
+            if self.settings.quadratic and self.problem.b is not None
+            else 1
+        )
+        return not (self.norms * 2.0**-52 <= error * self.resolution * mass).all()
 
     def windows(self, side: int) -> Iterator[Window]:
         """Cover the lines of ``side``."""
@@ -54,8 +87,18 @@ class Tiles:
         if self.points is None:
             stored = self.problem.first if side == ROWS else self.problem.first.mT
             tile = stored[window].to(torch.float64, memory_format=torch.contiguous_format, copy=True)
+        elif self._may_cancel:
+            vectors, norms = self.points.split(self.points.vectors), self.points.split(self.norms)
+            parts = (
+                vectors[side][window],
+                vectors[1 - side][problems],
+                norms[side][window],
+                norms[1 - side][problems],
+            )
+            tile = squared_distances(*parts, _CANCELLATION, self.implementation)
+            tile = tile.neg_() if self.settings.maximize else tile
         else:
-            vectors, offsets = self.points.split(self.points.vectors), self.points.split(self.offsets)
+            vectors, offsets = self.points.split(self.points.vectors), self.points.split(self._offsets)
             tile = offsets[side][window][:, :, None] + offsets[1 - side][problems, None]
             tile.baddbmm_(vectors[side][window], vectors[1 - side][problems].mT, alpha=self.points.factor)
         if self.live is not None:

@@ -9,6 +9,7 @@ from . import reference
 from ._points import fits_whole
 from ._problem import ROWS, Problem, Settings
 from ._shards import Shards
+from ._tile_totals import SoftMaximum
 from ._tiles import Tiles, exponentiate_
 
 MAX_KERNEL_ELEMENTS = 1 << 25  # 256 MiB
@@ -33,26 +34,14 @@ def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shar
 
 def _soft_maximum(problem: Problem, settings: Settings) -> reference.SoftMaximum:
     keep_kernel = _is_whole(problem) and math.prod(problem.shape) <= MAX_KERNEL_ELEMENTS
-    return (_KeptKernel if keep_kernel else _SoftMaximum)(Tiles(problem, settings))
+    return (_KeptKernel if keep_kernel else SoftMaximum)(Tiles(problem, settings))
 
 
 def _is_whole(problem: Problem) -> bool:
     return problem.second is None or fits_whole(problem.shape, problem.first.shape[2])
 
 
-class _SoftMaximum:
-    def __init__(self, tiles: Tiles) -> None:
-        self.tiles = tiles
-
-    def __call__(self, side: int, bias: Tensor, epsilon: float) -> Tensor:
-        totals = bias.new_empty(len(bias), self.tiles.problem.shape[1 + side])
-        for window, costs in self.tiles.over(side):
-            top = exponentiate_(torch.sub(bias[window[0], None], costs, out=costs), epsilon)
-            totals[window] = top + epsilon * costs.sum(2).log_()
-        return totals
-
-
-class _KeptKernel(_SoftMaximum):
+class _KeptKernel(SoftMaximum):
     """Keeps ``exp((anchors − cost) / ε)``, so that a total is a product with a vector (Schmitzer 2019).
 
     The kernel is made again, about the current biases, when ε changes or a sum gets too small to trust.

@@ -17,7 +17,7 @@ struct FlashTask {
   i64 row_pieces;
   i64 col_pieces;
   i64 coarse_rounds;
-  i64 refinable;  // the host can go on in doubles, so the solve may stop at the error of its products
+  i64 refinable;  // the host can go on more precisely, so the solve may stop at the error of its products
 };
 
 // With a fixed count of rounds, coarse products below this error are as good as any for the early ones.
@@ -86,11 +86,13 @@ struct Exchange {
   // Updates the columns from `source.totals`, and readies the next round.
   template <class Source>
   DEVICE void end_round(const Source& source, int mode, i64 round, double epsilon, double next_epsilon) const {
-    const double floor = task.refinable ? noise(2, epsilon) : -1;
-    const double tolerance = mode & COARSE ? -1 : greater(problem.task.tolerance, floor);
+    // Products that are off by more than epsilon give no start to go on from, which an infinite error tells.
+    const double floor = noise(2, epsilon) >= 1 ? INF : noise(2, epsilon);
+    const double tolerance = mode & COARSE ? -1 : greater(problem.task.tolerance, task.refinable ? floor : -1);
     const double error = METHOD::update_columns(problem, round, tolerance, source.totals(COLUMNS));
     // An error below that of the products proves nothing, so the host is told of the larger.
-    if (problem.progress.done && error < floor && problem.team.rank() == 0) problem.result()[problem.lines()] = floor;
+    double& reported = problem.result()[problem.lines()];
+    if (problem.progress.done && problem.team.rank() == 0) reported = greater(reported, floor);
     const bool coarse = mode & COARSE && coarse_will_do(round + 1, error, next_epsilon);
     const int next_mode = (coarse ? COARSE : 0) | (next_epsilon == epsilon ? STEADY : 0);
     prepare_round(problem.progress.done ? DONE : next_mode, next_epsilon);

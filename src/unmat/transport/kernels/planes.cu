@@ -131,19 +131,20 @@ struct Layout {
   DEVICE void write(double unit) {
     const int padded = task.padded_rows + task.padded_cols;
     const double inverse_unit = 1 / unit;
-    double size = 0, mass = 0;
+    double size = 0, lost = 0, mass = 0;
     for (int place = team.warp(); place < padded; place += team.warps()) {
       const int column = place - task.padded_rows, line = column < 0 ? place : task.rows + column;
       const bool present = column < 0 ? place < task.rows : column < task.cols;
       const double share = present ? weight(line) : 0;
       const double divisor = share != 0 && task.metric == COSINE ? length(point(line)) : 1;
-      double squares = 0;
+      double squares = 0, errors = 0;
       for (int along : Warp().share(task.padded_depth)) {
         double value = share != 0 && along < depth ? widened(point(line)[along]) : 0;
         if (share != 0 && along < depth) value = task.metric == COSINE ? value / divisor : value - centre[along];
-        value = store(problem * padded + place, along, value * inverse_unit);
-        squares += value * value;
+        const double held = store(problem * padded + place, along, value *= inverse_unit);
+        squares += held * held, errors += (value - held) * (value - held);
       }
+      lost += share * errors;
       squares = Warp().sum(squares) * unit * unit;
       if (!present || lane() > 0) continue;
       const double offset = task.metric == SQUARED_DISTANCE ? squares : task.metric == COSINE;
@@ -151,13 +152,19 @@ struct Layout {
       size += share * squares, mass += share;
     }
     size = team.sum(size);
+    lost = team.sum(lost) * unit * unit;
     mass = team.sum(mass);
-    size = mass == 0 ? 0 : fabs(task.factor) * size / mass;
     if (team.rank() > 0) return;
+    const double per_mass = mass == 0 ? 0 : fabs(task.factor) / mass;
+    // Beside one far point, the near ones can be too small for the planes to hold.
+    const double of_underflow = sqrt(size + lost) * sqrt(lost) * per_mass;
+    // In doubles, only a distance is any worse than the float64 cost of the given points.
+    const double rounding = task.format != DOUBLES ? 0x1p-22 : task.metric == SQUARED_DISTANCE ? 0x1p-51 : 0;
     double* scales = task.scales + 3 * problem;
     scales[0] = task.factor * unit * unit;
-    scales[1] = size * 0x1p-12 / sqrt(double(max(depth, 1)));  // The roundings of the terms mostly cancel.
-    scales[2] = size * 0x1p-22;
+    scales[2] = greater(size * per_mass * rounding, of_underflow);
+    // The roundings of the terms mostly cancel.
+    scales[1] = greater(size * per_mass * 0x1p-12 / sqrt(double(max(depth, 1))), scales[2]);
   }
 };
 

@@ -264,13 +264,17 @@ DEVICE double propose_by_passes(Problem& problem, const StoredTask& task, const 
 }
 
 // A sweep rounds each bias minus cost, which for the terms that matter is about the row's top.
+// Past epsilon, that scales the row's mass exponentially, so no weight is small enough to hide it.
 DEVICE bool rounding_shows(Problem& problem) {
   const double* tops = problem.array(Sinkhorn::ARRAYS);
-  double size = 0;
-  for (int row : problem.share(ROWS))
-    if (problem.array(WEIGHT)[row] > 0 && tops[row] > LOWEST) size += problem.array(WEIGHT)[row] * fabs(tops[row]);
+  const double epsilon = problem.rounds.epsilon;
+  double error = 0;
+  for (int row : problem.share(ROWS)) {
+    const double weight = problem.array(WEIGHT)[row], rounding = fabs(tops[row]) * 0x1p-24;
+    if (weight > 0 && tops[row] > LOWEST) error += rounding < epsilon ? weight * rounding : INF;
+  }
   const double allowed = problem.task.tolerance < 0 ? 1e-3 : greater(problem.task.tolerance, 2e-6);
-  return problem.relative(problem.team.sum(size)) * 0x1p-24 > allowed * problem.rounds.epsilon;
+  return problem.relative(problem.team.sum(error)) > allowed * epsilon;
 }
 
 extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
