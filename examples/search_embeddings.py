@@ -38,7 +38,7 @@ def recall(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 def by_lattice(queries: torch.Tensor, rows: torch.Tensor, bits: int) -> tuple[torch.Tensor, int]:
     """Return the neighbours, and the bytes of a row."""
-    # Embeddings share a large mean. Without it the codes are finer, and a query's ranking is the same.
+    # Without their shared mean, embeddings get finer codes, and a query ranks them the same by dot product.
     coded = quantize(rows - rows.mean(0), bits=bits)
     return search(queries, coded, K)[1], coded.nbytes // len(rows)
 

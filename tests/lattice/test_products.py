@@ -73,10 +73,19 @@ def test_every_shape_of_the_wide_product(kernels, monkeypatch, shape, bits, rows
 
 
 @pytest.mark.parametrize("largest", [1e-39, 1e-37, 3e38])
-def test_many_vectors_at_the_ends_of_their_range(kernels, largest):
-    w, x = random_matrix(64, 128, 4, kernels), (torch.rand(40, 128, device=kernels) * largest).bfloat16()
+@pytest.mark.parametrize("vectors", [3, 40, 100])
+def test_many_vectors_at_the_ends_of_their_range(batched, vectors, largest):
+    w, x = random_matrix(64, 128, 4, batched), (torch.rand(vectors, 128, device=batched) * largest).bfloat16()
     w = LatticeMatrix(w._codes, w._scales * (1e-9 if largest > 1 else 1e9), w._rotation)
     assert_near(matmul(x, w), x.double() @ dense(w).T)
+
+
+@pytest.mark.parametrize("vectors", [3, 40])
+def test_a_vector_that_rotates_onto_one_axis_does_not_overflow(batched, vectors):
+    w = random_matrix(8, 1024, 4, batched)
+    w = LatticeMatrix(w._codes, w._scales * 1e-9, w._rotation)
+    x = (w._rotation.signs(w.device) * torch.finfo(torch.bfloat16).max).bfloat16().repeat(vectors, 1)
+    assert_near(matmul(x, w), x.double() @ dense(w).T, torch.bfloat16)
 
 
 @pytest.mark.parametrize("features", [120_000, 200_000])

@@ -62,6 +62,52 @@ def test_the_cosine_ignores_lengths_whose_squares_are_out_of_range(fast, size):
     assert_best(size * torch.randn(3, 64, device=fast), w, 5, "cosine")
 
 
+@pytest.mark.parametrize("metric", METRICS[1:])
+@pytest.mark.parametrize(
+    ("features", "bits", "dtype"), [(64, 4, torch.float32), (100, 3, torch.float64), (100, 2, torch.float32)]
+)
+def test_rows_far_from_the_origin_are_told_apart(place, metric, features, bits, dtype):
+    rows = torch.randn(300, features) + 100
+    rows[200:] *= -1000  # so that no one centre would do
+    w = quantize(rows, bits=bits).to(place)
+    queries = dense(w)[::8].to(dtype)
+    (scores, indices), expected = search(queries, w, 5, metric=metric), all_scores(queries, w, metric)
+    floor = 1e-13 * (queries.double().square().sum(1, keepdim=True) if metric == "sqeuclidean" else 1)
+    best = expected.topk(5, largest=False).values
+    for found in (scores, expected.gather(1, indices)):
+        assert ((found - best).abs() <= 2e-4 * best + floor).all()
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_the_nearest_rows_are_found_when_squared_distances_are_out_of_range(place, size):
+    w = random_matrix(30, 64, 4, place)
+    w, queries = (
+        LatticeMatrix(w._codes, w._scales * size, w._rotation),
+        size * torch.randn(3, 64, device=place),
+    )
+    expected = all_scores(queries, w, "sqeuclidean").topk(5, largest=False).indices
+    assert torch.equal(search(queries, w, 5, metric="sqeuclidean")[1], expected)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_scores_have_the_dense_scores_gradient(fast, monkeypatch, metric):
+    monkeypatch.setattr(_search, "_SCORES_AT_ONCE", 60)
+    monkeypatch.setattr(_search, "_LEAST_ROWS", 20)
+    w, queries, upstream = (
+        random_matrix(50, 64, 4, fast),
+        torch.randn(3, 64, device=fast),
+        torch.randn(3, 4, device=fast),
+    )
+    queries[1] *= metric == "cosine"
+    scores, indices = search(queries.requires_grad_(), w, 4, metric=metric)
+    expected = all_scores(queries, w, metric).gather(1, indices).float()
+    torch.testing.assert_close(
+        *((found, *torch.autograd.grad(found, queries, upstream)) for found in (scores, expected)),
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
 def test_each_row_is_its_own_nearest(fast):
     rows = torch.randn(300, 96, device=fast)
     for metric in METRICS[1:]:

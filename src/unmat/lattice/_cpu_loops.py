@@ -16,6 +16,7 @@ _WIDTH, _INDEX_MASK = 8, 0xFFF
 assert (_WIDTH, _INDEX_MASK) == (_beam.WIDTH, _beam.INDEX_MASK)
 
 _TAKEN = 2**31 - 1
+_STRIP = 256  # rows, whose scores are read together and which are decoded at most once
 
 
 @jit
@@ -96,6 +97,63 @@ def multiply(
             _four_by_two(tile, x[first : first + 2], y[first : first + 2, rows])
         if len(x) % 2:
             _four_by_one(tile, x[-1], y[-1, rows])
+
+
+@jit
+def _from_cosines(
+    cosines: Array, length: float, lengths: Array, is_cosine: bool, share: float, result: Array
+) -> int:
+    """Mark with −1, and count, those whose square is below that share of the squared lengths."""
+    cancelled = 0
+    for row in range(len(result)):
+        a, b, apart = 1.0 if is_cosine else length, 1.0 if is_cosine else lengths[row], 1.0 - cosines[row]
+        square = (a - b) * (a - b) + 2 * a * b * apart
+        has_cancelled = square < share * (a * a + b * b)
+        result[row] = -1.0 if has_cancelled else apart if is_cosine else np.sqrt(square)
+        cancelled += has_cancelled
+    return cancelled
+
+
+@jit_with_sums_in_any_order
+def _dot(x: Array, y: Array) -> float:
+    total = 0.0
+    for k in range(len(x)):
+        total += x[k] * y[k]
+    return total
+
+
+@jit
+def distances(
+    cosines: Array,
+    result: Array,
+    rotated: Array,
+    query_lengths: Array,
+    codes: Array,
+    words: Array,
+    offsets: Array,
+    scales: Array,
+    lengths: Array,
+    is_cosine: bool,
+    cancellation: float,
+    levels: Any,
+    start: int,
+    stop: int,
+) -> None:
+    """The twin of ``kernels/distances.cu``, for these rows."""
+    tile, units = np.empty((_STRIP, rotated.shape[1])), np.empty(_STRIP)
+    for top in range(start, stop, _STRIP):
+        rows, is_decoded = slice(top, min(top + _STRIP, stop)), np.zeros(_STRIP, np.bool_)
+        for query, length in enumerate(query_lengths):
+            own = result[query, rows]
+            if not _from_cosines(cosines[query, rows], length, lengths[rows], is_cosine, cancellation, own):
+                continue
+            for row in np.flatnonzero(own < 0):
+                other = lengths[top + row]
+                if not is_decoded[row]:
+                    is_decoded[row], units[row] = True, scales[top + row] / other
+                    decode(codes[rows], words, offsets, units, tile, levels, row, row + 1)
+                apart = max(1 - _dot(tile[row], rotated[query]), 0.0)
+                own[row] = apart if is_cosine else np.sqrt((length - other) ** 2 + 2 * length * other * apart)
 
 
 @jit

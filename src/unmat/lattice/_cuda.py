@@ -10,10 +10,12 @@ from . import _cuda_tasks as tasks
 from ._cuda_plans import plan
 from ._cuda_tiles import decode, multiply_back, rotate, with_adjacent_values
 from ._format import BLOCK, Rotation
+from .reference import CANCELLATION
 
-__all__ = ["decode", "encode", "integer_products", "multiply", "multiply_back", "rotate"]
+__all__ = ["decode", "distances", "encode", "integer_products", "multiply", "multiply_back", "rotate"]
 
 _SEARCHING_WARPS, _SURVIVOR_BYTES = 4, 48
+_DISTANCE_THREADS, _DISTANCE_QUERIES = 128, 8  # as in kernels/distances.cu
 _FEW_ROWS = 32  # For more, decoding the other matrix is quicker than reading its codes again and again.
 
 
@@ -69,6 +71,26 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
         device, chosen.blocks, chosen.threads, chosen.shared_bytes, fields, False, chosen.early
     )
     return y
+
+
+def distances(
+    cosines: Tensor,
+    units: Tensor,
+    query_lengths: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    lengths: Tensor,
+    rotation: Rotation,
+    is_cosine: bool,
+) -> Tensor:
+    """Turn float32 cosines [T, rows] into distances, as the reference does."""
+    (queries, rows), (_, blocks, bits) = cosines.shape, codes.shape
+    result, rotated = cosines.new_empty(cosines.shape), rotate(units, rotation)
+    arrays = cosines, result, rotated, query_lengths, codes, scales, lengths
+    task = *map(address, arrays), queries, rows, blocks, is_cosine, CANCELLATION
+    grid = -(-rows // _DISTANCE_THREADS) * -(-queries // _DISTANCE_QUERIES)
+    tasks.distances(bits).launch(codes.device, grid, _DISTANCE_THREADS, 0, task)
+    return result
 
 
 def integer_products(a: Tensor, b: Tensor) -> Tensor:

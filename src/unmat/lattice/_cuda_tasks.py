@@ -154,6 +154,23 @@ class Shape(NamedTuple):
     lead: int  # KiB that a block prefetches
 
 
+class CosinesTask(NamedTuple):
+    """Mirrors the struct in ``kernels/distances.cu``."""
+
+    cosines: int
+    distances: int
+    rotated: int
+    query_lengths: int
+    codes: int
+    scales: int
+    row_lengths: int
+    queries: int
+    rows: int
+    blocks: int
+    is_cosine: int
+    cancellation: float
+
+
 def _kernel(file: str, name: str, *argument: type, **defines: object) -> Kernel:
     texts = {key: str(value) for key, value in defines.items()}
     return Kernel(f"lattice/kernels/{file}.cu", name, argument, **texts)
@@ -227,4 +244,13 @@ def multiply_wide(dtype: torch.dtype, bits: int, shape: WideShape) -> Kernel:
     )
 
 
-RESCALE = _kernel("rescale", "rescale_product", RescaleTask)
+@functools.cache
+def rescale(dtype: torch.dtype) -> Kernel:
+    """Return the kernel that finishes a product from tiles."""
+    return _kernel("rescale", "rescale_product", RescaleTask, ELEMENT=FLOAT_TYPES[dtype])
+
+
+@functools.cache
+def distances(bits: int) -> Kernel:
+    """Return the kernel that turns a search's cosines into distances."""
+    return _kernel("distances", "distances_from_cosines", CosinesTask, **_of_code(bits))

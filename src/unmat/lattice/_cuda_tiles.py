@@ -10,7 +10,9 @@ from .._runtime.memory import address
 from .._runtime.precision import product_dtype, without_autocast
 from . import _cuda_tasks as tasks
 from ._format import BLOCK, SEGMENT, Rotation
+from .reference import NEAR_OVERFLOW
 
+_NEAR_UNDERFLOW = 2.0**-100
 _TILE_BYTES = 64 * 2**20
 _TILE_MULTIPLE = 256  # of rows or columns, so that cuBLAS's own tiles are full
 _DECODED_BLOCKS, _DECODING_THREADS, _RESCALED_VALUES = 1024, 256, 1024
@@ -78,18 +80,20 @@ def _times_rows(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor
 
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
     """Return x Wᵀ + bias for vectors [T, features]."""
-    if x.dtype != torch.float16:
-        y = _times_rows(rotate(x.to(_working_dtype(x)), rotation), codes, scales)
+    if (working := _working_dtype(x)) == torch.float64:
+        y = _times_rows(rotate(x.to(working), rotation), codes, scales)
         return (y if bias is None else y.add_(bias)).to(x.dtype)
-    # The weights, the rotated vectors and the partial sums might each be outside float16's range.
     with without_autocast(x.device):
-        divisors = _divisors(torch.linalg.vector_norm(x, dim=1, dtype=torch.float32), rotation.width)
-    y, parts = (
-        _times_rows(rotate(x, rotation, divisors=divisors), codes, None),
-        -(-len(codes) // _RESCALED_VALUES),
-    )
-    addresses = y.data_ptr(), divisors.data_ptr(), scales.data_ptr(), address(bias)
-    tasks.RESCALE.launch(x.device, len(x) * parts, 128, 0, tasks.RescaleTask(*addresses, len(codes), parts))
+        if is_half := x.dtype == torch.float16:
+            # The weights, the rotated vectors and the partial sums might each be outside float16's range.
+            divisors = _divisors(torch.linalg.vector_norm(x, dim=1, dtype=torch.float32), rotation.width)
+        else:
+            largest = torch.linalg.vector_norm(x, math.inf, dim=1, dtype=torch.float32)
+            divisors = largest / largest.clamp(_NEAR_UNDERFLOW, NEAR_OVERFLOW)  # 1 for any ordinary vector
+    y = _times_rows(rotate(x, rotation, divisors=divisors), codes, None if is_half else scales)
+    parts = -(-len(codes) // _RESCALED_VALUES)
+    addresses = map(address, (y, divisors, scales if is_half else None, bias))
+    tasks.rescale(y.dtype).launch(x.device, len(x) * parts, 128, 0, (*addresses, len(codes), parts))
     return y
 
 

@@ -100,12 +100,12 @@ class LatticeMatrix:
         return f"LatticeMatrix(shape={tuple(self.shape)}, bits={self.bits}, device='{self.device}')"
 
     def _row_lengths(self, backend: Backend | None) -> Tensor:
-        """Return the rows' Euclidean lengths, which are kept: they take longer than a search."""
-        if self._lengths is not None:
+        """Return the rows' float64 lengths, which are kept: they take longer than a search."""
+        if self._lengths is not None and self._lengths.dtype == torch.float64:  # An old pickle's are float32.
             return self._lengths
         height, ones = max(1, _TILE_VALUES // max(1, self._rotation.features)), torch.ones_like(self._scales)
         tiles = (
-            _ops.dequantize(codes, units, *self._rotation, torch.float32, backend)
+            _ops.dequantize(codes, units, *self._rotation, torch.float64, backend)
             for codes, units in zip(self._codes.split(height), ones.split(height), strict=True)
         )
         with torch.inference_mode(False):

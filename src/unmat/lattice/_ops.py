@@ -12,6 +12,7 @@ from .._runtime.linear import define_linear_op
 from .._runtime.memory import aligned
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
+from . import reference
 from ._format import BLOCK, Rotation
 
 implementation_for = functools.partial(backends.implementation_for, __name__)
@@ -112,6 +113,36 @@ dequantize = define_op(
     lambda codes, scales, features, seed, mixes, dtype, _: codes.new_empty(
         codes.shape[0], features, dtype=dtype
     ),
+)
+
+
+def _distances(
+    cosines: Tensor,
+    units: Tensor,
+    query_lengths: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    lengths: Tensor,
+    features: int,
+    seed: int,
+    mixes: bool,
+    is_cosine: bool,
+    backend: str | None,
+) -> Tensor:
+    if cosines.dtype == torch.float64 or not cosines.numel() or not features:
+        return reference.from_cosines(cosines, query_lengths, lengths, is_cosine)
+    tensors = [part.contiguous() for part in (cosines, units, query_lengths, codes, scales, lengths)]
+    with without_autocast(codes.device):
+        return implementation_for(backend, codes.device).distances(
+            *tensors, Rotation(features, seed, mixes), is_cosine
+        )
+
+
+distances = define_op(
+    "_lattice_distances(Tensor cosines, Tensor units, Tensor query_lengths, Tensor codes, Tensor scales, "
+    "Tensor lengths, SymInt features, SymInt seed, bool mixes, bool is_cosine, str? backend) -> Tensor",
+    _distances,
+    lambda cosines, *_: cosines.new_empty(cosines.shape),
 )
 
 

@@ -13,6 +13,7 @@ from .._runtime.cpu import run_in_threads
 from .._runtime.precision import product_dtype, without_autocast
 from . import _beam, _cpu_loops
 from ._format import BLOCK, Rotation, digits_from_zero
+from .reference import CANCELLATION, NEAR_OVERFLOW
 
 Array = NDArray[Any]
 
@@ -95,10 +96,11 @@ def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
 
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
     """Return x Wᵀ + bias for vectors [T, features]."""
-    if len(x) <= _FEW_VECTORS:
-        y = _in_one_loop(rotate(x.to(torch.promote_types(x.dtype, torch.float32)), rotation), codes, scales)
-    else:
-        y = _by_tiles(rotate(x.to(product_dtype(x.dtype, _CPU)), rotation), codes, scales)
+    is_few = len(x) <= _FEW_VECTORS
+    wide = x.to(torch.promote_types(x.dtype, torch.float32) if is_few else product_dtype(x.dtype, _CPU))
+    if (np.abs(wide.numpy()) > NEAR_OVERFLOW).any():
+        wide = wide.double()
+    y = (_in_one_loop if is_few else _by_tiles)(rotate(wide, rotation), codes, scales)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
@@ -108,6 +110,27 @@ def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) 
     for rows, tile in _tiles(codes, scales, total.dtype):
         total.addmm_(y[:, rows].to(total.dtype), tile)
     return rotate(total, rotation, back=True).to(y.dtype)
+
+
+def distances(
+    cosines: Tensor,
+    units: Tensor,
+    query_lengths: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    lengths: Tensor,
+    rotation: Rotation,
+    is_cosine: bool,
+) -> Tensor:
+    """Turn float32 cosines [T, rows] into distances, as the reference does."""
+    (rows, blocks, bits), result = codes.shape, cosines.new_empty(cosines.shape)
+    of_queries = [part.numpy() for part in (cosines, result, rotate(units, rotation), query_lengths[:, 0])]
+    of_rows = codes.flatten(1).numpy(), *_decoding_arrays(bits, blocks), scales.numpy(), lengths.numpy()
+    task = functools.partial(
+        _cpu_loops.distances, *of_queries, *of_rows, is_cosine, CANCELLATION, (0,) * bits
+    )
+    run_in_threads(task, rows, len(cosines), worst_per_item=len(cosines) * blocks)
+    return result
 
 
 def integer_products(a: Tensor, b: Tensor) -> Tensor:

@@ -9,6 +9,11 @@ from ._format import BLOCK, Rotation, centre, codewords
 
 _PIECE_VALUES = 2**22
 
+# A squared distance below this share of the squared lengths has too few digits left in a float32 cosine.
+CANCELLATION = 2.0**-8
+# A rotated coordinate can be 32 times a vector's largest. Past this, float32 and bfloat16 could not hold it.
+NEAR_OVERFLOW = 2.0**121
+
 
 def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
     """Take float32 or float64 vectors [T, features] to [T, width], or back."""
@@ -70,6 +75,32 @@ def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) 
     for part, piece in zip(y.split(len(pieces[0][0]), 1), pieces, strict=True):
         total += part.double() @ decode(*piece, torch.float64)
     return rotate(total, rotation, back=True).to(y.dtype)
+
+
+def from_cosines(cosines: Tensor, query_lengths: Tensor, lengths: Tensor, is_cosine: bool) -> Tensor:
+    """Return 1 − cos, or else the Euclidean distance, whose square could leave float32's range."""
+    apart = (1 - cosines).clamp_(min=0)
+    if is_cosine:
+        return apart
+    return apart.mul_(2 * query_lengths).mul_(lengths).add_((query_lengths - lengths).square_()).sqrt_()
+
+
+def distances(
+    cosines: Tensor,
+    units: Tensor,
+    query_lengths: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    lengths: Tensor,
+    rotation: Rotation,
+    is_cosine: bool,
+) -> Tensor:
+    """Return ``from_cosines`` in float32, to the digits of float64 ``units`` [T, features] and lengths.
+
+    The other backends start from the float32 ``cosines`` [T, rows], and redo only those that cancel.
+    """
+    exact = multiply(units, codes, scales, rotation, None) / lengths.masked_fill(lengths == 0, 1)
+    return from_cosines(exact, query_lengths, lengths, is_cosine).float()
 
 
 def integer_products(a: Tensor, b: Tensor) -> Tensor:

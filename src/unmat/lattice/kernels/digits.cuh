@@ -9,6 +9,12 @@ using Element = ELEMENT;
 constexpr int DIGITS = sizeof(Element), WARPS = THREADS / 32, PAIRS = PIECE / 2;
 constexpr int LARGEST = DIGITS == 2 ? 0x7f7f : 0x7f000000;
 
+// A rotated value can be 2^5 times the vector's largest, which for bfloat16 may be the largest float. Its few digits
+// survive this much nearer to underflow. A float's would not.
+DEVICE constexpr int headroom_of(BFloat16*) { return 5; }
+DEVICE constexpr int headroom_of(void*) { return 0; }
+constexpr int HEADROOM = headroom_of(static_cast<Element*>(nullptr));
+
 struct alignas(16) Pair { Octet at[2]; };
 
 struct VectorsTask {
@@ -97,7 +103,7 @@ struct Converter {
       float block[8];
 #pragma unroll
       for (int k = 0; k < 8; ++k) block[k] = stored[k];
-      if (task.rotation.mixes) flip_signs(block, task.rotation, place), mix_run(block, task.rotation, place);
+      if (task.rotation.mixes) flip_signs(block, task.rotation, place), mix_run<HEADROOM>(block, task.rotation, place);
       staged(turn, 0) = {block[0], block[1], block[2], block[3]};
       staged(turn, 1) = {block[4], block[5], block[6], block[7]};
       turn = next, stored = coming, next = after(next, WARPS), coming = read(next);

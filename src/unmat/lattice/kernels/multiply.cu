@@ -166,7 +166,8 @@ DEVICE void write_products(const MultiplyTask& task, const Part& part, RowTerms*
       total = 256 * total + 4LL * sums[digit * part.sums_stride] - summary.offsets[digit];
     // In a double, no order of the factors can leave the range. An infinity in x makes the unit NaN.
     const float largest = __uint_as_float(summary.largest);
-    const double unit = double(largest + (largest - largest)) * (1.0 / LARGEST) * terms[row].scale;
+    const double step = HEADROOM && task.source.rotation.mixes ? double(1 << HEADROOM) / LARGEST : 1.0 / LARGEST;
+    const double unit = double(largest + (largest - largest)) * step * terms[row].scale;
     round_to(task.y[(part.first_vector + vector) * task.rows + part.top + row], float(total * unit) + terms[row].bias);
   }
 }

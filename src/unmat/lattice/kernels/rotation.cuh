@@ -38,11 +38,11 @@ DEVICE void flip_signs(Real (&block)[8], const RotationTask& rotation, i64 place
   for (int k = 0; k < 8; ++k) block[k] = signs >> k & 1 ? -block[k] : block[k];
 }
 
-// It also applies the whole transform's scale.
-template <class Real>
+// It also applies the whole transform's scale, over 2^HEADROOM.
+template <int HEADROOM = 0, class Real>
 DEVICE void mix_run(Real (&block)[8], const RotationTask& rotation, i64 place) {
   const int levels = 31 - __clz((int(place) & SEGMENT - 1 | 63) ^ segment_length(rotation, place));
-  const Real scale = Real(levels % 2 ? 0.70710678118654752 : 1) * __int_as_float(127 - levels / 2 << 23);
+  const Real scale = Real(levels % 2 ? 0.70710678118654752 : 1) * __int_as_float(127 - HEADROOM - levels / 2 << 23);
 #pragma unroll
   for (int k = 0; k < 8; ++k) block[k] *= scale;
 #pragma unroll
