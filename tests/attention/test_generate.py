@@ -1,6 +1,7 @@
 """``sparse_cache`` inside Transformers, on small random models."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -149,7 +150,7 @@ def test_a_conversation_can_be_continued_cropped_copied_and_reset(device, length
     }
     cache.crop(-4)
     expected = generate(model, inputs)
-    for continued in (copy.deepcopy(cache), cache):
+    for continued in (copy.deepcopy(cache), copy.copy(cache), cache):
         assert_same(generate(model, inputs, continued), expected)
         assert_indices_follow_the_keys(continued)
     for lengths in ((17, 5), (8, 8, 3)):
@@ -282,3 +283,21 @@ def test_a_model_whose_attention_was_changed_back_says_so():
     model.set_attn_implementation("sdpa")
     with pytest.raises(ValueError, match="Call sparse_cache again"):
         generate(model, prompts("cpu"), cache)
+
+
+def _phi3(device):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "rope_theta": 100.0}
+    lengths = {"original_max_position_embeddings": 32, "max_position_embeddings": 128}
+    return build(device, "Phi3", rope_parameters=rope, **lengths)
+
+
+@STATIC
+@pytest.mark.parametrize("prompt", [40, 27], ids=["long prompt", "grows long"])
+def test_phi3_keeps_the_cache_past_its_original_length(device, prompt, length):
+    model, inputs = _phi3(device), prompts(device, (prompt, 20))
+    expected = generate(model, inputs, use_cache=False)
+    sparse_cache(model, top_k=1)
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
+        cache = sparse_cache(each, top_k=60, max_cache_len=length)
+        assert_same(generate(each, inputs, cache), expected)
+        assert cache.get_seq_length() == prompt + 11

@@ -11,8 +11,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from ._cache import IMPLEMENTATIONS
-from ._cache_layer import SparseLayer, Step
+from .._runtime.ops import uncompiled
+from .._runtime.streams import is_capturing
+from . import _masks
+from ._cache import IMPLEMENTATIONS, SparseCache, Step, refusal
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -25,29 +27,44 @@ def _stock_eager(module: nn.Module, *arguments: Any, **options: Any) -> tuple[Te
     return sys.modules[type(module).__module__].eager_attention_forward(module, *arguments, **options)
 
 
-def _real_tokens(mask: Tensor | None, layer: SparseLayer, tokens: int) -> Tensor | None:
-    """Return which of the new tokens are no padding: those that the last of them may attend to."""
-    if mask is None:
-        return None
-    if layer.options.static:
-        seen = mask[:, 0, -1].index_select(1, torch.arange(tokens, device=mask.device) + layer.length)
-    else:
-        seen = mask[:, 0, -1, layer.length : layer.length + tokens]
-    return seen if seen.dtype is torch.bool else seen == 0
+def _follow_mask(cache: SparseCache, layer_idx: int, mask: Tensor | None) -> bool:
+    """Fit a layer's index to the mask, and say whether a list of tokens can express that mask."""
+    layer = cache.layers[layer_idx]
+    if is_compiling() or is_capturing(layer.device):
+        if layer_idx == 0:
+            torch._assert_async(_masks.compare(mask, layer).all(), _masks.UNFOLLOWABLE)
+        return True
+    # Comparing waits for the device, so the layers that are given the same mask share one answer.
+    if layer_idx == 0:
+        cache.followed_masks = ()
+    if any(mask is followed for followed in cache.followed_masks):
+        return True
+    is_plain, agrees = _masks.compare(mask, layer).tolist()
+    if not agrees:
+        _masks.reindex(mask, layer)
+    elif is_plain and (mask is None or mask.shape[2] == 1):  # A prompt's is too large to keep.
+        cache.followed_masks = (mask,)
+    return is_plain
 
 
+@uncompiled
 def _dense_step(
     stock: Attention,
     module: nn.Module,
     query: Tensor,
-    step: Step,
+    keys: Tensor,
     values: Tensor,
     mask: Tensor | None,
     options: Any,
+    cache: SparseCache,
+    layer_idx: int,
 ) -> tuple[Tensor, Tensor | None]:
-    layer, keys = step
+    layer = cache.layers[layer_idx]
     layer.check_room(int(layer.length) + keys.shape[2])
-    length = layer.store(keys, values, _real_tokens(mask, layer, keys.shape[2]))
+    if int(layer.length):  # The next step may be compiled, and could not mend the index.
+        layer.check_suits(keys)
+        _follow_mask(cache, layer_idx, mask)
+    length = layer.store(keys, values, _masks.real_tokens(mask, layer, keys.shape[2]))
     if length > keys.shape[2]:
         keys, values = layer.keys[:, :, :length], layer.values[:, :, :length]
     return stock(module, query, keys, values, None if mask is None else mask[..., :length], **options)
@@ -64,16 +81,17 @@ def _attend(
 ) -> tuple[Tensor, Tensor | None]:
     if not isinstance(step, Step):
         return stock(module, query, step, values, mask, **options)
-    layer, keys = step
+    cache, layer_idx, keys, values = step.take()
     for name in _UNSUPPORTED:
         if options.get(name) is not None:
-            raise ValueError(
-                f"sparse_cache needs plain causal attention, but {type(module).__name__} uses {name}."
-            )
-    if not layer.is_sparse_for(query.shape[2]):
-        dense = torch.compiler.disable(_dense_step) if is_compiling() else _dense_step
-        return dense(stock, module, query, step, values, mask, options)
-    return layer.decode(query, keys, values, _real_tokens(mask, layer, 1), options.get("scaling")), None
+            raise refusal(cache.model_name, f"attention that uses {name}")
+    layer = cache.layers[layer_idx]
+    if layer.is_sparse_for(query.shape[2]):
+        layer.check_suits(keys)
+        if _follow_mask(cache, layer_idx, mask):
+            real = _masks.real_tokens(mask, layer, 1)
+            return layer.decode(query, keys, values, real, options.get("scaling")), None
+    return _dense_step(stock, module, query, keys, values, mask, options, cache, layer_idx)
 
 
 def _over_sdpa(

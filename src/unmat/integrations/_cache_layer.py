@@ -1,7 +1,8 @@
 """One layer of a ``SparseCache``: its keys and values, and a ``PQIndex`` of the keys."""
 
+import copy
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -36,13 +37,6 @@ class Options(NamedTuple):
         return self.sink + self.top_k + self.window
 
 
-class Step(NamedTuple):
-    """What ``update`` returns in place of the keys, since the attention function is not handed the cache."""
-
-    layer: "SparseLayer"
-    new_keys: Tensor
-
-
 class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
     """``keys`` and ``values`` are preallocated. A static layer counts its tokens on the device."""
 
@@ -60,6 +54,9 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_graph": None}  # A copy captures its own.
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)  # With the tensors shared, a step of either would spoil the other.
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.device, self.index = key_states.device, None
@@ -83,9 +80,10 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
                 if tensor is not None:
                     torch._dynamo.mark_static_address(tensor)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Step, Tensor]:
-        """Nothing is stored until the attention function, which has the mask, takes the step."""
-        return Step(self, key_states), value_states
+    def update(self, *_: Any, **__: Any) -> Any:
+        raise ValueError(
+            "A sparse_cache is updated as a whole, by the attention of a model that supports it."
+        )
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.options.capacity if self.options.static else self.length + query_length, 0
@@ -117,7 +115,7 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         self.check_room(end)
         if not self.is_initialized or (not start and not self._suits(keys)):
             self.lazy_initialization(keys, values)
-        self._check_suits(keys)
+        self.check_suits(keys)
         self._make_room(end)
         self.keys[:, :, start:end], self.values[:, :, start:end] = keys.detach(), values.detach()
         if self.index is None:
@@ -133,7 +131,7 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
     def _suits(self, keys: Tensor) -> bool:
         return (len(keys), keys.dtype, keys.device) == (len(self.keys), self.keys.dtype, self.device)
 
-    def _check_suits(self, keys: Tensor) -> None:
+    def check_suits(self, keys: Tensor) -> None:
         if not self._suits(keys):
             raise ValueError(
                 f"The cache holds a batch of {len(self.keys)} in {self.keys.dtype} on {self.device}, but got "
@@ -157,7 +155,6 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         self, query: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, scale: float | None
     ) -> Tensor:
         """Add one token, and return sparse attention [B, 1, H, D] for ``query`` [B, H, 1, D]."""
-        self._check_suits(keys)
         options = self.options
         if not options.static:
             self._make_room(self.length + 1)

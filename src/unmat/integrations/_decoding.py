@@ -36,13 +36,17 @@ def _check_model(model: Any) -> None:
     ]
     for kind in sorted(kinds - {"full_attention"}):
         reasons.append("sliding-window attention" if kind == "sliding_attention" else f"{kind} layers")
+    # Some causal models have this flag too, and ignore it.
+    if not getattr(config, "is_decoder", True) and not any(
+        getattr(part, "is_causal", 0) for part in model.modules()
+    ):
+        reasons.append("attention in both directions (is_decoder=False)")
     if not reasons and not model.is_backend_compatible():
         reasons.append("attention code that Transformers cannot replace")
     if reasons:
-        raise ValueError(
-            f"sparse_cache needs plain causal attention, as Llama has. {type(model).__name__} has "
-            f"{' and '.join(reasons)}."
-        )
+        from ._cache import refusal
+
+        raise refusal(type(model).__name__, " and ".join(reasons))
 
 
 def sparse_cache(
@@ -75,8 +79,9 @@ def sparse_cache(
 
     Raises:
         ValueError: The model has sliding-window attention, soft-capping or another unsupported feature.
+            One that shows only in the model's code, such as attending twice, is refused by the first step.
     """
-    from . import _attention, _cache, _cache_layer
+    from . import _attention, _cache, _cache_layer, _longrope
 
     _check_model(model)
     config = model.config.get_text_config(decoder=True)
@@ -105,4 +110,6 @@ def sparse_cache(
     if not options.budget:
         raise ValueError("top_k, sink and window must not all be 0.")
     _attention.install(model)
-    return _cache.SparseCache(config, options)
+    cache = _cache.SparseCache(config, options, type(model).__name__)
+    _longrope.keep_cache(model, cache)
+    return cache
