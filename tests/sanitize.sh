@@ -5,11 +5,11 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor has bounds of its
 
 # The names of each family's kernels
 ASSIGNMENT='solve_by_|advance_lists|relist_from_|screen_columns|finish_distances|transpose'
-TRANSPORT='transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_|draw_columns|route_tokens'
+TRANSPORT='transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_|draw_columns|transform_lines|sum_far_lines|route_tokens'
 SPARSE='add_batch|add_in_order|look_up|rewrite_entries|list_entries|fill_table'
 ATTENTION='append_keys|extend_codebook|score_keys|survey_keys|select_tokens|attend_to_tokens|merge_parts'
 SKETCH='hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank|multiply_by_factor'
-LATTICE='_vectors|decode_tile|encode_blocks|multiply_codes|multiply_wide|rescale_product|nearest_points|_nested'
+LATTICE='_vectors|decode_tile|encode_blocks|multiply_codes|multiply_wide|rescale_product|distances_from|nearest_points|_nested'
 
 # API errors are left out because cuda-bindings makes some as it probes the driver for newer functions.
 sanitize() {
@@ -27,7 +27,7 @@ assignment() {
 
 transport() {
     sanitize "$TRANSPORT" \
-        'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens' \
+        'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens or one_far_problem or exactly_zero' \
         tests/transport
 }
 
@@ -54,7 +54,7 @@ sketch() {
 
 lattice() {
     sanitize "$LATTICE" \
-        'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search)' \
+        'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or far_from_the_origin or ends_of_their)' \
         tests/lattice
 }
 

@@ -1,4 +1,4 @@
-"""Every variant of every kernel builds for Ampere and Hopper. None of this needs a GPU."""
+"""Every variant of every kernel builds for the cards that run it. None of this needs a GPU."""
 
 import importlib.util
 import itertools
@@ -30,6 +30,7 @@ from unmat.sketch._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN
 from unmat.sparse import _cuda_tasks as sparse_tasks
 from unmat.transport import _cuda_tasks as transport_tasks
 
+from .cards import CARDS
 from .shim import KERNEL, require
 
 
@@ -70,7 +71,8 @@ def _lattice_kernels():
     half, brain, single, double = torch.float16, torch.bfloat16, torch.float32, torch.float64
     tasks, code = lattice_tasks, Code(8, 3, 2, 1.0)
     yield from (tasks.rotate(half, single, False), tasks.rotate(double, double, True))
-    yield from (tasks.decode(brain, 3), tasks.encode(), tasks.RESCALE, tasks.arrange(brain))
+    yield from (tasks.decode(brain, 3), tasks.encode(), tasks.arrange(brain))
+    yield from (tasks.rescale(half), tasks.rescale(single), tasks.distances(1), tasks.distances(4))
     for bits, dtype in enumerate((half, single, half, brain), 1):
         yield from (tasks.prepare(dtype, bits, 1, 1024), tasks.prepare(dtype, bits, 4, 256))
         for tiles in (0, 1, 2, 4):
@@ -100,6 +102,8 @@ KERNELS = [
     *transport_tasks.ADVANCE.values(),
     *transport_tasks.ADVANCE_SHARD.values(),
     *transport_tasks.WEIGH_ROWS.values(),
+    *transport_tasks.TRANSFORM_LINES.values(),
+    transport_tasks.SUM_FAR_LINES,
     transport_tasks.ROUTE,
     *sparse_tasks.ADD.values(),
     *sparse_tasks.ADD_IN_ORDER.values(),
@@ -117,15 +121,26 @@ def test_the_list_of_kernels_is_complete():
     assert defined == {kernel.name for kernel in KERNELS}
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("variant", VARIANTS)
+def _needs_hopper(variant):
+    defines = VARIANTS[variant].defines
+    return (
+        variant.startswith(("hopper", "low_rank", "factor", "multiply_wide", "arrange"))
+        or defines.get("ON_HOPPER") == "1"
+        or int(defines.get("CLUSTER", 1)) > 1
+    )
+
+
+# The other cards take the same source as sm_80, so the last variant of each kernel stands for the rest.
+SAMPLE = {kernel.name: variant for variant, kernel in VARIANTS.items() if not _needs_hopper(variant)}.values()
+
+
+@pytest.mark.parametrize(
+    ("variant", "capability"),
+    [*itertools.product(VARIANTS, (80, 90)), *itertools.product(SAMPLE, (86, 100, 120))],
+)
 def test_cuda_variant_compiles_with_its_arrays_in_registers(variant, capability):
     require(importlib.util.find_spec("cuda"), "cuda-bindings")
-    if capability != 90 and (
-        variant.startswith(("hopper", "low_rank", "factor", "multiply_wide", "arrange"))
-        or VARIANTS[variant].defines.get("ON_HOPPER") == "1"
-        or int(VARIANTS[variant].defines.get("CLUSTER", 1)) > 1
-    ):
+    if capability != 90 and _needs_hopper(variant):
         pytest.skip("only Hopper runs it")
     cubin, log = nvrtc.compile_source(VARIANTS[variant].source(), capability, "--ptxas-options=-v")
     assert VARIANTS[variant].name.encode() in cubin
@@ -154,40 +169,11 @@ def test_python_mirrors_the_kernels_struct(kernel):
     assert list(_fields(kernel.source(), struct)) == mirrored
 
 
-def _compile_triton_variants():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from unmat.assignment import _cuda_screen as screen
-    from unmat.assignment.kernels.screen import screen_columns
-
-    kinds = ["*fp16", "*fp16", "*fp32", "*i32", "*fp32", "*i32", "*fp32", *["i32"] * 4, *["constexpr"] * 3]
-    signature = dict(zip(screen_columns.arg_names, kinds, strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(7)}
-    for capability, instruction in ((80, "mma.sync"), (90, "wgmma")):
-        for step in screen.STEPS:
-            constants = {"ROWS": screen.ROWS, "SLOTS": screen.SLOTS, "STEP": step}
-            source = triton.compiler.ASTSource(screen_columns, signature, constants, aligned)
-            options = {"num_warps": screen.WARPS, "num_stages": screen.STAGES}
-            compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-            assert instruction in compiled.asm["ptx"]
-            assert compiled.metadata.shared <= 99 * 1024  # what the smallest supported card has
-
-
-def test_triton_variants_compile_to_tensor_core_code():
+@pytest.mark.parametrize("capability", CARDS)
+def test_the_triton_kernels_of_real_calls_fit_the_card(capability):
     require(importlib.util.find_spec("triton"), "Triton")
-    # In this process the kernel may already be bound to the interpreter.
-    program = f"import {__name__} as tests; tests._compile_triton_variants()"
-    subprocess.run(
-        [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True
-    )
-
-
-@pytest.mark.parametrize("capability", [86, 90])
-@pytest.mark.parametrize("kind", range(4))
-def test_transports_triton_kernels_fit_the_card(capability, kind):
-    require(importlib.util.find_spec("triton"), "Triton")
-    program = f"from tests.transport.triton_variants import build_all; build_all({capability}, {kind})"
+    # In this process the kernels may already be bound to the interpreter.
+    program = f"from tests.triton_launches import check_largest; check_largest({capability})"
     subprocess.run(
         [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True
     )

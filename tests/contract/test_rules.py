@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
@@ -96,6 +97,32 @@ def test_global_switches_change_no_result(case, device, request):
         torch.set_float32_matmul_precision("medium")
         with torch.autocast(device.type, torch.bfloat16):
             assert_close(call(*inputs), expected)
+
+
+class _DefaultDtypeUses(TorchFunctionMode):
+    """Notes where the package makes float16 numbers from none, which only the default dtype can cause."""
+
+    def __init__(self):
+        super().__init__()
+        self.functions = set()
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        result = function(*arguments, **options or {})
+        given = [getattr(part, "dtype", part) for part in tree_leaves((arguments, options))]
+        if isinstance(result, torch.Tensor) and result.dtype == torch.float16 and result.numel():
+            self.functions |= set() if any(part is torch.float16 for part in given) else {function}
+        return result
+
+
+@every_case
+@pytest.mark.parametrize("backend", ["kernel", "reference"])
+def test_no_number_takes_the_default_dtype(case, device, backend, request):
+    call, inputs = case.call(device, backend), case.inputs(device)
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float16)
+    with _DefaultDtypeUses() as uses:
+        call(*inputs)
+    assert not uses.functions
 
 
 @every_case

@@ -1,0 +1,110 @@
+"""Makes real calls as if on another card, and holds each Triton kernel that they launch to its limits.
+
+Nothing runs, so it needs no GPU, and Triton's interpreter must be off. CI checks the calls that need the
+most memory; ``python -m tests.triton_launches 100`` checks all of them for one card, in some minutes.
+"""
+
+import itertools
+import sys
+import types
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+from unmat._core.costs import PointCosts
+from unmat._runtime import launch
+from unmat.assignment._cuda_screen import Screen
+from unmat.transport import dual_ascent_implicit, sinkhorn_implicit
+
+from .cards import CARDS
+from .transport.conftest import take_cpu_calls
+
+TENSOR_MEMORY_COLUMNS = 512
+FIXED = {"epsilon": 1.0, "max_iterations": 1, "tolerance": None, "check": False}
+METHODS = sinkhorn_implicit, dual_ascent_implicit
+DTYPES = {"half": torch.bfloat16, "split": torch.float32, "double": torch.float64}
+
+
+class Compiler:
+    """Takes the place of launches, and checks each kernel at its first."""
+
+    def __init__(self, limits, skips_lighter_passes):
+        self.limits, self.kernels = limits, {}
+        patch, run = pytest.MonkeyPatch(), JITFunction.run
+        take_cpu_calls(patch)
+        patch.setattr(launch, "device_limits", lambda device: limits)
+        patch.setattr(launch.Kernel, "launch", lambda *_: None)
+
+        def compile_only(function, *arguments, warmup, **options):
+            named = dict(zip(function.arg_names, arguments, strict=False))
+            if not (skips_lighter_passes and named.get("values", True) is None):
+                self.check(run(function, *arguments, warmup=True, **options))
+
+        patch.setattr(JITFunction, "run", compile_only)
+        triton.runtime.driver.set_active(
+            types.SimpleNamespace(
+                get_current_device=lambda: 0,
+                get_current_stream=lambda device: 0,
+                get_current_target=lambda: GPUTarget("cuda", limits.capability, 32),
+            )
+        )
+
+    def check(self, kernel):
+        if kernel.hash not in self.kernels:
+            self.kernels[kernel.hash], what = kernel.name, (kernel.name, kernel.src.constants)
+            assert kernel.metadata.shared <= self.limits.shared_bytes, (kernel.metadata.shared, what)
+            assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, (
+                kernel.metadata.tmem_size,
+                what,
+            )
+            uses_tensor_cores = any(
+                name in kernel.asm["ptx"] for name in ("mma.sync", "wgmma", "tcgen05.mma")
+            )
+            assert uses_tensor_cores or "*fp64" in kernel.src.signature.values(), what
+
+
+def _solve(method, form, depth):
+    for lines in (65536, 16384, 4096):  # those of the tuned table
+        q = torch.empty(lines, depth, dtype=DTYPES[form], requires_grad=lines == 4096)
+        result = method(q, q, **FIXED)
+    return q, result
+
+
+def _read(q, result):
+    """These take every form of a pass: with and without values, a field, and its factors."""
+    torch.autograd.grad(result.objective + result.cost + result.apply(q).sum(), q)
+    result.sample(seed=0)
+
+
+def check_largest(capability):
+    compiler = Compiler(CARDS[capability], skips_lighter_passes=True)
+    for form, depth in (("split", 128), ("split", 200), ("double", 128), ("half", 128)):
+        entropic, quadratic = (_solve(method, form, depth) for method in METHODS)
+        if form != "half":
+            _read(*entropic)
+        if (form, depth) == ("split", 128):
+            _read(*quadratic)
+    _screen()
+    assert set(compiler.kernels.values()) == {"total_lines", "weigh_lines", "draw_columns", "screen_columns"}
+
+
+def check_all(capability):
+    compiler = Compiler(CARDS[capability], skips_lighter_passes=False)
+    for form, depth, method in itertools.product(DTYPES, (16, 32, 64, 128, 200), METHODS):
+        _read(*_solve(method, form, depth))
+    _screen()
+    print(f"{len(compiler.kernels)} kernels fit sm_{capability}.")
+
+
+def _screen():
+    for depth in (3, 20, 200):
+        screen = Screen(PointCosts.from_vectors(*torch.rand(2, 1, 600, depth), "sqeuclidean"), 1.0)
+        screen.set_prices(torch.zeros(600, dtype=torch.float64))
+        screen(torch.arange(600, dtype=torch.int32))
+
+
+if __name__ == "__main__":
+    check_all(int(sys.argv[1]))
