@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from unmat._runtime.sizes import cdiv
 from unmat.lattice import HierarchicalQuantizer, LatticeMatrix, inner_products, matmul, quantize, search
 
 from .harness import Call, Row, best_bandwidth, graph_time, graph_times, optional, wall_time, wall_times
@@ -39,7 +40,7 @@ def _copies(make: Callable[[], Layer], size: float) -> list[Layer]:
 
 def _calls(layers: list[Layer], x: Tensor) -> list[Call]:
     """A graph has 32 calls or more, so that the cost of starting it does not count."""
-    return [functools.partial(layer, x) for layer in layers * -(-32 // len(layers))]
+    return [functools.partial(layer, x) for layer in layers * cdiv(32, len(layers))]
 
 
 def _time(layers: list[Layer], x: Tensor) -> float:

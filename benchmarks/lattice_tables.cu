@@ -1,15 +1,15 @@
 // One vector times a LatticeMatrix by one-sided tables, with each step towards a quick kernel behind a switch.
 // A thread block takes a band of rows by a strip of 32 code blocks, whose tables hold x's products with all codewords.
 // lattice_tables.py lays the codes out as the switches ask: strip by strip, and in a strip row by row.
-#include "_runtime/streaming.cuh"
-#include "lattice/kernels/rotation.cuh"
+#include "_runtime/ptx/pdl.cuh"
+#include "lattice/_cuda/rotation.cuh"
 
 constexpr int STRIP = 32, TABLE = STRIP * 256;
 constexpr int PIECE = 16 / BITS, PIECES = STRIP / PIECE;  // blocks in 16 bytes, and those in a row of a strip
 constexpr int AHEAD = 4;  // reads in flight
 
-struct TablesTask {
-  RotationTask rotation;
+struct TablesArgs {
+  RotationArgs rotation;
   BFloat16* x;
   const float* rotated;  // unless FUSED
   const float* words;  // [256, 8], each with its share of the centre taken off
@@ -28,11 +28,11 @@ DEVICE int entry(int block, int code) { return CONFLICT_FREE ? code * STRIP + bl
 DEVICE float* shared_table() { return reinterpret_cast<float*>(shared_memory()); }
 DEVICE float* scratch() { return shared_table() + TABLE; }
 
-DEVICE void fill_table(const TablesTask& task, const float* strip, float* table) {
+DEVICE void fill_table(const TablesArgs& args, const float* strip, float* table) {
   const Run<float, 8> x = reinterpret_cast<const Run<float, 8>*>(strip)[lane()];
 #pragma unroll 8
   for (int code = threadIdx.x / 32; code < 256; code += THREADS / 32) {
-    const Run<float, 8> word = reinterpret_cast<const Run<float, 8>*>(task.words)[code];
+    const Run<float, 8> word = reinterpret_cast<const Run<float, 8>*>(args.words)[code];
     float sum = 0;
 #pragma unroll
     for (int k = 0; k < 8; ++k) sum += x.at[k] * word.at[k];
@@ -41,14 +41,14 @@ DEVICE void fill_table(const TablesTask& task, const float* strip, float* table)
 }
 
 // A strip is one of a segment's four runs.
-DEVICE const float* rotated_strip(const TablesTask& task, int strip) {
+DEVICE const float* rotated_strip(const TablesArgs& args, int strip) {
   float* runs = scratch();
   if (threadIdx.x < 128) {
     const int place = strip / 4 * SEGMENT + 8 * threadIdx.x;
-    const Eight<BFloat16> stored = read_block(Row<BFloat16>{task.x, task.rotation.features}, place);
+    const Eight<BFloat16> stored = read_block(Row<BFloat16>{args.x, args.rotation.features}, place);
     float block[8];
     for (int k = 0; k < 8; ++k) block[k] = stored[k];
-    flip_signs(block, task.rotation, place), mix_run(block, task.rotation, place);
+    flip_signs(block, args.rotation, place), mix_run(block, args.rotation, place);
     for (int k = 0; k < 8; ++k) runs[8 * threadIdx.x + k] = block[k];
   }
   __syncthreads();
@@ -58,16 +58,16 @@ DEVICE const float* rotated_strip(const TablesTask& task, int strip) {
   return runs + strip % 4 * RUN;
 }
 
-DEVICE void row_to_a_thread(const TablesTask& task, const float* table, i64 first, i64 end) {
+DEVICE void row_to_a_thread(const TablesArgs& args, const float* table, i64 first, i64 end) {
   for (i64 row = first + threadIdx.x; row < end; row += THREADS) {
     float sum = 0;
     for (int at = 0; at < STRIP * BITS; ++at) {
       int code = 0;
-      if (PACKED) code = task.codes[row * STRIP * BITS + at];
-      for (int k = 7; k >= 0 && !PACKED; --k) code = 2 * code + task.codes[(row * STRIP * BITS + at) * 8 + k];
+      if (PACKED) code = args.codes[row * STRIP * BITS + at];
+      for (int k = 7; k >= 0 && !PACKED; --k) code = 2 * code + args.codes[(row * STRIP * BITS + at) * 8 + k];
       sum += (1 << at % BITS) * table[entry(at / BITS, code)];
     }
-    task.partials[row] = sum;
+    args.partials[row] = sum;
   }
 }
 
@@ -95,9 +95,9 @@ DEVICE float sum_of_row(float sum) {
   return sum;
 }
 
-DEVICE void piece_to_a_lane(const TablesTask& task, const float* table, i64 first, i64 end) {
+DEVICE void piece_to_a_lane(const TablesArgs& args, const float* table, i64 first, i64 end) {
   constexpr int STEP = THREADS / PIECES;
-  const u8* start = task.codes + first * STRIP * BITS + threadIdx.x % PIECES * 16;
+  const u8* start = args.codes + first * STRIP * BITS + threadIdx.x % PIECES * 16;
   const int rows = end - first, own = threadIdx.x / PIECES;
   u32 ring[AHEAD][4];
   const auto read = [&](int k, int row) { read_ahead<4>(ring[k], start + min(row, rows - 1) * STRIP * BITS); };
@@ -110,55 +110,55 @@ DEVICE void piece_to_a_lane(const TablesTask& task, const float* table, i64 firs
       const int row = top + k * STEP + own;
       const float sum = sum_of_row(sum_of_piece(table, ring[k]));
       if (top + AHEAD * STEP < rows) read(k, row + AHEAD * STEP);
-      if (row < rows && lane() % PIECES == 0) task.partials[first + row] = sum;
+      if (row < rows && lane() % PIECES == 0) args.partials[first + row] = sum;
     }
 }
 
 // Eight lanes add up a row's strips. The rows come in whole warps.
-DEVICE void add_strips(const TablesTask& task, i64 first, i64 end) {
+DEVICE void add_strips(const TablesArgs& args, i64 first, i64 end) {
   for (i64 row = first + threadIdx.x / 8; row < end; row += THREADS / 8) {
     float sum = 0;
 #pragma unroll 4
-    for (int strip = lane() % 8; strip < task.strips; strip += 8) sum += task.partials[strip * task.rows + row];
+    for (int strip = lane() % 8; strip < args.strips; strip += 8) sum += args.partials[strip * args.rows + row];
     for (int distance = 4; distance; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
-    if (lane() % 8 == 0) round_to(task.y[row], sum * task.scales[row]);
+    if (lane() % 8 == 0) round_to(args.y[row], sum * args.scales[row]);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) build_tables(const __grid_constant__ TablesTask task) {
-  fill_table(task, task.rotated + blockIdx.x * RUN, task.tables + blockIdx.x * TABLE);
+extern "C" __global__ void __launch_bounds__(THREADS) build_tables(const __grid_constant__ TablesArgs args) {
+  fill_table(args, args.rotated + blockIdx.x * RUN, args.tables + blockIdx.x * TABLE);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) finish_rows(const __grid_constant__ TablesTask task) {
-  add_strips(task, blockIdx.x * (THREADS / 8), min(task.rows, (blockIdx.x + 1LL) * (THREADS / 8)));
+extern "C" __global__ void __launch_bounds__(THREADS) finish_rows(const __grid_constant__ TablesArgs args) {
+  add_strips(args, blockIdx.x * (THREADS / 8), min(args.rows, (blockIdx.x + 1LL) * (THREADS / 8)));
 }
 
 // If it is FUSED, there are no more blocks than multiprocessors, so those of a band can wait for each other.
-extern "C" __global__ void __launch_bounds__(THREADS) look_up_strips(const __grid_constant__ TablesTask task) {
-  const u32 strips = task.strips, strip = blockIdx.x % strips, band = blockIdx.x / strips;
-  const i64 top = band * task.band, bottom = min(task.rows, top + task.band), offset = strip * task.rows;
-  const float* table = SHARED ? shared_table() : task.tables + strip * TABLE;
+extern "C" __global__ void __launch_bounds__(THREADS) look_up_strips(const __grid_constant__ TablesArgs args) {
+  const u32 strips = args.strips, strip = blockIdx.x % strips, band = blockIdx.x / strips;
+  const i64 top = band * args.band, bottom = min(args.rows, top + args.band), offset = strip * args.rows;
+  const float* table = SHARED ? shared_table() : args.tables + strip * TABLE;
   if (FUSED) {
-    let_next_kernel_start();
+    pdl_launch_dependents();
     const u32 lead = min(i64(32768), (bottom - top) * STRIP * BITS);
-    if (threadIdx.x == 0) prefetch_run(task.codes + (offset + top) * STRIP * BITS, lead);
-    wait_for_earlier_kernels();
-    fill_table(task, rotated_strip(task, strip), shared_table());
+    if (threadIdx.x == 0) prefetch_l2(args.codes + (offset + top) * STRIP * BITS, lead);
+    pdl_wait();
+    fill_table(args, rotated_strip(args, strip), shared_table());
   } else if (SHARED) {
-    const auto* source = reinterpret_cast<const Run<float, 4>*>(task.tables + strip * TABLE);
+    const auto* source = reinterpret_cast<const Run<float, 4>*>(args.tables + strip * TABLE);
 #pragma unroll
     for (int at = 0; at < TABLE / 4; at += THREADS)
       reinterpret_cast<Run<float, 4>*>(shared_table())[at + threadIdx.x] = source[at + threadIdx.x];
   }
-  (COALESCED ? piece_to_a_lane : row_to_a_thread)(task, table, offset + top, offset + bottom);
+  (COALESCED ? piece_to_a_lane : row_to_a_thread)(args, table, offset + top, offset + bottom);
   if (!FUSED) return;
   __syncthreads();
   if (threadIdx.x == 0) {
     __threadfence();
-    const u64 goal = (atomicAdd(task.arrivals + band, 1ULL) / strips + 1) * strips;
-    while (load_acquire(task.arrivals + band) < goal) {}
+    const u64 goal = (atomicAdd(args.arrivals + band, 1ULL) / strips + 1) * strips;
+    while (load_acquire(args.arrivals + band) < goal) {}
   }
   __syncthreads();
-  const u32 share = (u32(task.band) + 4 * strips - 1) / (4 * strips) * 4;
-  add_strips(task, top + strip * share, min(bottom, top + (strip + 1) * share));
+  const u32 share = (u32(args.band) + 4 * strips - 1) / (4 * strips) * 4;
+  add_strips(args, top + strip * share, min(bottom, top + (strip + 1) * share));
 }

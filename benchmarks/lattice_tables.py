@@ -4,15 +4,14 @@ K is a multiple of 1,024 and N of 8. The kernels are in ``lattice_tables.cu``.
 """
 
 import functools
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unmat._runtime import launch
-from unmat.lattice import LatticeMatrix, _cuda_tiles
-from unmat.lattice._cuda_tasks import RotationTask
+from unmat._runtime import gpu, launch
+from unmat._runtime.sizes import cdiv
+from unmat.lattice import LatticeMatrix
+from unmat.lattice._cuda.rotate_vectors import rotate, rotation_fields
 from unmat.lattice._format import centre, codewords
 
 STRIP = 32
@@ -29,29 +28,11 @@ STEPS = (  # Each turns on one more switch.
 )
 
 
-class TablesTask(NamedTuple):
-    """Mirrors the struct's own fields."""
-
-    x: int
-    rotated: int
-    words: int
-    tables: int
-    codes: int
-    scales: int
-    partials: int
-    arrivals: int
-    y: int
-    rows: int
-    strips: int
-    band: int
-
-
 @functools.cache
 def kernel(name: str, step: int, bits: int) -> launch.Kernel:
     switches = {switch: int(place < step) for place, switch in enumerate(SWITCHES)}
     defines = switches | {"BITS": bits, "THREADS": 1024 if switches["WIDE"] else 256}
-    texts = {key: str(value) for key, value in defines.items()}
-    return launch.Kernel(str(Path(__file__).with_suffix(".cu")), name, (RotationTask, TablesTask), **texts)
+    return launch.Kernel(__file__, name, **defines)
 
 
 class TableProduct:
@@ -71,28 +52,28 @@ class TableProduct:
 
     def __call__(self, x: Tensor) -> Tensor:
         w, strips, fused = self.w, len(self.codes), "FUSED" in self.switches
-        limits, rotation, rows = launch.device_limits(x.device), w._rotation, len(w)
+        limits, rotation, rows = gpu.limits(x.device), w._rotation, len(w)
         build, look_up, finish = (
             kernel(name, self.step, w.bits) for name in ("build_tables", "look_up_strips", "finish_rows")
         )
         threads = int(look_up.defines["THREADS"])
         bands = limits.multiprocessors // strips * (1024 // threads)
-        band = 8 * -(-rows // (8 * bands))
+        band = 8 * cdiv(rows, 8 * bands)
         y, tables, partials = (
             x.new_empty(1, rows),
             *(self.words.new_empty(strips, n) for n in (STRIP * 256, rows)),
         )
-        rotated = x if fused else _cuda_tiles.rotate(x, rotation, dtype=torch.float32)
-        tensors = x, rotated, self.words, tables, self.codes, w._scales, partials, self.arrivals, y
-        task = TablesTask(*(tensor.data_ptr() for tensor in tensors), rows, strips, band)
-        fields = rotation.features, rotation.width, rotation.seed, rotation.mixes, *task
+        rotated = x if fused else rotate(x, rotation, dtype=torch.float32)
+        tensors = dict(x=x, rotated=rotated, words=self.words, tables=tables, codes=self.codes, y=y)
+        tensors.update(scales=w._scales, partials=partials, arrivals=self.arrivals)
+        fields = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        fields.update(rotation_fields(rotation), rows=rows, strips=strips, band=band)
         if not fused:
-            build.launch(x.device, strips, threads, 0, fields)
-        early = fused and limits.capability >= launch.HOPPER
-        shared_bytes = 4 * (STRIP * 256 + 1024)
-        look_up.launch(
-            x.device, strips * -(-rows // band), threads, shared_bytes, fields, fused and not early, early
+            build.bind(x.device, strips, threads)(**fields)
+        pdl, shape = fused and limits.capability >= gpu.HOPPER, (strips * cdiv(rows, band), threads)
+        look_up.bind(x.device, *shape, 4 * (STRIP * 256 + 1024), cooperative=fused and not pdl, pdl=pdl)(
+            **fields
         )
         if not fused:
-            finish.launch(x.device, -(-8 * rows // threads), threads, 0, fields)
+            finish.bind(x.device, cdiv(8 * rows, threads), threads)(**fields)
         return y

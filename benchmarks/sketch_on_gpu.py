@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from unmat._runtime.sizes import cdiv
 from unmat.nn import SKLinear
 from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, hadamard
 
@@ -56,7 +57,7 @@ def _copies(nbytes: int) -> int:
 
 
 def _in_graphs(contenders: dict[str, list[Call]], length: int = 18) -> dict[str, float]:
-    return graph_times({name: calls * -(-length // len(calls)) for name, calls in contenders.items()})
+    return graph_times({name: calls * cdiv(length, len(calls)) for name, calls in contenders.items()})
 
 
 def _as_two_layers(layer: SKLinear) -> nn.Module:

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import json
 import multiprocessing
 import os
 from collections.abc import Iterator
@@ -12,20 +11,20 @@ from pathlib import Path
 
 import torch
 
-from unmat._runtime.launch import device_limits
+from unmat._runtime import gpu
 from unmat._runtime.memory import allocate
-from unmat.transport import _cuda_planes
-from unmat.transport._cuda_passes import Buffers, TritonPass
-from unmat.transport._cuda_planes import Kind, Planes, Shape
-from unmat.transport._cuda_tasks import ONE_STEP_DEPTHS
+from unmat._runtime.tuning import format_table
+from unmat.transport._cuda import pack_points, reduce_lines
+from unmat.transport._cuda.pack_points import ONE_STEP_DEPTHS, Buffers, Kind, PackedPoints
+from unmat.transport._cuda.reduce_lines import Shape, TritonPass
 from unmat.transport._problem import Problem, Settings
 
 from .harness import Call, device_time
 
 KINDS = [
     *(Kind(form, step, True) for form in ("half", "split") for step in ONE_STEP_DEPTHS),
-    *(Kind(form, _cuda_planes.DEEP_STEP, False) for form in ("half", "split")),
-    Kind("double", _cuda_planes.DOUBLE_STEP, False),
+    *(Kind(form, pack_points.DEEP_STEP, False) for form in ("half", "split")),
+    Kind("double", pack_points.DOUBLE_STEP, False),
 ]
 LINES = (4096, 16384, 65536)
 TILES = [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 4), (128, 64, 8), (128, 128, 8), (256, 64, 8)]
@@ -34,24 +33,24 @@ STAGES, PROGRAMS = (2, 3, 4), (2, 4, 8, 16)
 
 
 def candidates(kind: Kind) -> Iterator[Shape]:
-    limits = device_limits(torch.device("cuda", 0))
+    limits = gpu.limits(torch.device("cuda", 0))
     for tile, stages in itertools.product(DOUBLE_TILES if kind.format == "double" else TILES, STAGES):
-        if _cuda_planes.fits(kind, shape := Shape(*tile, stages, 8), limits):
+        if (shape := Shape(*tile, stages, 8)).fits(kind, limits):
             yield shape
 
 
 @functools.lru_cache(1)
-def _planes(kind: Kind, lines: int) -> Planes:
+def _planes(kind: Kind, lines: int) -> PackedPoints:
     depth = kind.step * (1 if kind.one_step else 4)
     dtype = {"half": torch.float16, "split": torch.float32, "double": torch.float64}[kind.format]
     problem = Problem(*torch.randn(2, 1, lines, depth, device="cuda", dtype=dtype), None, None)
-    return Planes(problem, Settings(False, "dot", False, (1.0,), 1, None, None, None), kind)
+    return PackedPoints(problem, Settings(False, "dot", False, (1.0,), 1, None, None, None), kind)
 
 
 def passes(kind: Kind, quadratic: bool, lines: int, shape: Shape) -> Call:
     """Return a call of two passes: a precise one, and a coarse one if the kind has that."""
     planes = _planes(kind, lines)
-    one = TritonPass(planes, 0, quadratic, shape, device_limits(planes.device))
+    one = TritonPass(planes, 0, quadratic, shape)
     words, size, calls = 3 * one.pieces * lines, kind.real.itemsize, []
     for mode in (0, 1):
         buffers = Buffers(*allocate(planes.device, 4 * lines * size, 0, size, 4, words * size))
@@ -91,19 +90,16 @@ def tune(kind: Kind, quadratic: bool, lines: int) -> Shape:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=_cuda_planes.TABLE_FILE)
+    parser.add_argument("--output", type=Path, default=Path(reduce_lines.__file__).with_suffix(".json"))
     output = parser.parse_args().output
     compile_all(KINDS)
     rows = [
-        json.dumps(
-            {"kind": kind, "quadratic": quadratic, "lines": lines, "shape": tune(kind, quadratic, lines)}
-        )
+        dict(kind._asdict(), quadratic=quadratic, lines=lines, **tune(kind, quadratic, lines)._asdict())
         for kind in KINDS
         for lines in (LINES if kind.format != "double" and kind.one_step else LINES[:2])
         for quadratic in (False, True)
     ]
-    shapes = ",\n".join(rows)
-    output.write_text(f'{{"card": {json.dumps(torch.cuda.get_device_name())}, "shapes": [\n{shapes}\n]}}\n')
+    output.write_text(format_table(torch.cuda.get_device_name(), rows), "utf-8")
 
 
 if __name__ == "__main__":

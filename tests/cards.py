@@ -3,8 +3,8 @@
 import functools
 import os
 
-from unmat._runtime import launch, nvrtc
-from unmat._runtime.launch import Limits
+from unmat._runtime import gpu, launch, nvrtc
+from unmat._runtime.gpu import Limits
 
 CARDS = {
     80: Limits(80, 108, 166_912),  # A100
@@ -26,6 +26,6 @@ def emulate_if_asked():
         ptx, _ = nvrtc.compile_source(source, limits.capability, output="PTX")
         return nvrtc.checked(nvrtc.cuda_binding("driver").cuModuleLoadData(ptx))
 
-    launch.device_limits = lambda device: limits
-    launch.is_hopper = lambda device: limits.capability == launch.HOPPER
+    gpu.limits = lambda device: limits
+    gpu.is_hopper = lambda device: device.type == "cuda" and limits.capability == gpu.HOPPER
     launch._load_module = load_ptx

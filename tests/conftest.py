@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from unmat._runtime import launch
+
 from . import cards
 
 cards.emulate_if_asked()
@@ -21,6 +23,7 @@ def pytest_runtest_setup(item):
 def _repeatable(monkeypatch):
     monkeypatch.delenv("UNMAT_BACKEND", raising=False)
     torch.manual_seed(0)
+    launch.forget_shapes()  # An earlier test may have changed what they were worked out from.
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -3,67 +3,56 @@
 set -eu
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor has bounds of its own
 
-# The names of each family's kernels
-ASSIGNMENT='solve_by_|advance_lists|relist_from_|screen_columns|finish_distances|transpose'
-TRANSPORT='transport|sinkhorn_in_registers|lay_out_planes|total_lines|weigh_|draw_columns|transform_lines|sum_far_lines|route_tokens'
-SPARSE='add_batch|add_in_order|look_up|rewrite_entries|list_entries|fill_table'
-ATTENTION='append_keys|extend_codebook|score_keys|survey_keys|select_tokens|attend_to_tokens|merge_parts'
-SKETCH='hadamard_|multiply_srht|multiply_dense|_sparse|write_entries|multiply_low_rank|multiply_by_factor'
-LATTICE='_vectors|decode_tile|encode_blocks|multiply_codes|multiply_wide|rescale_product|distances_from|nearest_points|_nested'
+# The registry's kernels, and then Triton's
+KERNELS=$("${PYTHON:-python}" -c 'from unmat._runtime.registry import kernels
+print("|".join({kernel.name for kernel in kernels()}))')'|screen_columns|reduce_lines|weigh_lines|draw_columns'
 
 # API errors are left out because cuda-bindings makes some as it probes the driver for newer functions.
 sanitize() {
-    kernels=$1 tests=$2
-    shift 2
+    tests=$1
+    shift
     compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --target-processes all \
-        --kernel-name "regex=$kernels" "${PYTHON:-python}" -m pytest -q -m cuda -k "$tests" "$@"
+        --kernel-name "regex=$KERNELS" "${PYTHON:-python}" -m pytest -q -m cuda -k "$tests" "$@"
 }
 
 assignment() {
-    sanitize "$ASSIGNMENT" \
-        'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots' \
+    sanitize 'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots' \
         tests/assignment/test_solve.py tests/assignment/test_implicit.py
 }
 
 transport() {
-    sanitize "$TRANSPORT" \
-        'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens or one_far_problem or exactly_zero' \
+    sanitize 'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens or one_far_problem or exactly_zero' \
         tests/transport
 }
 
 sparse() {
-    sanitize "$SPARSE" \
-        'not reference and (any_width or hot_keys or one_by_one or misaligned or test_room or scaling or whole_batch)' \
+    sanitize 'not reference and (any_width or hot_keys or one_by_one or misaligned or test_room or scaling or whole_batch)' \
         tests/sparse/test_add.py tests/sparse/test_growth.py tests/sparse/test_methods.py
 }
 
 attention() {
-    sanitize "$ATTENTION" \
-        'not reference and (survey and every_codec or equal_keys or padding or misaligned or head_size and 80 or past_the or survey and extend_the)' \
+    sanitize 'not reference and (survey and every_codec or equal_keys or padding or misaligned or head_size and 80 or past_the or survey and extend_the)' \
         tests/attention/test_select.py tests/attention/test_attend.py tests/attention/test_hub.py
 }
 
 sketch() {
-    # Racecheck does not see that a gate orders the stores between the blocks of a cluster.
+    # Racecheck does not see that an mbarrier orders the stores between the blocks of a cluster.
     layers=$([ "$tool" = racecheck ] && echo 'launch_shape and 1-blocks' || echo launch_shape)
-    sanitize "$SKETCH" \
-        "not reference and (any_part or long_sketches or several_levels or many_ or every_length or $layers)" \
+    sanitize "not reference and (any_part or long_sketches or several_levels or many_ or every_length or $layers)" \
         tests/sketch/test_kernels.py tests/sketch/test_hadamard.py tests/nn/test_fused.py
-    sanitize . after_cublas tests/nn/test_fused.py  # Racecheck crashes on cuBLAS's kernels if it is told to skip them.
 }
 
 lattice() {
-    sanitize "$LATTICE" \
-        'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or far_from_the_origin or ends_of_their)' \
+    sanitize 'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or far_from_the_origin or ends_of_their)' \
         tests/lattice
 }
 
 contract() {
-    sanitize "$ASSIGNMENT|$TRANSPORT|$SPARSE|$ATTENTION|$SKETCH|$LATTICE" 'any_layout or empty_input' tests/contract
+    sanitize 'any_layout or empty_input' tests/contract
 }
 
 distributed() {
-    sanitize "$TRANSPORT" 'nccl and (each_iteration and plain or stop_each)' tests/distributed/test_sinkhorn_kernels.py
+    sanitize 'nccl and (each_iteration and plain or stop_each)' tests/distributed/test_sinkhorn_kernels.py
 }
 
 for tool in ${*:-memcheck racecheck}; do

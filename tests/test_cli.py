@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from unmat._core import progress
-from unmat.assignment import cpu, solve
+from unmat.assignment import _cpu, solve
 from unmat.cli import main
 
 A, B = np.random.default_rng(0).normal(size=(2, 30, 5))
@@ -143,7 +143,7 @@ def test_a_long_run_shows_how_many_rows_are_matched(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(cpu, "MAX_PATH_ROWS", 0)
+    monkeypatch.setattr(_cpu, "MAX_PATH_ROWS", 0)
     with progress.showing_progress("solving", "matched"):
         solve(torch.rand(50, 50))
         solved.set()

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from unmat._runtime.cpu import WORK_PER_CALL, run_in_threads
-from unmat.assignment import _cpu_lists, cpu, solve
+from unmat.assignment import _cpu, solve
+from unmat.assignment._cpu import lists
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
@@ -67,7 +68,9 @@ def test_a_full_disk_costs_a_compilation_and_revives_no_older_code(run_loop, tmp
 def threads(request):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
     yield request.param
+    signal.signal(signal.SIGINT, handler)
     torch.set_num_threads(before)
 
 
@@ -109,7 +112,7 @@ def test_ctrl_c_waits_for_no_task_and_starts_no_more(threads, worst):
 def test_ctrl_c_ends_a_batch_after_one_problem_a_thread(threads, monkeypatch):
     keyboard, started = Keyboard(), []
     monkeypatch.setattr(
-        cpu, "solve_batch", lambda *call: (started.extend(range(*call[-2:])), keyboard.press())
+        _cpu, "solve_batch", lambda *call: (started.extend(range(*call[-2:])), keyboard.press())
     )
     keyboard.interrupt(lambda: solve(torch.rand(40, 1000, 1000)))
     assert 1 <= len(started) <= threads
@@ -117,9 +120,9 @@ def test_ctrl_c_ends_a_batch_after_one_problem_a_thread(threads, monkeypatch):
 
 @posix
 def test_ctrl_c_ends_large_problems_that_are_under_way(threads, monkeypatch):
-    keyboard, phases, phase = Keyboard(), [], _cpu_lists.ListSolver._phase
+    keyboard, phases, phase = Keyboard(), [], lists.ListSolver._phase
     monkeypatch.setattr(
-        _cpu_lists.ListSolver, "_phase", lambda self: (phases.append(self), keyboard.press(), phase(self))[-1]
+        lists.ListSolver, "_phase", lambda self: (phases.append(self), keyboard.press(), phase(self))[-1]
     )
     keyboard.interrupt(lambda: solve(torch.rand(4, 1300, 1300)))
     assert 1 <= len(phases) <= threads

@@ -11,11 +11,11 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import FunctionEvent
 
-from unmat._runtime import launch, nvrtc
+from unmat._runtime import gpu, nvrtc
 from unmat.nn import SKLinear
 from unmat.sketch import SRHTSketch
 from unmat.tensor_cores import _evidence, _profile, aligned, diagnose, profile
-from unmat.transport import _cuda_tasks as transport_tasks
+from unmat.transport._cuda import logsumexp_sm90, route_tokens
 
 from .shim import require
 
@@ -199,10 +199,10 @@ def test_each_kernel_of_a_module_is_judged_by_its_own_ptx():
 
 def test_our_own_kernels_are_judged_by_their_ptx(monkeypatch):
     require(importlib.util.find_spec("cuda"), "cuda-bindings")
-    monkeypatch.setattr(launch, "device_limits", lambda _: launch.Limits(90, 132, 0))
-    kernels = next(iter(transport_tasks.ON_HOPPER.values())), transport_tasks.ROUTE
+    monkeypatch.setattr(gpu, "limits", lambda _: gpu.Limits(90, 132, 0))
+    kernels = logsumexp_sm90.kernel(False, 16), route_tokens.kernel()
     for kernel in kernels:
-        monkeypatch.setattr(kernel, "_loaded", {torch.device("cuda", 0): None})
+        monkeypatch.setattr(kernel, "_functions", {torch.device("cuda", 0): None})
     hopper, route = _profile.summarise([_event(kernel.name, 1) for kernel in kernels]).kernels
     assert (hopper.verdict, route.verdict) == ("used", "not used")
     assert "PTX has wgmma.mma_async" in hopper.evidence

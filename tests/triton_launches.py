@@ -15,12 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from unmat._core.costs import PointCosts
-from unmat._runtime import launch
-from unmat.assignment._cuda_screen import Screen
+from unmat._runtime import gpu, launch
+from unmat.assignment._cuda.screen import Screen
 from unmat.transport import dual_ascent_implicit, sinkhorn_implicit
 
 from .cards import CARDS
-from .transport.conftest import take_cpu_calls
+from .shim import take_cpu_calls
 
 TENSOR_MEMORY_COLUMNS = 512
 FIXED = {"epsilon": 1.0, "max_iterations": 1, "tolerance": None, "check": False}
@@ -35,8 +35,9 @@ class Compiler:
         self.limits, self.kernels = limits, {}
         patch, run = pytest.MonkeyPatch(), JITFunction.run
         take_cpu_calls(patch)
-        patch.setattr(launch, "device_limits", lambda device: limits)
-        patch.setattr(launch.Kernel, "launch", lambda *_: None)
+        patch.setattr(gpu, "limits", lambda device: limits)
+        patch.setattr(launch.Launch, "__call__", lambda *_, **__: None)
+        patch.setattr(gpu, "clear_words", lambda *_: None)
 
         def compile_only(function, *arguments, warmup, **options):
             named = dict(zip(function.arg_names, arguments, strict=False))
@@ -88,7 +89,7 @@ def check_largest(capability):
         if (form, depth) == ("split", 128):
             _read(*quadratic)
     _screen()
-    assert set(compiler.kernels.values()) == {"total_lines", "weigh_lines", "draw_columns", "screen_columns"}
+    assert set(compiler.kernels.values()) == {"reduce_lines", "weigh_lines", "draw_columns", "screen_columns"}
 
 
 def check_all(capability):

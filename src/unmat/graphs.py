@@ -11,12 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from ._core.checks import checked_count
 from ._core.padding import PADDINGS, Padding
-from ._runtime.backend import default_backend_key
 from ._runtime.ops import INTERCEPTOR
+from ._runtime.torch_compat import current_raw_stream, tree_map
 
 __all__ = ["bucketed", "prefetch"]
 
@@ -44,7 +43,7 @@ def _current_stream(device: torch.device) -> int | None:
     """Return the stream that a graph would replay on, or None where none can."""
     if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
         return None
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return current_raw_stream(device.index)
 
 
 class _Buckets:
@@ -68,7 +67,7 @@ class _Buckets:
         if variant is None:
             return run(*arguments)
         # Each stream has its own buffers, since nothing orders one stream's use of them after another's.
-        key = (name, arguments[0].device, stream, default_backend_key(), bucket, variant)
+        key = (name, arguments[0].device, stream, bucket, variant)
         with self.lock:
             if key in self.graphs:
                 self.graphs.move_to_end(key)

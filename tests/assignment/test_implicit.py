@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from unmat._core.costs import PointCosts
-from unmat.assignment import Status, _ops, solve_implicit
-from unmat.assignment._cuda_screen import Screen
+from unmat.assignment import Status, _tiles, solve_implicit
+from unmat.assignment._cuda.screen import Screen
 
 from ..shim import require_interpreter
 from .oracle import assert_optimal, point_costs
@@ -133,7 +133,7 @@ def test_a_large_problem_on_the_cpu_never_holds_its_matrix(monkeypatch):
 
 
 def test_batches_broadcast_and_span_several_tiles(device, monkeypatch):
-    monkeypatch.setattr(_ops, "TILE_ELEMENTS", 4 * 6 * 9)
+    monkeypatch.setattr(_tiles, "TILE_ELEMENTS", 4 * 6 * 9)
     q, k = torch.randn(2, 1, 6, 3), torch.randn(5, 9, 3)
     cost = torch.stack([torch.stack([point_costs(x[0], y, "sqeuclidean") for y in k]) for x in q])
     assert_optimal(solve_implicit(q.to(device), k.to(device)), cost, rel=1e-7)

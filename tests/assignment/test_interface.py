@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 import torch
 
-from unmat.assignment import cpu, linear_sum_assignment, permutation, solve, solve_implicit
+from unmat.assignment import _cpu, linear_sum_assignment, permutation, solve, solve_implicit
 
 X = torch.rand(2, 3, 4)
 
@@ -154,7 +154,7 @@ def test_only_scipys_door_rounds_a_tensor_of_huge_integers(device):
         solve(cost)
 
 
-@pytest.mark.parametrize("rows", [5, cpu.MAX_PATH_ROWS + 1])
+@pytest.mark.parametrize("rows", [5, _cpu.MAX_PATH_ROWS + 1])
 @pytest.mark.parametrize("code", np.typecodes["AllInteger"] + "?efd")
 def test_linear_sum_assignment_takes_every_numpy_type_at_any_size(code, rows):
     cost = np.random.default_rng(0).integers(100, size=(rows, rows)).astype(code)

@@ -8,11 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests import shim
+from tests import places, shim
 from tests.transport.conftest import force
 from unmat import distributed, transport
-from unmat._runtime import launch
-from unmat.transport import _cuda_points, _cuda_tasks, _points
+from unmat._runtime import gpu
+from unmat.transport import _points
+from unmat.transport._cuda import implicit, update_potentials, update_shard
 
 from .test_sinkhorn import assert_close, count_exchanges, inputs, rounding_is_all_that_is_left
 
@@ -23,17 +24,18 @@ N, M = 70, 135
 def _needs_the_shim(request):
     if not request.node.get_closest_marker("cuda"):  # A rank cannot skip a test.
         shim.require_interpreter()
-        shim.build(_cuda_tasks.ADVANCE_SHARD[torch.float32].source())
+        shim.build(update_shard.kernel(torch.float32).source())
 
 
 @contextlib.contextmanager
 def kernels(here, passes="hopper"):
     """Small blocks, so that a team of several takes a problem, on cards that differ in size."""
     with pytest.MonkeyPatch.context() as patch:
-        force(patch, f"{'shim' if here.device == 'cpu' else 'cuda'}-{passes}", backwards=bool(here.rank % 2))
-        limits = launch.device_limits(torch.device(here.device, 0))
-        patch.setattr(launch, "device_limits", lambda _: limits._replace(multiprocessors=4 - here.rank))
-        patch.setattr(_cuda_tasks, "ADVANCE_THREADS", 32)
+        place = f"{'shim' if here.device == 'cpu' else 'cuda'}-{passes}"
+        force(patch, places.enter(patch, place, backwards=bool(here.rank % 2))[1])
+        limits = gpu.limits(torch.device(here.device, 0))
+        patch.setattr(gpu, "limits", lambda _: limits._replace(multiprocessors=4 - here.rank))
+        patch.setattr(update_potentials, "THREADS", 32)
         yield
 
 
@@ -80,8 +82,8 @@ def _iterates(here, dtype, passes, case, how):
     [
         (torch.bfloat16, "hopper"),
         (torch.float32, "hopper"),
-        (torch.float32, "flash"),
-        (torch.float64, "flash"),
+        (torch.float32, "triton"),
+        (torch.float64, "triton"),
     ],
 )
 def test_each_iteration_is_that_of_one_process(on_ranks, dtype, passes, case, how):
@@ -144,7 +146,7 @@ def test_ranks_whose_products_differ_in_error_stay_in_step(on_ranks):
 
 
 def _one_falls_short(here):
-    run, precisions = _cuda_points._run, []
+    run, precisions = implicit._run, []
 
     def with_more_rounding(problem, start, settings, shards, real, refinable):
         precisions.append(real)
@@ -154,7 +156,7 @@ def _one_falls_short(here):
         return result
 
     q, k = (side.float() for side in inputs((), N, M)[:2])
-    with mock.patch.object(_cuda_points, "_run", with_more_rounding):
+    with mock.patch.object(implicit, "_run", with_more_rounding):
         ours, one, _ = solve_both(here, (q, k), epsilon=2.0, tolerance=1e-3)
     assert precisions == [torch.float32, torch.float64]
     assert ours.converged

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+from unmat._runtime import gpu
 from unmat.lattice import HierarchicalQuantizer, nearest_point
-from unmat.lattice._nested import _cuda as cuda
+from unmat.lattice._nested._cuda import dot_nested
 
 from .oracle import BASES, TOLERANCES, decibels
 
@@ -195,16 +196,20 @@ def test_batches_broadcast(place, left, right):
 )
 @pytest.mark.parametrize("coded", [False, True])
 def test_each_way_of_sharing_out_large_products(kernels, monkeypatch, code, rows, blocks, way, coded):
-    limits = cuda.launch.device_limits(torch.empty(0, device=kernels).device)
-    monkeypatch.setattr(cuda.launch, "device_limits", lambda _: limits._replace(multiprocessors=3))
-    plans, plan = [], cuda.plan
-    monkeypatch.setattr(cuda, "plan", lambda *key: plans.append(plan(*key)) or plans[-1])
+    limits = gpu.limits(torch.empty(0, device=kernels).device)
+    monkeypatch.setattr(gpu, "limits", lambda _: limits._replace(multiprocessors=3))
+    launches, bind = [], dot_nested.bind
+    monkeypatch.setattr(dot_nested, "bind", lambda *key: launches.append(bind(*key)) or launches[-1])
     quantizer = make(*code)
     a, b = (random_codes(quantizer, *batch, blocks, device=kernels) for batch in ((), (rows,)))
     found = quantizer.coded_dot(a, b) if coded else quantizer.dot(quantizer.decode(a), b)
     assert_products(found, exactly(quantizer, a), exactly(quantizer, b))
     assert torch.allclose(quantizer.decode(b).double(), exactly(quantizer, b))
-    assert (plans[0].kernel.defines["LOOKUP"], plans[0].kernel.defines["ROWS"], plans[0].parts > 1) == way
+    assert (
+        launches[0].kernel.defines["LOOKUP"],
+        launches[0].kernel.defines["ROWS"],
+        launches[0].fields["parts"] > 1,
+    ) == way
 
 
 @pytest.mark.parametrize("rows", [4, 30_000])

@@ -3,18 +3,9 @@
 import pytest
 import torch
 
-from unmat._runtime import launch
-from unmat.lattice import (
-    LatticeMatrix,
-    _cuda_plans,
-    _cuda_tiles,
-    _cuda_wide,
-    _ops,
-    cpu,
-    inner_products,
-    matmul,
-    quantize,
-)
+from unmat._runtime import gpu, launch
+from unmat.lattice import LatticeMatrix, _cpu, _ops, inner_products, matmul, quantize
+from unmat.lattice._cuda import cublas, gemm_sm90, prepare
 
 from .oracle import assert_near, codebook, dense, random_matrix
 
@@ -65,9 +56,9 @@ def test_any_number_of_features(place, features, vectors):
     ("bits", "rows", "features", "vectors"),
     [(1, 1, 12, 65), (2, 130, 1100, 33), (3, 65, 192, 261), (4, 64, 5000, 40)],
 )
-@pytest.mark.parametrize("shape", _cuda_wide.SHAPES, ids=str)
+@pytest.mark.parametrize("shape", gemm_sm90.SHAPES, ids=str)
 def test_every_shape_of_the_wide_product(kernels, monkeypatch, shape, bits, rows, features, vectors):
-    monkeypatch.setattr(_cuda_wide, "SHAPES", [shape])
+    monkeypatch.setattr(gemm_sm90, "SHAPES", [shape])
     w, x = random_matrix(rows, features, bits, kernels), torch.randn(vectors, features, device=kernels).half()
     assert_near(matmul(x, w).flatten(), (x.double() @ dense(w).T).flatten())
 
@@ -110,8 +101,8 @@ def test_many_short_rows(place, rows, vectors):
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 def test_a_product_of_several_tiles(batched, monkeypatch, dtype):
-    monkeypatch.setattr(_cuda_tiles, "_TILE_BYTES", 10_000)
-    for module in (cpu, _ops):
+    monkeypatch.setattr(cublas, "_TILE_BYTES", 10_000)
+    for module in (_cpu, _ops):
         monkeypatch.setattr(module, "_TILE_VALUES", 5000)
     w = random_matrix(139, 190, 4, batched)
     x = torch.randn(99, 190, device=batched, dtype=dtype, requires_grad=True)
@@ -208,14 +199,14 @@ def test_a_huge_channel_or_a_mean_in_x_costs_no_accuracy(place, rotate):
 def test_blocks_that_share_a_vector_give_the_bits_of_one_block(
     kernels, monkeypatch, cluster, dtype, features
 ):
-    if kernels == "cuda" and not launch.is_hopper(torch.device("cuda", 0)):
+    if kernels == "cuda" and not gpu.is_hopper(torch.device("cuda", 0)):
         pytest.skip("only Hopper runs it")
     w, x = random_matrix(9, features, 4, kernels), torch.randn(4, features, device=kernels, dtype=dtype)
     x[0, 0], x[1, -1], x[3, -1] = 300, 300, torch.nan  # which only the first or last block sees
     found = []
     for size in (cluster, 1):
-        monkeypatch.setattr(_cuda_plans, "_cluster", lambda *_, size=size: size)
-        _cuda_plans.plan.cache_clear()
+        monkeypatch.setattr(prepare, "_cluster", lambda *_, size=size: size)
+        launch.forget_shapes()
         found.append(matmul(x, w))
     assert_near(found[0][:3], x[:3].double() @ dense(w).T)
     assert torch.equal(found[0][:3], found[1][:3])

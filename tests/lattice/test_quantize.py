@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from unmat.lattice import _beam, _encoding, _format, _ops, matmul, quantize, reference
+from unmat.lattice import _backend, _beam, _encoding, _format, matmul, quantize, reference
 
 from . import oracle
 from .oracle import assert_near, decibels, dense
@@ -44,7 +44,7 @@ def test_every_implementation_finds_the_same_codes(place, bits):
     blocks[:10] *= 100
     blocks[10:20] = blocks[10:20].sign() * 8  # with many ties
     targets = _beam.targets(blocks, _beam.shift(bits, blocks.device))
-    found = _ops.implementation_for(None, targets.device).encode(targets, bits)
+    found = _backend.backend_for(None, targets.device).encode(targets, bits)
     assert torch.equal(found.cpu(), reference.encode(targets.cpu(), bits))
 
 
@@ -53,7 +53,7 @@ def test_the_search_is_close_to_trying_every_code(fast, bits, loss):
     every = torch.cartesian_prod(*[torch.arange(256)] * bits).view(-1, 1, bits)
     points, blocks = torch.tensor(oracle.integers(every)), torch.randn(300, 8).double() * 2**bits * 2.2
     targets = _beam.targets(blocks.to(fast), _beam.shift(bits, fast))
-    codes = _ops.implementation_for(None, targets.device).encode(targets, bits)
+    codes = _backend.backend_for(None, targets.device).encode(targets, bits)
     error = (blocks - torch.tensor(oracle.integers(codes[:, None]))).square().sum()
     assert error <= loss * torch.cdist(blocks, points).amin(1).square().sum()
 

@@ -1,7 +1,6 @@
 """A half-precision ``SKLinear`` on its own kernels, against its formula in float64."""
 
 import copy
-import zlib
 
 import pytest
 import torch
@@ -9,38 +8,34 @@ from torch import func, nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests import shim
-from unmat._runtime import launch
-from unmat.nn import SKLinear, _cuda, _cuda_narrow, _cuda_wide, _products
+from tests.places import places
+from unmat._runtime import gpu, launch
+from unmat.nn import SKLinear
+from unmat.nn._cuda import gemm_sm90, low_rank_sm90
 
 from .test_layer import assert_follows_formula, by_formula
 
 HALF = torch.float16
 
 
-@pytest.fixture(params=["shim", pytest.param("cuda", marks=pytest.mark.cuda)])
-def place(request, monkeypatch):
-    """The device for a test's tensors, on which the kernel runs."""
-    monkeypatch.setattr(_cuda, "choose", _cuda.choose.__wrapped__)  # without its cache
-    if request.param == "shim":
-        shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-        monkeypatch.setattr(_products, "_has_kernel", lambda device: True)
-        return "cpu"
-    if not launch.is_hopper(torch.device("cuda", 0)):
+def _needs_hopper(monkeypatch, words):
+    if not gpu.is_hopper(torch.device("cuda", 0)):
         pytest.skip("only Hopper runs it")
-    return "cuda"
+
+
+place = places(_needs_hopper, "shim", "cuda")
 
 
 @pytest.fixture
 def launches(place, monkeypatch):
     """The names of the kernels that the test has launched."""
-    names, start = [], launch.Kernel.launch
+    names, start = [], launch.Launch.__call__
 
-    def recorded(kernel, *arguments, **options):
-        names.append(kernel.name)
-        start(kernel, *arguments, **options)
+    def recorded(bound, **fields):
+        names.append(bound.kernel.name)
+        start(bound, **fields)
 
-    monkeypatch.setattr(launch.Kernel, "launch", recorded)
+    monkeypatch.setattr(launch.Launch, "__call__", recorded)
     return names
 
 
@@ -61,11 +56,11 @@ def check_sizes(place, rows, sizes, dtype, bias):
 @pytest.mark.parametrize(
     "shape",
     [
-        _cuda_narrow.Shape(8, 4, 4),
-        _cuda_narrow.Shape(4, 4, 4),
-        _cuda_narrow.Shape(2, 2, 10),
-        _cuda_narrow.Shape(1, 2, 10),
-        _cuda_narrow.Shape(1, 2, 4),
+        low_rank_sm90.Shape(8, 4, 4),
+        low_rank_sm90.Shape(4, 4, 4),
+        low_rank_sm90.Shape(2, 2, 10),
+        low_rank_sm90.Shape(1, 2, 10),
+        low_rank_sm90.Shape(1, 2, 4),
     ],
     ids=lambda shape: f"{shape.cluster}-blocks-{shape.stages}-stages",
 )
@@ -80,10 +75,10 @@ def check_sizes(place, rows, sizes, dtype, bias):
 def test_every_launch_shape_follows_the_formula(
     place, launches, monkeypatch, shape, rows, sizes, dtype, bias
 ):
-    monkeypatch.setattr(_cuda_narrow, "_shape_for", lambda *_: shape)
-    monkeypatch.setattr(_cuda_narrow, "_SAVED_NANOSECONDS", 10**9)
+    monkeypatch.setattr(low_rank_sm90, "_shape_for", lambda *_: shape)
+    monkeypatch.setattr(low_rank_sm90, "_SAVED_NANOSECONDS", 10**9)
     check_sizes(place, rows, sizes, dtype, bias)
-    assert launches == ["multiply_low_rank"]
+    assert launches == ["low_rank_gemm_sm90"]
 
 
 @pytest.mark.parametrize(
@@ -109,38 +104,18 @@ def test_every_launch_shape_follows_the_formula(
 def test_every_launch_shape_of_two_kernels_follows_the_formula(
     place, launches, monkeypatch, first, second, rows, sizes, dtype, bias
 ):
-    monkeypatch.setattr(_cuda_narrow, "choose_shape", lambda *_: None)
-    monkeypatch.setattr(_cuda_wide, "_first_shape", lambda *_: _cuda_wide.Shape(*first))
-    monkeypatch.setattr(_cuda_wide, "_second_shape", lambda *_: _cuda_wide.Shape(*second))
+    monkeypatch.setattr(low_rank_sm90, "bind", lambda *_: None)
+    monkeypatch.setattr(gemm_sm90, "_first_shape", lambda *_: gemm_sm90.Shape(*first))
+    monkeypatch.setattr(gemm_sm90, "_second_shape", lambda *_: gemm_sm90.Shape(*second))
     check_sizes(place, rows, sizes, dtype, bias)
-    assert launches == ["multiply_by_factor"] * 2
-
-
-@pytest.mark.parametrize("second", [(1, 1, 1, 7), (2, 1, 1, 9)], ids=["small", "tall"])
-@pytest.mark.parametrize(("dtype", "bias"), [(HALF, True), (torch.bfloat16, False)])
-def test_the_second_kernel_after_cublas_follows_the_formula(
-    place, launches, monkeypatch, second, dtype, bias
-):
-    monkeypatch.setattr(_cuda_wide, "_first_shape", lambda *_: None)
-    monkeypatch.setattr(_cuda_wide, "_second_shape", lambda *_: _cuda_wide.Shape(*second))
-    monkeypatch.setattr(_cuda_wide, "_wins_after_cublas", lambda *_: True)
-    check_sizes(place, 131, (72, 136, 65), dtype, bias)
-    with torch.autocast(place, dtype):
-        layer, x = (
-            SKLinear(72, 136, 65, bias=bias, device=place),
-            torch.randn(72, 3, 2, device=place).permute(2, 1, 0),
-        )
-        found = torch.no_grad()(layer)(x)
-    room = 8 * torch.finfo(dtype).eps
-    torch.testing.assert_close(found.double(), by_formula(layer, x), rtol=room, atol=room)
-    assert launches == ["multiply_by_factor"] * 2  # one for each call
+    assert launches == ["gemm_sm90"] * 2
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("width", [9, 64])
 def test_equal_rows_give_equal_bits_where_tiles_overlap(place, monkeypatch, width):
     if width == 64:
-        monkeypatch.setattr(_cuda_narrow, "choose_shape", lambda *_: None)
+        monkeypatch.setattr(low_rank_sm90, "bind", lambda *_: None)
     layer = SKLinear(328, 72, width, dtype=HALF, device=place)
     y = layer(torch.randn(328, dtype=HALF, device=place).expand(83, 328))
     assert torch.equal(y, y[:1].expand_as(y))

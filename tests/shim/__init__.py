@@ -6,29 +6,26 @@ import hashlib
 import importlib.util
 import os
 import platform
-import re
 import shutil
 import struct
 import subprocess
-import tempfile
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
-from unmat._runtime import backend, launch, streams, tile_maps
+from unmat._runtime import backend, gpu, launch, source, streams, tma
 
-HEADER = Path(__file__).with_name("cuda_on_host.h")
+HEADER, SCHEDULER = (Path(__file__).with_name(name) for name in ("cuda_on_host.h", "scheduler.cpp"))
 BUILD = Path(__file__).parents[2] / "build" / "shim"
 FLAGS = (
-    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none", "-Wno-psabi"),
+    *("-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none", "-Wno-psabi", "-pipe"),
     *("-fsanitize=alignment,integer-divide-by-zero,shift-exponent", "-fsanitize-undefined-trap-on-error"),
 )
-KERNEL = re.compile(r"(\w+)\(const __grid_constant__ (\w+) \w+\)")
-CLUSTER = re.compile(r"#define CLUSTER (\d+)")
 FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory"}
-LIMITS = launch.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
-HOPPER_SHARED_BYTES = 227 * 1024  # for kernels with tiles or clusters, which run nowhere else
+LIMITS = gpu.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
+HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def require(available, what):
@@ -44,46 +41,68 @@ def require_interpreter():
         pytest.skip("Triton compiles for the GPU in this run")
 
 
+def _compile(target, text, *options):
+    """Workers that want the same file wait for one of them to build it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{target}.lock"):
+        if not target.exists():
+            draft, file = target.with_suffix(".draft"), target.with_suffix(".source")
+            file.write_text(text)
+            subprocess.run(["g++", *FLAGS, *options, file, "-o", draft], check=True)
+            draft.replace(target)
+    return str(target)
+
+
+def _digest(text):
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
 @functools.cache
-def build(source):
+def _scheduler():
+    """Return the library, and the folder that has it and the precompiled header."""
     require(
         shutil.which("g++") and (platform.system(), platform.machine()) == ("Linux", "x86_64"),
         "g++ on x86-64 Linux",
     )
-    entries = [
-        f'extern "C" void enter_{name}(const void* bytes) {{ {name}(*static_cast<const {task}*>(bytes)); }}'
-        for name, task in KERNEL.findall(source)
-    ]
-    source = "\n".join([HEADER.read_text(), source, *entries])
-    library = BUILD / f"{hashlib.sha256((source + str(FLAGS)).encode()).hexdigest()[:20]}.so"
-    if not library.exists():
-        BUILD.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=BUILD) as folder:
-            draft = Path(folder) / library.name
-            subprocess.run(["g++", *FLAGS, "-o", draft, "-xc++", "-"], input=source.encode(), check=True)
-            draft.replace(library)
-    return ctypes.CDLL(str(library))
-
-
-def run(source, name, argument, blocks, threads, shared_bytes, together=False, backwards=False):
-    """Launch kernel ``name`` of ``source`` with the bytes of its struct."""
-    assert 0 < threads <= 1024
-    assert threads % 32 == 0
-    assert shared_bytes <= (
-        HOPPER_SHARED_BYTES if CLUSTER.search(source) or "struct Tile {" in source else LIMITS.shared_bytes
+    folder = BUILD / _digest(HEADER.read_text() + SCHEDULER.read_text() + str(FLAGS))
+    _compile(folder / f"{HEADER.name}.gch", HEADER.read_text(), "-xc++-header")
+    options = (
+        "-O2",
+        "-fno-sanitize=all",
+        "-fno-semantic-interposition",
+        f"-I{HEADER.parent}",
+        "-shared",
+        "-xc++",
     )
-    assert not together or blocks <= LIMITS.multiprocessors
-    cluster = int(found[1]) if (found := CLUSTER.search(source)) else 1
-    assert blocks % cluster == 0
-    library, together = build(source), blocks if together else cluster
+    library = _compile(folder / "scheduler.so", SCHEDULER.read_text(), *options)
+    return ctypes.CDLL(library, ctypes.RTLD_GLOBAL), folder
+
+
+@functools.cache
+def build(text):
+    entries = [
+        f'extern "C" void enter_{name}(const void* bytes) {{ {name}(*static_cast<const {args}*>(bytes)); }}'
+        for name, args in source.ENTRY.findall(text)
+    ]
+    folder, text = _scheduler()[1], "\n".join([f'#include "{HEADER.name}"', text, *entries])
+    options = f"-I{folder}", f"-I{HEADER.parent}", "-fvisibility-inlines-hidden", "-shared", "-xc++"
+    return ctypes.CDLL(_compile(folder / f"{_digest(text)}.so", text, *options))
+
+
+def run(text, name, argument, blocks, threads, shared_bytes, together=1, backwards=False):
+    """Launch kernel ``name`` of ``text`` with the bytes of its struct, so many blocks ``together``."""
+    assert 0 < threads <= 1024
+    assert threads % 32 == blocks % together == 0
     room = ctypes.create_string_buffer(len(argument) + 128)
     buffer = ctypes.c_void_p(ctypes.addressof(room) + -ctypes.addressof(room) % 64)
     ctypes.memmove(buffer, argument, len(argument))
-    failure = library.launch(
-        getattr(library, f"enter_{name}"), buffer, blocks, threads, shared_bytes, together, backwards
-    )
+    entry = getattr(build(text), f"enter_{name}")
+    failure = _scheduler()[0].launch(entry, buffer, blocks, threads, shared_bytes, together, backwards)
     if failure:
         raise RuntimeError(f"{name} {FAILURES[failure]}")
+
+
+_source_of = functools.cache(launch.Kernel.source)
 
 
 class Reply:
@@ -101,11 +120,14 @@ class Reply:
 
 def install(monkeypatch, backwards):
     """Send launches to the host, and fill fresh memory with junk, as a GPU's may hold."""
-    source_of = functools.cache(launch.Kernel.source)
 
-    def launch_on_host(kernel, device, blocks, threads, shared_bytes, fields, cooperative=False, early=False):
-        argument = kernel.layout.pack(*fields)
-        run(source_of(kernel), kernel.name, argument, blocks, threads, shared_bytes, cooperative, backwards)
+    def launch_on_host(bound, **fields):
+        kernel, (blocks, _, shared_bytes) = bound.kernel, bound.shape
+        assert shared_bytes <= (HOPPER_SHARED_BYTES if kernel.needs_hopper else LIMITS.shared_bytes)
+        assert not bound.cooperative or blocks <= LIMITS.multiprocessors
+        argument = kernel.layout.pack(*(bound.fields | fields).values())
+        together = blocks if bound.cooperative else int(kernel.defines.get("CLUSTER", 1))
+        run(_source_of(kernel), kernel.name, argument, *bound.shape, together, backwards)
 
     def with_junk(allocate):
         def allocate_junk(*size, **options):
@@ -118,19 +140,16 @@ def install(monkeypatch, backwards):
 
     monkeypatch.setattr(torch, "empty", with_junk(torch.empty))
     monkeypatch.setattr(torch.Tensor, "new_empty", with_junk(torch.Tensor.new_empty), raising=False)
-    monkeypatch.setattr(launch.Kernel, "launch", launch_on_host)
-    monkeypatch.setattr(launch.Kernel, "prepare", lambda kernel, device: None)
-    monkeypatch.setattr(launch, "clear_words", lambda device, at, count: ctypes.memset(at, 0, 4 * count))
-    monkeypatch.setattr(launch, "device_limits", lambda device: LIMITS)
-    monkeypatch.setattr(tile_maps, "tile_map", lambda device, *words: struct.pack("4q96x", *words))
+    monkeypatch.setattr(launch.Launch, "__call__", launch_on_host)
+    monkeypatch.setattr(launch.Kernel, "load", lambda kernel, device: None)
+    monkeypatch.setattr(gpu, "clear_words", lambda device, at, count: ctypes.memset(at, 0, 4 * count))
+    monkeypatch.setattr(gpu, "limits", lambda device: LIMITS)
+    monkeypatch.setattr(gpu, "is_hopper", lambda device: gpu.limits(device).capability == gpu.HOPPER)
+    monkeypatch.setattr(tma, "tensor_map", lambda device, *words: struct.pack("4q96x", *words))
     monkeypatch.setattr(streams, "reply", Reply)
+    take_cpu_calls(monkeypatch)
 
 
 def take_cpu_calls(monkeypatch):
     """Give CPU tensors each family's GPU code."""
-    monkeypatch.setitem(backend._MODULES, "cpu", backend._MODULES["cuda"])
-
-
-def kernels_unless_asked(backend, device):
-    """Stands in for ``choose_implementation`` where a family itself asks which code will run."""
-    return "reference" if backend == "reference" else "cuda"
+    monkeypatch.setitem(backend._BY_DEVICE, "cpu", "cuda")

@@ -1,44 +1,17 @@
-"""Fixtures that run one test through every implementation and kind of sketch."""
-
-import zlib
-
 import pytest
 
-from tests import shim
-from unmat._core import hadamard
-from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, _cuda_plans
+from tests.places import places
+from unmat._runtime import gpu
+from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch
 
 
-def _params(*names):
-    return [pytest.param(name, marks=pytest.mark.cuda if name.startswith("cuda") else ()) for name in names]
+def force(monkeypatch, words):
+    if "portable" in words:  # the products of every card but Hopper
+        monkeypatch.setattr(gpu, "is_hopper", lambda device: False)
 
 
-def _select(request, monkeypatch):
-    device, _, method = request.param.partition("-")
-    _cuda_plans.plan.cache_clear()
-    request.addfinalizer(_cuda_plans.plan.cache_clear)
-    if method == "reference":
-        monkeypatch.setenv("UNMAT_BACKEND", method)
-    if method == "portable":  # the products of every card but Hopper
-        monkeypatch.setattr(_cuda_plans, "HOPPER", None)
-    if device != "shim":
-        return device
-    shim.install(monkeypatch, backwards=bool(zlib.crc32(request.node.name.encode()) & 1))
-    shim.take_cpu_calls(monkeypatch)
-    monkeypatch.setitem(hadamard._IMPLEMENTATIONS, "cpu", hadamard._IMPLEMENTATIONS["cuda"])
-    return "cpu"
-
-
-@pytest.fixture(params=_params("cpu-reference", "cpu", "shim", "cuda", "cuda-reference"))
-def place(request, monkeypatch):
-    """The device for a test's tensors, with one implementation chosen."""
-    return _select(request, monkeypatch)
-
-
-@pytest.fixture(params=_params("shim", "cuda", "cuda-portable"))
-def kernels(request, monkeypatch):
-    """The same for the CUDA kernels alone."""
-    return _select(request, monkeypatch)
+place = places(force, "cpu-reference", "cpu", "shim", "cuda", "cuda-reference")
+kernels = places(force, "shim", "cuda", "cuda-portable")
 
 
 @pytest.fixture(params=[GaussianSketch, RademacherSketch, SRHTSketch, SparseSignSketch])

@@ -7,14 +7,8 @@ import torch
 
 from unmat import tensor_cores
 from unmat.nn import SKLinear
-from unmat.sketch import (
-    GaussianSketch,
-    RademacherSketch,
-    SparseSignSketch,
-    SRHTSketch,
-    _cuda_tiles,
-    hadamard,
-)
+from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, hadamard
+from unmat.sketch._cuda import entries
 
 from .test_hadamard import by_scipy
 from .test_products import DTYPES, assert_rounded_from
@@ -80,8 +74,8 @@ def test_neighbouring_rows_of_a_transform_do_not_mix(kernels):
 
 @pytest.mark.parametrize("kind", [GaussianSketch, RademacherSketch])
 def test_float64_covers_a_matrix_of_many_tiles(kind, kernels, monkeypatch):
-    monkeypatch.setattr(_cuda_tiles, "_TILE_ROWS", 24)
-    monkeypatch.setattr(_cuda_tiles, "_TILE_BYTES", 24 * 8 * 40)
+    monkeypatch.setattr(entries, "_TILE_ROWS", 24)
+    monkeypatch.setattr(entries, "_TILE_BYTES", 24 * 8 * 40)
     assert_part_and_adjoint_hold(kind(1000, 50, device=kernels), 3, 3, 101, [torch.float64])
 
 

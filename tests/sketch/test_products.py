@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, cpu
+from unmat.sketch import GaussianSketch, RademacherSketch, SparseSignSketch, SRHTSketch, _cpu
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -42,7 +42,7 @@ def test_products_and_adjoints_match_the_matrix(kind, place, batch, n, k):
 
 
 def test_a_batch_larger_than_a_piece_is_covered(kind, monkeypatch):
-    monkeypatch.setattr(cpu, "_PIECE_VALUES", 4096)
+    monkeypatch.setattr(_cpu, "_PIECE_VALUES", 4096)
     sketch, x, y = kind(5000, 70, dtype=torch.float64), torch.randn(9, 5000), torch.randn(9, 70)
     assert_rounded_from(sketch(x), x.double() @ sketch.matrix().T)
     assert_rounded_from(sketch.transpose(y), y.double() @ sketch.matrix())

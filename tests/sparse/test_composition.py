@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from unmat.sparse import SparseAccumulator, _cuda_tasks, _header
+from unmat._runtime import source
+from unmat.sparse import SparseAccumulator, _header
 from unmat.sparse._store import SCALE, SUM, Counters
 
 from .oracle import Both, contents, random_indices, small_integers
@@ -15,7 +16,7 @@ LAYOUTS = pytest.mark.parametrize("dense_shape", [(), (3,)], ids=["numbers", "ro
 
 
 def test_python_mirrors_the_header():
-    body = re.search(r"struct Header {(.*?)\n};", _cuda_tasks.FILL[torch.int32].source(), re.DOTALL)[1]
+    body = re.search(r"struct Header {(.*?)\n};", source.expanded("sparse/_cuda/table.cuh"), re.DOTALL)[1]
     offsets, words = {}, 0
     for name, length in re.findall(r"^  [iu]64 (\w+)(?:\[(\w+)\])?;", body, re.MULTILINE):
         offsets[name] = words

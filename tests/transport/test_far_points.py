@@ -122,13 +122,13 @@ def test_maximising_and_the_divergence_take_the_same_care(implicit_solver):
 
 
 @pytest.mark.parametrize("method", [sinkhorn_implicit, dual_ascent_implicit])
-def test_fixed_iterations_on_tensor_cores_say_when_the_products_are_too_coarse(flash_solver, method):
+def test_fixed_iterations_on_tensor_cores_say_when_the_products_are_too_coarse(tensor_core_solver, method):
     options = {
         "epsilon": 0.3 if method is sinkhorn_implicit else 30.0,
         "tolerance": None,
         "max_iterations": 12,
     }
     with pytest.warns(UserWarning, match="points spread too far"):
-        result = method(*with_fill_values(1e8, flash_solver), **options)
+        result = method(*with_fill_values(1e8, tensor_core_solver), **options)
     assert (result.marginal_error.item(), result.converged.item()) == (math.inf, False)
-    assert not method(*with_fill_values(300, flash_solver), **options).converged
+    assert not method(*with_fill_values(300, tensor_core_solver), **options).converged

@@ -129,8 +129,8 @@ def test_narrow_points_get_the_gradients_of_a_plain_loop(implicit_solver, dtype,
         assert (got - expected).norm() <= (2e-4 if dtype == torch.float32 else 1e-2) * expected.norm()
 
 
-def test_dual_ascents_kernels_give_the_gradients_of_stored_costs(flash_solver):
-    q, k = leaves(flash_solver, (20, 3), (27, 3), dtype=torch.float32)
+def test_dual_ascents_kernels_give_the_gradients_of_stored_costs(tensor_core_solver):
+    q, k = leaves(tensor_core_solver, (20, 3), (27, 3), dtype=torch.float32)
     implicit = dual_ascent_implicit(q, k, epsilon=100.0, tolerance=1e-4)
     stored = dual_ascent(point_costs(q, k), epsilon=100.0, tolerance=1e-6, backend="reference")
     losses = [

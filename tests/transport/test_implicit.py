@@ -8,7 +8,6 @@ import torch
 from scipy.stats import chisquare
 
 from unmat.transport import (
-    _cuda_passes,
     dual_ascent,
     dual_ascent_implicit,
     epsilon_schedule,
@@ -16,6 +15,7 @@ from unmat.transport import (
     sinkhorn_divergence,
     sinkhorn_implicit,
 )
+from unmat.transport._cuda import logsumexp_sm90
 
 from . import oracle
 from .oracle import array, assert_solves, marginal_error, point_costs, weights
@@ -59,8 +59,8 @@ def test_every_metric_agrees_with_pot(implicit_solver, method, epsilon, metric, 
     ],
     ids=str,
 )
-def test_every_depth_and_dtype_takes_the_references_steps(flash_solver, method, epsilon, depth, dtype):
-    q, k = clouds(70, 300, depth, flash_solver, dtype)
+def test_every_depth_and_dtype_takes_the_references_steps(tensor_core_solver, method, epsilon, depth, dtype):
+    q, k = clouds(70, 300, depth, tensor_core_solver, dtype)
     options = {
         "epsilon": epsilon * (1 if method is sinkhorn_implicit else 20),
         "tolerance": None,
@@ -215,11 +215,11 @@ def test_the_relaxed_divergence_of_unequal_masses_is_that_of_pots_values(device)
 @pytest.mark.parametrize("maximize", [False, True])
 @pytest.mark.parametrize("epsilon", [1e25, 0.3, 2e-3])
 def test_totals_are_right_whether_or_not_the_last_round_was_a_good_guess(
-    flash_solver, dtype, maximize, epsilon
+    tensor_core_solver, dtype, maximize, epsilon
 ):
-    q, k = clouds(40, 600, 2, flash_solver, dtype)
+    q, k = clouds(40, 600, 2, tensor_core_solver, dtype)
     q, k = ((side * 64).round() / 64 for side in (q, k + 1))  # so that one plane holds them too
-    b = weights(600, device=flash_solver) * (torch.arange(600, device=flash_solver) >= 300)
+    b = weights(600, device=tensor_core_solver) * (torch.arange(600, device=tensor_core_solver) >= 300)
     options = {
         "b": b / b.sum(),
         "metric": "dot",
@@ -234,9 +234,9 @@ def test_totals_are_right_whether_or_not_the_last_round_was_a_good_guess(
 
 
 @pytest.mark.parametrize(("depth", "dtype"), [(40, torch.bfloat16), (128, torch.float32)], ids=str)
-def test_lines_longer_than_the_pipeline_of_copies(flash_solver, depth, dtype, monkeypatch):
-    monkeypatch.setattr(_cuda_passes, "_quickest_pieces", lambda *_: 1)
-    q, k = clouds(3, 1100, depth, flash_solver, dtype)
+def test_lines_longer_than_the_pipeline_of_copies(tensor_core_solver, depth, dtype, monkeypatch):
+    monkeypatch.setattr(logsumexp_sm90, "_quickest_pieces", lambda *_: 1)
+    q, k = clouds(3, 1100, depth, tensor_core_solver, dtype)
     options = {"epsilon": 0.3, "tolerance": None, "max_iterations": 1}
     result, expected = (sinkhorn_implicit(q, k, **options, backend=name) for name in ("kernel", "reference"))
     torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=1e-5, rtol=0)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from .._runtime.launch import Kernel
+from ._backend import backend_for
 from .checks import check_matrices, check_same_device
 
 Metric = Literal["dot", "sqeuclidean", "cosine"]
@@ -18,24 +18,6 @@ TILE_ELEMENTS = 1 << 24  # 128 MiB: the most costs that are held at once
 
 # |x|² + |y|² - 2 x·y has then lost 20 of its 53 bits, so the distance is summed directly instead.
 _CANCELLATION = 2.0**-20
-
-
-class DistanceTask(NamedTuple):
-    """Mirrors the struct in ``kernels/distances.cu``."""
-
-    tile: int
-    x: int
-    y: int
-    x_norms: int
-    y_norms: int
-    rows: int
-    cols: int
-    dimensions: int
-    blocks_per_row: int
-    cancellation: float
-
-
-FINISH_DISTANCES = Kernel("_core/kernels/distances.cu", "finish_distances", (DistanceTask,))
 
 
 def checked_points(q: Tensor, k: Tensor, metric: str, names: Sequence[str] = "qk") -> tuple[Tensor, Tensor]:
@@ -105,31 +87,12 @@ def _extremes(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     return x.where(kept, math.inf).amin(1, keepdim=True), x.where(kept, -math.inf).amax(1, keepdim=True)
 
 
-def squared_distances(
-    x: Tensor, y: Tensor, x_norms: Tensor, y_norms: Tensor, cancellation: float, implementation: str
-) -> Tensor:
-    """Return [B, N, M] for float64 points and their squared norms. A NaN norm gives NaN distances.
-
-    A distance below ``cancellation`` × the two norms is summed from its differences, not from a product.
-    """
-    if implementation == "reference":
-        tile = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist").square_()
-        return tile.add_(0 * x_norms[:, :, None]).add_(0 * y_norms[:, None])
-    tile = torch.bmm(x, y.mT)
-    if tile.numel() == 0:
-        return tile
-    parts = tile, x.contiguous(), y.contiguous(), x_norms.contiguous(), y_norms.contiguous()
-    if implementation == "cpu":
-        from .cpu import finish_distances
-
-        finish_distances(*(part.numpy() for part in parts), cancellation)
-        return tile
-    batch, height, width = tile.shape
-    blocks_per_row = -(-width // 1024)
-    sizes = (height, width, x.shape[-1], blocks_per_row)
-    task = DistanceTask._make((*(part.data_ptr() for part in parts), *sizes, cancellation))
-    FINISH_DISTANCES.launch(tile.device, batch * height * blocks_per_row, 256 if width > 128 else 32, 0, task)
-    return tile
+def squared_distances(parts: Sequence[Tensor], share: float, backend: str | None) -> Tensor:
+    """Take ``x``, ``y`` and their squared norms to the backend's function of this name."""
+    x, y, x_norms, y_norms = (part.contiguous() for part in parts)
+    if not (x_norms.numel() and y_norms.numel()):
+        return torch.bmm(x, y.mT)
+    return backend_for(backend, x.device).squared_distances(x, y, x_norms, y_norms, share)
 
 
 class PointCosts(NamedTuple):
@@ -164,9 +127,9 @@ class PointCosts(NamedTuple):
         n, m = self.x.shape[1], self.y.shape[1]
         return max(1, min(most_costs, 256 * (n + m)) // m)
 
-    def tile(self, implementation: str, rows: Tensor | None = None) -> Tensor:
+    def tile(self, rows: Tensor | None = None) -> Tensor:
         """Return the costs [B, R, M] of the given rows, or of all of them."""
         x, x_norms = (self.x, self.x_norms) if rows is None else (self.x[:, rows], self.x_norms[:, rows])
         if not self.is_distance:
             return torch.bmm(x, self.y.mT)
-        return squared_distances(x, self.y, x_norms, self.y_norms, _CANCELLATION, implementation)
+        return squared_distances((x, self.y, x_norms, self.y_norms), _CANCELLATION, "kernel")

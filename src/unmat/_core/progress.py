@@ -1,6 +1,7 @@
 """A line on standard error that shows a long run is alive."""
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -22,9 +23,9 @@ def report(done: int, total: int) -> None:
 def showing_progress(activity: str, unit: str) -> Iterator[None]:
     """Show the time taken, and the count of ``unit`` where the work inside reports one.
 
-    Inside another such block, it shows nothing and keeps its reports from that one.
+    Under ``UNMAT_QUIET`` it shows nothing. Nor does it inside another such block, which its reports do not reach.
     """
-    if listener.get() is not None:
+    if listener.get() is not None or os.environ.get("UNMAT_QUIET", "0") not in ("", "0"):
         token = listener.set(lambda done, total: None)
         try:
             yield

@@ -1,47 +1,43 @@
 """Which implementation a call runs."""
 
 import functools
-import importlib
 import os
-from types import ModuleType
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import torch
 
 Backend = Literal["auto", "kernel", "reference"]
 Implementation = Literal["cuda", "cpu", "reference"]
+_Module = TypeVar("_Module")
 
 _VARIABLE = "UNMAT_BACKEND"
-_MODULES = {"cuda": ".._cuda", "cpu": "..cpu", "reference": "..reference"}
-_imported = functools.cache(importlib.import_module)
-
-# Returns a value that changes with the variable, for the keys of caches. It reads the dictionary
-# behind os.environ, whose own lookup of an unset name takes a microsecond.
-default_backend_key = functools.partial(
-    getattr(os.environ, "_data", os.environ).get, os.environ.encodekey(_VARIABLE)
-)
+_BY_DEVICE: dict[str, Implementation] = {"cuda": "cuda", "cpu": "cpu"}
+_NAMES = (None, "auto", "kernel", "reference")
 
 
 def check_backend(backend: str | None, name: str = "backend") -> None:
     """Refuse an unknown backend."""
-    if backend not in (None, "auto", "kernel", "reference"):
+    if backend not in _NAMES:
         raise ValueError(f"{name} must be 'auto', 'kernel' or 'reference'; got {backend!r}.")
 
 
 def choose_implementation(backend: str | None, device: torch.device) -> Implementation:
     """Pick the code for tensors on ``device``. A CUDA tensor gets the reference only on request."""
-    if backend is None:
-        backend = os.environ.get(_VARIABLE) or "auto"
-        check_backend(backend, _VARIABLE)
-    else:
-        check_backend(backend)
-    if backend != "reference" and device.type in ("cuda", "cpu"):
-        return "cuda" if device.type == "cuda" else "cpu"
-    if backend == "kernel":
+    name = (os.environ.get(_VARIABLE) or None) if backend is None else backend
+    if name is not None:
+        check_backend(name, _VARIABLE if backend is None else "backend")
+    if name != "reference" and (implementation := _BY_DEVICE.get(device.type)):
+        return implementation
+    if name == "kernel":
         raise ValueError(f"backend='kernel' needs tensors on a CUDA device or the CPU; got {device}.")
     return "reference"
 
 
-def implementation_for(sibling: str, backend: str | None, device: torch.device) -> ModuleType:
-    """Return the module for that choice beside ``sibling``. It is imported late, for it may bring Numba."""
-    return _imported(_MODULES[choose_implementation(backend, device)], sibling)
+def chooser(load: Callable[[Implementation], _Module]) -> Callable[[str | None, torch.device], _Module]:
+    """Turn the function that imports a family's implementation into the one that picks it for a call.
+
+    The import waits until then, since it may bring Numba.
+    """
+    load = functools.cache(load)
+    return lambda backend, device: load(choose_implementation(backend, device))

@@ -11,6 +11,11 @@ from typing import Any
 import numba
 import torch
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
+
+from .sizes import cdiv
+
+register_jitable(cdiv)
 
 # Starting and joining threads costs about as much as this many simple array operations.
 _WORK_PER_THREAD = 100_000
@@ -76,7 +81,7 @@ def run_in_threads(
         return
     threads = max(1, min(count, count * work_per_item // _WORK_PER_THREAD, torch.get_num_threads()))
     # Items take uneven time; spare pieces even it out.
-    pieces = min(count, max(4 * threads if threads > 1 else 1, -(-count * worst // WORK_PER_CALL)))
+    pieces = min(count, max(4 * threads if threads > 1 else 1, cdiv(count * worst, WORK_PER_CALL)))
     edges = [count * piece // pieces for piece in range(pieces + 1)]
     # An item that can take seconds goes to a thread even when alone, which leaves this one free to listen.
     if threads == 1 and worst <= 16 * WORK_PER_CALL:

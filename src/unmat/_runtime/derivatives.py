@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 
 from .linear import may_be_differentiated
+from .torch_compat import are_transforms_active
 
 
 def needs_derivative(x: Tensor) -> bool:
     """Say whether a result must be linked to x. Inside ``vmap``, x hides that it requires a gradient."""
-    return may_be_differentiated(x) or _are_functorch_transforms_active()
+    return may_be_differentiated(x) or are_transforms_active()
 
 
 class _FirstOrder(torch.autograd.Function):

@@ -1,16 +1,21 @@
-"""Loading and launching CUDA kernels on PyTorch's current stream."""
+"""Loading and launching kernels on PyTorch's current stream."""
 
 import contextlib
 import ctypes
 import functools
+import os
 import struct
+import sys
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import torch
 
-from .nvrtc import cached_cubin, checked, compile_source, cuda_binding, expand_source
+from . import gpu, source
+from .nvrtc import cached_cubin, checked, compile_source, cuda_binding
+from .torch_compat import current_raw_stream
 
 FLOAT_TYPES = {
     torch.float16: "Half",
@@ -18,162 +23,169 @@ FLOAT_TYPES = {
     torch.float32: "float",
     torch.float64: "double",
 }
-HOPPER = 90
-_FORMATS = {int: "q", float: "d", bytes: "128s"}
+C_TYPES = FLOAT_TYPES | {
+    torch.int8: "signed char",
+    torch.int16: "short",
+    torch.int32: "int",
+    torch.int64: "i64",
+}
+LOGS = os.environ.get("UNMAT_LOG_KERNELS", "0") not in ("", "0")
+
+Fields = dict[str, Any]  # Each is an integer or address, a float, or the bytes of a tensor map.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SHAPE_CACHES: list[Any] = []
 
 
-class Limits(NamedTuple):
-    """What launch shapes depend on."""
-
-    capability: int
-    multiprocessors: int
-    shared_bytes: int  # the most that one block can have
+def per_shape(function: _Function) -> _Function:
+    """Keep what ``function`` works out from sizes and a device, since many kernels take only microseconds."""
+    _SHAPE_CACHES.append(functools.lru_cache(4096)(function))
+    return cast(_Function, _SHAPE_CACHES[-1])
 
 
-@functools.cache
-def device_limits(device: torch.device) -> Limits:
-    """Describe a GPU, or refuse one that the kernels do not run on."""
-    card: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip or card.major < 8:
-        raise ValueError(
-            f"unmat's kernels need an NVIDIA GPU of compute capability 8.0 or later; {device} is "
-            f"{card.name}. Move the tensors to the CPU, or pass backend='reference'."
-        )
-    return Limits(
-        10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin
-    )
+def forget_shapes() -> None:
+    """Empty those caches, after a change to what they were worked out from."""
+    for cache in _SHAPE_CACHES:
+        cache.cache_clear()
 
 
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    """Say whether a GPU is a Hopper. Unlike ``device_limits``, this refuses none."""
-    return torch.cuda.get_device_capability(device) == divmod(HOPPER, 10)
-
-
-@functools.cache
-def _primary_context(index: int) -> Any:
-    driver = cuda_binding("driver")
-    checked(driver.cuInit(0))
-    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(index))))
-
-
-@contextlib.contextmanager
-def _entered(context: Any) -> Iterator[None]:
-    driver = cuda_binding("driver")
-    checked(driver.cuCtxPushCurrent(context))
-    try:
-        yield
-    finally:
-        driver.cuCtxPopCurrent()
+def _spelt(value: object) -> str:
+    if isinstance(value, torch.dtype):
+        return C_TYPES[value]
+    return str(int(value) if isinstance(value, bool) else value)
 
 
 @functools.cache
-def _load_module(source: str, device: torch.device) -> Any:
-    cubin = cached_cubin(source, device_limits(device).capability)
-    return checked(cuda_binding("driver").cuModuleLoadData(cubin))
-
-
-def in_context(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """Return a block in which driver calls go to ``device``, whichever is current."""
-    context = _primary_context(device.index)
-    return (
-        contextlib.nullcontext()
-        if cuda_binding("driver").cuCtxGetCurrent()[1] == context
-        else _entered(context)
-    )
-
-
-def clear_words(device: torch.device, address: int, count: int) -> None:
-    """Queue the zeroing of ``count`` 32-bit words, which takes neither a tensor nor a kernel."""
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    with in_context(device):
-        checked(cuda_binding("driver").cuMemsetD32Async(address, 0, count, stream))
-
-
-class _LaunchBuffers(threading.local):
-    """What a launch fills in, made once per thread: building it anew would double the cost."""
-
-    def __init__(self) -> None:
-        self.driver = driver = cuda_binding("driver")
-        self.argument = ctypes.create_string_buffer(4096)  # the most that a kernel can take
-        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.argument))
-        self.address = ctypes.addressof(self.pointers)
-        together, early = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-        together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        together.value.cooperative = 1
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        self.configs = driver.CUlaunchConfig(), driver.CUlaunchConfig()
-        for config, attribute in zip(self.configs, (together, early), strict=True):
-            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-            config.attrs = [attribute]
-
-
-_launch_buffers = functools.cache(_LaunchBuffers)
+def _load_module(text: str, device: torch.device) -> Any:
+    return checked(cuda_binding("driver").cuModuleLoadData(cached_cubin(text, gpu.limits(device).capability)))
 
 
 class Kernel:
-    """A ``__global__`` function, compiled at its first launch on a device.
+    """A ``__global__`` function in the ``.cu`` file beside ``launcher``, compiled at its first launch.
 
-    The function takes one struct of 8-byte fields. ``argument`` lists the named tuples that mirror
-    it, in order: a ``float`` is a double, an ``int`` is a 64-bit integer or an address, and ``bytes`` are a
-    tile map. Those come first, since they are aligned to 64 bytes.
+    ``defines`` become macros. It needs Hopper if its file's name ends in ``_sm90``, or if ``sm90`` is set.
     """
 
-    def __init__(self, path: str, name: str, argument: tuple[type, ...], **defines: str) -> None:
-        self.path, self.name, self.argument, self.defines = path, name, argument, defines
-        kinds = [kind for part in argument for kind in part.__annotations__.values()]
-        self.layout = struct.Struct("".join(_FORMATS[kind] for kind in kinds))
-        self._loaded: dict[torch.device, tuple[Any, Any]] = {}
+    def __init__(self, launcher: str, name: str, sm90: bool = False, /, **defines: object) -> None:
+        file = Path(launcher).with_suffix(".cu")
+        self.path = (
+            file.relative_to(source.PACKAGE) if file.is_relative_to(source.PACKAGE) else file
+        ).as_posix()
+        self.name, self.needs_hopper = name, sm90 or file.stem.endswith("_sm90")
+        self.defines = {macro: _spelt(value) for macro, value in defines.items()}
+        self.constants = source.Constants(self.path, **self.defines)
+        formats = source.argument_fields(self.path, name)
+        self.layout, self._unset = struct.Struct("".join(formats.values())), dict.fromkeys(formats)
+        self._functions: dict[torch.device, tuple[Any, Any]] = {}
+
+    def __repr__(self) -> str:
+        return f"{self.name}<{', '.join(f'{macro}={text[:12]}' for macro, text in self.defines.items())}>"
 
     def source(self) -> str:
         """Return the complete text that is compiled."""
-        return expand_source(self.path, self.defines)
+        macros = "".join(f"#define {macro} {text}\n" for macro, text in self.defines.items())
+        return macros + source.expanded(self.path)
 
     def loaded_ptx(self) -> list[str]:
         """Return its module's PTX for each kind of GPU that it has been loaded on. This compiles it again."""
-        capabilities = {device_limits(device).capability for device in self._loaded}
+        capabilities = {gpu.limits(device).capability for device in self._functions}
         return [compile_source(self.source(), kind, output="PTX")[0].decode() for kind in capabilities]
 
-    def _load(self, device: torch.device) -> tuple[Any, Any]:
-        shared_bytes = device_limits(device).shared_bytes
-        driver, context = cuda_binding("driver"), _primary_context(device.index)
-        with _entered(context):
-            module = _load_module(self.source(), device)
-            function = checked(driver.cuModuleGetFunction(module, self.name.encode()))
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
-        self._loaded[device] = function, context
-        return function, context
+    def load(self, device: torch.device) -> tuple[Any, Any]:
+        """Compile and load it, if that is still to do. Returns the function and its context."""
+        if device not in self._functions:
+            shared_bytes, driver = gpu.limits(device).shared_bytes, cuda_binding("driver")
+            with gpu.in_context(device):
+                module = _load_module(self.source(), device)
+                function = checked(driver.cuModuleGetFunction(module, self.name.encode()))
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+            self._functions[device] = function, gpu.primary_context(device)
+        return self._functions[device]
 
-    def prepare(self, device: torch.device) -> None:
-        """Compile and load it now, for a launch that must not be held up or fail for that."""
-        if device not in self._loaded:
-            self._load(device)
+    def bind(
+        self, device: torch.device, blocks: int, threads: int, shared_bytes: int = 0, /,
+        *, cooperative: int = False, pdl: int = False, **fields: Any,
+    ) -> "Launch":  # fmt: skip
+        """Fix a launch's shape, and any of its fields. The rest are named when it is called.
 
-    def launch(
-        self,
-        device: torch.device,
-        blocks: int,
-        threads: int,
-        shared_bytes: int,
-        fields: tuple[int | float | bytes, ...],
-        cooperative: bool = False,
-        early: bool = False,
-    ) -> None:
-        """Queue the kernel. ``cooperative`` blocks all run at once, so they can wait for each other.
-
-        An ``early`` kernel may start before the last one ends (``streaming.cuh``), from sm_90 on.
+        ``cooperative`` blocks all run at once, so they can wait for each other. With ``pdl`` (programmatic
+        dependent launch, from sm_90 on) the kernel may start before the last one ends.
         """
-        function, context = self._loaded.get(device) or self._load(device)
-        buffers = _launch_buffers()
-        driver, config = buffers.driver, buffers.configs[early]
-        self.layout.pack_into(buffers.argument, 0, *fields)
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
-        config.numAttrs = cooperative or early
-        config.hStream = torch._C._cuda_getCurrentRawStream(device.index)
+        return Launch(self, device, (blocks, threads, shared_bytes), cooperative, pdl, self._unset | fields)
+
+
+class _Buffers(threading.local):
+    """What a launch fills in, made once per thread: building it anew would double the cost."""
+
+    def __init__(self) -> None:
+        driver, argument = cuda_binding("driver"), ctypes.create_string_buffer(4096)  # a kernel's most
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
+        cooperative, pdl = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
+        cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        cooperative.value.cooperative = 1
+        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
+        self.by_pdl = []
+        for attribute in (cooperative, pdl):
+            config = driver.CUlaunchConfig()
+            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+            config.attrs = [attribute]
+            self.by_pdl.append((driver, config, argument, ctypes.addressof(self._pointers)))
+
+
+_buffers = functools.cache(_Buffers)
+
+
+class Launch:
+    """A kernel with its shape, and the fields that are known so far, in the struct's order."""
+
+    __slots__ = ("cooperative", "device", "fields", "kernel", "pdl", "shape")
+
+    def __init__(
+        self, kernel: Kernel, device: torch.device, shape: tuple[int, int, int],
+        cooperative: int, pdl: int, fields: Fields,
+    ) -> None:  # fmt: skip
+        self.kernel, self.device, self.shape, self.fields = kernel, device, shape, fields
+        self.cooperative, self.pdl = cooperative, pdl
+
+    def __call__(self, **fields: Any) -> None:
+        """Queue the kernel."""
+        kernel, device, fields = self.kernel, self.device, self.fields | fields
+        function, context = kernel._functions.get(device) or kernel.load(device)
+        driver, config, argument, pointers = _buffers().by_pdl[self.pdl]
+        try:
+            kernel.layout.pack_into(argument, 0, *fields.values())
+        except struct.error as error:
+            wrong = [name for name, value in fields.items() if value is None or name not in kernel._unset]
+            raise TypeError(f"{kernel.name} has unknown or missing fields {wrong}: {error}.") from None
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = self.shape
+        config.numAttrs, config.hStream = self.cooperative or self.pdl, current_raw_stream(device.index)
+        if LOGS:
+            _log(kernel, device, *self.shape, self.cooperative * " cooperative" + self.pdl * " pdl")
         if driver.cuCtxGetCurrent()[1] == context:
-            checked(driver.cuLaunchKernelEx(config, function, buffers.address, 0))
-        else:  # Another device is current, or this thread has not touched CUDA yet.
-            with _entered(context):
-                checked(driver.cuLaunchKernelEx(config, function, buffers.address, 0))
+            checked(driver.cuLaunchKernelEx(config, function, pointers, 0))
+        else:
+            with gpu.in_context(device):
+                checked(driver.cuLaunchKernelEx(config, function, pointers, 0))
+
+
+def _log(kernel: object, device: torch.device, blocks: int, threads: int, shared: int, flags: str) -> None:
+    print(f"unmat: {kernel} {device} grid={blocks} block={threads} smem={shared}{flags}", file=sys.stderr)
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton compiles for the current device, and launches on it. Its interpreter takes CPU tensors."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def bind_triton(
+    kernel: Any, device: torch.device, grid: tuple[int, ...], **options: Any
+) -> Callable[[], object]:
+    """Compile a Triton kernel for its named arguments, and return their launch. Use both ``on_device``."""
+    grid, arguments = (*grid, 1, 1)[:3], [options.pop(name) for name in kernel.arg_names]
+    if device.type != "cuda":
+        return functools.partial(kernel[grid], *arguments, **options)
+    compiled = kernel.warmup(*arguments, grid=grid, **options)  # Its launches skip Triton's look-up.
+    launch, about = functools.partial(compiled[grid], *arguments), compiled.metadata
+    shape = grid[0] * grid[1], 32 * about.num_warps, about.shared
+    return (lambda: _log(about.name, device, *shape, " triton") or launch()) if LOGS else launch  # type: ignore[func-returns-value]

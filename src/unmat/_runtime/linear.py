@@ -9,16 +9,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from .ops import LIBRARY, define_op
+from . import torch_compat
+from .ops import LIBRARY, PLAIN_TENSORS, define_op, is_watched
 
 
 def may_be_differentiated(x: Tensor) -> bool:
     """Say whether either mode of autograd may want a derivative in x."""
-    return (x.requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0
+    return (x.requires_grad and torch.is_grad_enabled()) or torch_compat.is_forward_ad_on()
+
+
+def is_unrecorded(*tensors: Tensor | None) -> bool:
+    """Say whether these are ordinary tensors, whose use neither autograd nor a tracer would record."""
+    if is_watched() or torch_compat.is_forward_ad_on():
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TENSORS
+            or (tensor.requires_grad and torch.is_grad_enabled())
+            or tensor.is_meta
+            or tensor.is_neg()
+        ):
+            return False
+    return True
 
 
 def define_linear_op(
@@ -40,8 +53,8 @@ def define_linear_op(
     op = getattr(torch.ops.unmat, name).default
 
     def below_autograd(keys: Any, *arguments: Any) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with torch_compat.dispatch_below_autograd():
+            return op.redispatch(keys & torch_compat.KEYS_AFTER_AUTOGRAD, *arguments)
 
     def forward(ctx: Any, x: Tensor, keys: Any, options: tuple[Any, ...]) -> Tensor:
         # Copied, because DistributedDataParallel rewrites a module's buffers at each forward.
@@ -49,7 +62,7 @@ def define_linear_op(
             option.clone() if copies_options and isinstance(option, Tensor) else option for option in options
         ]
         # A Function turns both modes off, and the transforms outside this one still need them.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        with torch.enable_grad(), torch_compat.set_forward_ad(True):
             return below_autograd(keys, x, *options)
 
     # These two always dispatch: the batches of ``is_grads_batched`` look like plain tensors to Python.
@@ -60,12 +73,12 @@ def define_linear_op(
         return op(tangent, *ctx.options)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward), "jvp": staticmethod(jvp)}
-    function: Any = type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
+    function: Any = type(name.title().replace("_", ""), (torch_compat.SingleLevelFunction,), methods)
 
     def with_autograd(keys: Any, x: Tensor, *options: Any) -> Tensor:
         if not may_be_differentiated(x):
             return below_autograd(keys, x, *options)
-        with enable_single_level_autograd_function():
+        with torch_compat.allow_single_level_function():
             return function.apply(x, keys, options)
 
     def call(x: Tensor, *options: Any) -> Tensor:

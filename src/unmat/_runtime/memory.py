@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import gpu
+
 
 class Region(NamedTuple):
     """Some bytes of an allocation, which it keeps alive. An empty one has the address 0."""
@@ -27,12 +29,17 @@ class Region(NamedTuple):
 
     def clear(self) -> None:
         """Fill it with zeros."""
-        self.memory.narrow(0, self.offset, self.size).zero_()
+        gpu.clear_words(self.memory.device, self.address, self.size // 4)
 
 
 def address(tensor: Tensor | None) -> int:
     """Return where a tensor starts, or null for none."""
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    """Return the tensor, if there is one, or its contiguous copy."""
+    return None if tensor is None else tensor.contiguous()
 
 
 def aligned(tensor: Tensor) -> Tensor:

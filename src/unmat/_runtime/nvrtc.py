@@ -1,18 +1,14 @@
-"""From a ``.cu`` file of the package to a cubin, by NVRTC, through a cache on disk."""
+"""From CUDA source to a cubin, by NVRTC, through a cache on disk."""
 
 import contextlib
 import functools
 import hashlib
 import importlib
 import os
-import re
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-_PACKAGE = Path(__file__).parent.parent
-_INCLUDE = re.compile(r'#include "(.+)"')
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _EMBEDDED = {87, 101}  # Jetson's, whose code runs on no other card
 _FIRST_CUDA = {9: "12.0", 10: "12.8", 11: "13.0", 12: "12.8"}  # by the major version of the capability
@@ -35,27 +31,6 @@ def checked(outcome: tuple[Any, ...]) -> Any:
     if outcome[0]:
         raise RuntimeError(f"A CUDA call failed with {outcome[0].name}.")
     return outcome[1] if len(outcome) == 2 else outcome[1:]
-
-
-def expand_source(path: str, defines: Mapping[str, str]) -> str:
-    """Return the file at ``path`` (from the package root) with each of its includes pasted in once."""
-    lines = [f"#define {name} {value}" for name, value in defines.items()]
-    seen = set()
-
-    def paste(name: str) -> None:
-        seen.add(name)
-        lines.append(f'#line 1 "{name}"')
-        for number, line in enumerate((_PACKAGE / name).read_text("utf-8").splitlines(), 1):
-            include = _INCLUDE.match(line)
-            if include is None:
-                lines.append(line)
-                continue
-            if include[1] not in seen:
-                paste(include[1])
-            lines.append(f'#line {number + 1} "{name}"')
-
-    paste(path)
-    return "\n".join(lines) + "\n"
 
 
 def _known_capabilities() -> list[int]:

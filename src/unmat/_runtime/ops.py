@@ -7,8 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
+
+from .torch_compat import are_transforms_active, count_dispatch_modes, is_jit_tracing
 
 LIBRARY = torch.library.Library("unmat", "FRAGMENT")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -24,12 +25,7 @@ INTERCEPTOR: ContextVar[Interceptor | None] = ContextVar("unmat_interceptor", de
 
 def is_watched() -> bool:
     """Say whether something traces or transforms the operators that are called."""
-    return (
-        is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-    )
+    return is_compiling() or count_dispatch_modes() > 0 or are_transforms_active() or is_jit_tracing()
 
 
 def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .torch_compat import current_raw_stream
+
 _GLANCES = 1000  # some tens of microseconds, during which other threads lack the GIL
 
 
@@ -18,12 +20,12 @@ def _stream(index: int, handle: int) -> torch.cuda.Stream:
 
 def current_stream(device: torch.device) -> torch.cuda.Stream:
     """Return what ``torch.cuda.current_stream`` does, which takes microseconds to build its answer."""
-    return _stream(device.index, torch._C._cuda_getCurrentRawStream(device.index))
+    return _stream(device.index, current_raw_stream(device.index))
 
 
 def is_capturing(device: torch.device) -> bool:
     """Say whether work for ``device`` would now go into a CUDA graph."""
-    return device.type == "cuda" and torch._C._cuda_isCurrentStreamCapturing()
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def switch_stream(last: torch.cuda.Stream, current: torch.cuda.Stream, tensors: Iterable[Tensor]) -> None:

@@ -13,7 +13,9 @@ MAX_SIDE = 1 << 26  # the kernels pack a row's number into 26 bits
 # An implicit problem up to 2,048 × 2,048 fits in a 32 MiB tile, which needs no loop on the host.
 MAX_WHOLE_COSTS = 1 << 22
 
-# Takes costs [B, N, M] and the masks of their rows and columns; returns the packed result.
+Shape = tuple[int, int, int]  # B, N and M
+Masks = tuple[Tensor | None, Tensor | None]
+# Takes costs [B, N, M] and the contiguous masks of their rows and columns; returns the packed result.
 Solver = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
 
 
@@ -23,7 +25,7 @@ def integer_magnitude(n: int, m: int) -> int:
 
 
 class Scaling(NamedTuple):
-    """Solvers minimise ``min(cost * factor, limit)``. Mirrors four fields of the kernels' ``Task``."""
+    """Solvers minimise ``min(cost * factor, limit)``."""
 
     factor: float
     limit: float
@@ -91,17 +93,17 @@ class Part(NamedTuple):
     problem: int
     rows: Tensor | slice
     cols: Tensor | slice
-    turned: bool  # it has more rows than columns, so its transpose is solved
+    transposed: bool  # it has more rows than columns, so its transpose is solved
 
     def costs(self, cost: Tensor) -> Tensor:
         """Return its matrix, short side first, from ``cost`` [B, N, M]."""
         matrix = cost[self.problem][self.rows][:, self.cols]
-        return matrix.mT if self.turned else matrix
+        return matrix.mT if self.transposed else matrix
 
     def points(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """Return its two sets of vectors, the smaller first."""
         q, k = q[self.problem][self.rows], k[self.problem][self.cols]
-        return (k, q) if self.turned else (q, k)
+        return (k, q) if self.transposed else (q, k)
 
 
 def solve_parts(
@@ -124,9 +126,9 @@ def solve_parts(
         if height and width:
             parts.append(Part(problem, rows, cols, height > width))
     result = blank_result(batch, n, m, device)
-    for (problem, rows, cols, turned), one in zip(parts, solve_all(parts), strict=True):
+    for (problem, rows, cols, transposed), one in zip(parts, solve_all(parts), strict=True):
         sides = [(one.columns[0], one.row_duals[0]), (one.rows[0], one.col_duals[0])]
-        (of_rows, row_duals), (of_cols, col_duals) = reversed(sides) if turned else sides
+        (of_rows, row_duals), (of_cols, col_duals) = reversed(sides) if transposed else sides
         result.columns[problem, rows] = _unmasked_numbers(of_rows, cols)
         result.rows[problem, cols] = _unmasked_numbers(of_cols, rows)
         result.row_duals[problem, rows], result.col_duals[problem, cols] = row_duals, col_duals

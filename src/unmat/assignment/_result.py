@@ -6,8 +6,9 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 from torch.compiler import is_dynamo_compiling
+
+from .._runtime.torch_compat import are_transforms_active
 
 
 class Status(IntEnum):
@@ -49,7 +50,7 @@ class Assignment:
             shape.insert(0, length)
             strides.insert(0, batch * stride)
             batch *= length
-        if is_dynamo_compiling() or _are_functorch_transforms_active():
+        if is_dynamo_compiling() or are_transforms_active():
             return self._packed.narrow(0, batch * offset, batch * stride).view(shape)
         return self._packed.as_strided(shape, strides, batch * offset)  # the same, in one call
 

@@ -7,13 +7,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from .._runtime.backend import Backend, default_backend_key
-from ._ops import implementation_for
+from .._runtime.backend import Backend, choose_implementation
 from ._problem import Scaling
 from ._result import Status
 from ._solve import solve
 
-_INFEASIBLE = int(Status.INFEASIBLE)
+_INFEASIBLE, _CPU = int(Status.INFEASIBLE), torch.device("cpu")
 
 
 @overload
@@ -72,14 +71,16 @@ def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
 
 
 def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | None) -> NDArray[Any]:
-    if backend is None and default_backend_key() is None:
+    if choose_implementation(backend, _CPU) == "cpu":
+        from . import _cpu
+
         # At 64 × 64, the round trip through tensors would take as long as the solver.
-        cpu, (n, m) = implementation_for("kernel", torch.device("cpu")), cost.shape
-        if 0 < min(n, m) <= cpu.MAX_PATH_ROWS:
+        n, m = cost.shape
+        if 0 < min(n, m) <= _cpu.MAX_PATH_ROWS:
             is_float = cost.dtype.kind == "f"
             scaling = Scaling.of(torch.float64 if is_float else torch.int64, n, m, maximize, None, 0.0)
             values = cost if cost.dtype == np.float32 else cost.astype(np.float64, copy=False)
-            packed = cpu.solve_by_paths(values[None], scaling)
+            packed = _cpu.solve_by_paths(values[None], scaling)
             status = int(packed[-1])
             if status >= _INFEASIBLE and not is_float:
                 return _columns_of_array(values, maximize, backend)

@@ -12,40 +12,28 @@ import torch
 from torch import Tensor
 
 from .._core.costs import paired_costs
-from ._problem import Scaling, failure, solve_parts, success
+from ._problem import Masks, Scaling, Shape, Solver, failure, solve_parts, success
 from ._result import Assignment, Status
 
 
-def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None, scaling: Scaling) -> Tensor:
-    """Return the packed result for ``cost`` [B, N, M]."""
-
+def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
     def solve_one(matrix: Tensor) -> Assignment:
-        return _match(lambda i: matrix[i].double(), len(matrix), matrix.shape[1], scaling, cost.device)
+        return _match(lambda i: matrix[i].double(), len(matrix), matrix.shape[1], scaling, device)
 
-    batch, n, m = cost.shape
-    return solve_parts(
-        (batch, n, m),
-        row_mask,
-        col_mask,
-        cost.device,
-        lambda parts: (solve_one(p.costs(cost)) for p in parts),
-    )
+    def solve(cost: Tensor, rows: Tensor | None, cols: Tensor | None) -> Tensor:
+        return solve_parts(shape, rows, cols, device, lambda parts: (solve_one(p.costs(cost)) for p in parts))
+
+    return solve
 
 
-def solve_implicit(
-    q: Tensor, k: Tensor, metric: str, row_mask: Tensor | None, col_mask: Tensor | None, scaling: Scaling
-) -> Tensor:
-    """Return the packed result for ``q`` [B, N, D] and ``k`` [B, M, D]."""
-
+def solve_implicit(q: Tensor, k: Tensor, metric: str, masks: Masks, scaling: Scaling) -> Tensor:
     def solve_one(x: Tensor, y: Tensor) -> Assignment:
         if not (x.isfinite().all() and y.isfinite().all()):
             return failure(Status.INVALID, len(x), len(y), q.device)
         return _match(lambda i: paired_costs(x[i], y, metric), len(x), len(y), scaling, q.device)
 
     shape = (len(q), q.shape[1], k.shape[1])
-    return solve_parts(
-        shape, row_mask, col_mask, q.device, lambda parts: (solve_one(*p.points(q, k)) for p in parts)
-    )
+    return solve_parts(shape, *masks, q.device, lambda parts: (solve_one(*p.points(q, k)) for p in parts))
 
 
 def _match(

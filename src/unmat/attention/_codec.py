@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.sizes import cdiv
+
 
 class Codec(NamedTuple):
     """No code straddles two bytes, so that one table lookup scores a whole byte."""
@@ -15,9 +17,9 @@ class Codec(NamedTuple):
     augmented: bool  # whether centroids have the extra coordinate of the "ip" metric
 
     @classmethod
-    def of(cls, centroids: Tensor, dimensions: int) -> "Codec":
-        """Read it off centroids [B, Hkv, m, 2^bits, size + augmented]."""
-        _, _, subvectors, count, size = centroids.shape
+    def of(cls, centroids: torch.Size, dimensions: int) -> "Codec":
+        """Read it off the shape of centroids [B, Hkv, m, 2^bits, size + augmented]."""
+        _, _, subvectors, count, size = centroids
         return cls(
             subvectors, count.bit_length() - 1, dimensions // subvectors, size * subvectors > dimensions
         )
@@ -30,7 +32,7 @@ class Codec(NamedTuple):
     @property
     def width(self) -> int:
         """The bytes of a key: 1, 2, 4 or a multiple of 8, so that it is read in whole words."""
-        used = -(-self.subvectors // self.per_byte)
+        used = cdiv(self.subvectors, self.per_byte)
         return used if used <= 2 else 4 if used <= 4 else used + -used % 8
 
     def _shifts(self, device: torch.device) -> Tensor:

@@ -3,9 +3,7 @@
 import functools
 import inspect
 import math
-import operator
-from collections.abc import Callable, Hashable
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,43 +11,15 @@ from torch import Tensor
 
 from .._core.checks import check_dense, check_same_device, checked_count, checked_seed
 from .._runtime.backend import Backend, check_backend
-from . import _cuda, _cuda_codebook, _ops, _training
+from . import _training
 from ._arguments import check_heads, checked_codec, checked_floats, checked_keys, checked_tokens
+from ._backend import backend_of
 from ._codec import Codec
-from ._cuda_tasks import Scoring
-from ._state import COUNTS, LENGTH, MAX_TOKENS, Budget, Selection, State
+from ._state import Budget, Codebook
 
 Step = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 _NAMES = ("pq_group_factor", "pq_bits")
-_KNOWN_CALLS: dict[Hashable, tuple[Scoring, Budget]] = {}
-_MOST_KNOWN_CALLS = 64
-
-
-def _signature(
-    query: Tensor, key: Tensor, centroids: Tensor, book: Tensor, phi: Tensor | None, *options: Hashable
-) -> Hashable:
-    """Return all that the checks look at but the numbers of tokens, or None if that cannot be told."""
-    try:
-        (batch, kv_heads, _, dimensions), (book_batch, _, book_heads, subvectors) = key.shape, book.shape
-        parts: list[Hashable] = [
-            batch,
-            kv_heads,
-            dimensions,
-            book_batch,
-            book_heads,
-            subvectors,
-            query.shape,
-            centroids.shape,
-        ]
-        for tensor in (query, key, centroids, book) if phi is None else (query, key, centroids, book, phi):
-            parts += tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad, tensor.is_neg()
-        parts += centroids.is_contiguous(), book.is_contiguous(), phi is None or (phi.shape, phi.stride())
-        signature = *parts, *options
-        hash(signature)
-    except (AttributeError, ValueError, TypeError, RuntimeError):
-        return None
-    return signature
 
 
 def _checked(
@@ -77,7 +47,7 @@ def _checked(
 
 def _checked_state(
     key: Tensor, codec: Codec, offset: int, centroids: Tensor, book: Tensor, phi: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> Codebook:
     (batch, kv_heads, tokens, _), device = key.shape, key.device
     problems = batch, kv_heads, codec.subvectors
     form = "[B, Hkv, m, 2^bits, D/m + 1]" if codec.augmented else "[B, Hkv, m, 2^bits, D/m]"
@@ -96,7 +66,7 @@ def _checked_state(
             f"{codec.subvectors}]; got shape {tuple(shape)}."
         )
     if not codec.augmented:
-        return centroids.contiguous(), book.contiguous(), None
+        return Codebook(codec, centroids.contiguous(), book.contiguous(), None)
     check_dense("pq_ip2l2_phi", phi)
     assert phi is not None
     check_same_device("pq_ip2l2_phi", phi, "key", device)
@@ -104,34 +74,7 @@ def _checked_state(
         raise ValueError(
             f"pq_ip2l2_phi must have B × Hkv × m = {math.prod(problems)} numbers; got {phi.numel()}."
         )
-    return (
-        centroids.contiguous(),
-        book.contiguous(),
-        (phi.detach() if phi.requires_grad else phi).float().contiguous(),
-    )
-
-
-def _step_by_parts(
-    implementation: ModuleType,
-    query: Tensor,
-    key: Tensor,
-    budget: Budget,
-    codec: Codec,
-    centroids: Tensor,
-    book: Tensor,
-    phi: Tensor | None,
-) -> tuple[Selection, Tensor]:
-    tokens, new_keys = key.shape[2], key[:, :, budget.first + book.shape[1] :]
-    state = State.empty(centroids.float(), None, codec, tokens)
-    if new_keys.shape[2]:
-        codes = implementation.assign(
-            codec.split(new_keys, None if phi is None else phi.view(centroids.shape[:3])), state.centroids
-        )
-        book = torch.cat([book, codes.transpose(1, 2)], 1)
-    state.codes[:, :, budget.first : tokens] = codec.pack(book.byte().transpose(1, 2) & (1 << codec.bits) - 1)
-    state.positions[:] = torch.arange(tokens, device=key.device)
-    state.counters[LENGTH] = state.counters[COUNTS:] = tokens
-    return implementation.select(state, query[:, :, 0], budget, None), book
+    return Codebook(codec, centroids.contiguous(), book.contiguous(), phi.detach().float().contiguous())
 
 
 def indexer_next(
@@ -172,40 +115,16 @@ def indexer_next(
         ``sparse_list`` [B, H, S], ascending; ``sparse_len`` [B, H], all S; ``weight_list`` [B, H, N],
         1 at the listed tokens; and the three parts of the state, with the codebook extended.
     """
+    sizes = sink_size, window_size, heavy_size
+    query, key, budget = _checked(query, key, weight_list_dtype, *sizes, init_offset)
+    batch, kv_heads, tokens, dimensions = key.shape
+    codec = checked_codec(dimensions, pq_group_factor, pq_bits, metric, _NAMES)
     if pq_codebook is None:
-        subvectors = checked_codec(
-            checked_keys("key", key).shape[3], pq_group_factor, pq_bits, metric, _NAMES
-        )[0]
-        pq_codebook = key.new_empty(len(key), 0, key.shape[1], subvectors, dtype=torch.int64)
-    sizes, state = (sink_size, window_size, heavy_size), (pq_centroids, pq_codebook, pq_ip2l2_phi)
-    # Checking takes as long as the kernels do, so a call like an earlier one is checked only for its length.
-    signature = _signature(
-        query, key, *state, weight_list_dtype, sizes, pq_group_factor, pq_bits, init_offset, metric
-    )
-    known = _KNOWN_CALLS.get(signature)
-    if known is None or not max(pq_codebook.shape[1] + known[1].first, 1) <= key.shape[2] <= MAX_TOKENS:
-        given = query, key, *state
-        query, key, budget = _checked(query, key, weight_list_dtype, *sizes, init_offset)
-        codec = checked_codec(key.shape[3], pq_group_factor, pq_bits, metric, _NAMES)
-        state = _checked_state(key, codec, budget.first, *state)
-        known = Scoring(codec, state[0].dtype, query.dtype, query.shape[1] // key.shape[1]), budget
-        if signature and budget.first == init_offset and all(map(operator.is_, given, (query, key, *state))):
-            if len(_KNOWN_CALLS) >= _MOST_KNOWN_CALLS:
-                _KNOWN_CALLS.clear()
-            _KNOWN_CALLS[signature] = known
-    (scoring, budget), tokens = known, key.shape[2]
+        pq_codebook = key.new_empty(batch, 0, kv_heads, codec.subvectors, dtype=torch.int64)
+    state = _checked_state(key, codec, budget.first, pq_centroids, pq_codebook, pq_ip2l2_phi)
     head, begin, end = budget.contest(tokens)
     budget = Budget(min(budget.top_k, end - begin), head, tokens - end, False, budget.first)
-    check_backend(backend)
-    implementation = _ops.implementation_for(backend, key)
-    if implementation is _cuda:
-        selection, weights, book = _cuda_codebook.step(query, key, weight_list_dtype, budget, scoring, *state)
-    else:
-        selection, book = _step_by_parts(implementation, query, key, budget, scoring.codec, *state)
-        chosen = book.new_zeros(*query.shape[:2], tokens, dtype=torch.bool).scatter_(
-            2, selection.indices, True
-        )
-        weights = chosen.to(weight_list_dtype)
+    selection, weights, book = backend_of(backend, key).step(query, key, weight_list_dtype, budget, state)
     return *selection, weights, pq_centroids, book, pq_ip2l2_phi
 
 
@@ -254,7 +173,7 @@ def indexer_first(
     codec = checked_codec(key.shape[3], pq_group_factor, pq_bits, metric, _NAMES)
     iterations = checked_count("kmeans_iter", kmeans_iter, "an integer from 0 to 10,000", 0, 10_000)
     examples = key[:, :, budget.first :] if budget.first < key.shape[2] else key
-    assign = _ops.implementation_for(backend, key).assign
+    assign = backend_of(backend, key).assign
     centroids, phi = _training.train(examples, None, codec, iterations, checked_seed(seed), assign)
     options = pq_group_factor, pq_bits, kmeans_iter, init_offset, metric
     state = centroids, None, None if phi is None else phi.flatten()

@@ -15,6 +15,7 @@ from .._runtime.ops import uncompiled
 from .._runtime.streams import is_capturing
 from . import _files, _ops, _training
 from ._arguments import check_heads, checked_codec, checked_floats, checked_keys, checked_tokens
+from ._backend import backend_of
 from ._codec import Codec
 from ._state import COUNTS, LENGTH, MAX_TOKENS, REJECTED, Selection, State
 
@@ -265,7 +266,7 @@ class PQIndex:
         Its size is the index's length, so it cannot be captured.
         """
         query = self._checked_query(query)
-        return _ops.implementation_for(self._chosen(backend), query).scores(self._state, query, self.length)
+        return backend_of(self._chosen(backend), query).scores(self._state, query, self.length)
 
     def select(
         self,
@@ -325,7 +326,7 @@ class PQIndex:
 def _coded(
     keys: Tensor, mask: Tensor | None, codec: Codec, capacity: int, seed: int, backend: str | None
 ) -> State:
-    implementation = _ops.implementation_for(backend, keys)
+    implementation = backend_of(backend, keys)
     centroids, phi = _training.train(keys, mask, codec, _training.ITERATIONS, seed, implementation.assign)
     state = State.empty(centroids, phi, codec, capacity)
     implementation.append(state, keys, mask)

@@ -1,57 +1,23 @@
 """The calls that make no sync, as registered operators."""
 
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from .._runtime import backend as backends
 from .._runtime.ops import define_op
-from . import reference
+from ._backend import backend_of
 from ._state import Budget, Selection, State
 
 
-def implementation_for(backend: str | None, batch: Tensor) -> ModuleType:
-    """Return the module with ``assign``, ``append``, ``scores``, ``select`` and ``attend`` for this batch.
-
-    An empty one has no work for a kernel, and only its counters to keep.
-    """
-    chosen = backends.implementation_for(__name__, backend, batch.device)
-    return chosen if batch.shape[0] else reference
+def _append(*arguments: Any) -> None:
+    keys, mask, backend = arguments[5:]
+    backend_of(backend, keys).append(State._make(arguments[:5]), keys, mask)
 
 
-def _append(
-    centroids: Tensor,
-    phi: Tensor | None,
-    codes: Tensor,
-    positions: Tensor,
-    counters: Tensor,
-    keys: Tensor,
-    mask: Tensor | None,
-    backend: str | None,
-) -> None:
-    implementation_for(backend, keys).append(State(centroids, phi, codes, positions, counters), keys, mask)
-
-
-def _select(
-    centroids: Tensor,
-    codes: Tensor,
-    positions: Tensor,
-    counters: Tensor,
-    query: Tensor,
-    true_keys: Tensor | None,
-    top_k: int,
-    sink: int,
-    window: int,
-    share_heads: bool,
-    backend: str | None,
-) -> tuple[Tensor, Tensor]:
-    state, budget = (
-        State(centroids, None, codes, positions, counters),
-        Budget(top_k, sink, window, share_heads),
-    )
-    indices, lengths = implementation_for(backend, query).select(state, query, budget, true_keys)
-    return indices, lengths
+def _select(*arguments: Any) -> Selection:
+    centroids, codes, positions, counters, query, true_keys, top_k, sink, window, shares, backend = arguments
+    state, budget = State(centroids, None, codes, positions, counters), Budget(top_k, sink, window, shares)
+    return backend_of(backend, query).select(state, query, budget, true_keys)
 
 
 def _fake_select(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -60,21 +26,11 @@ def _fake_select(*arguments: Any) -> tuple[Tensor, Tensor]:
     return counters.new_empty(size), counters.new_empty(size[:2])
 
 
-def _attend(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    indices: Tensor,
-    lengths: Tensor,
-    weights: Tensor | None,
-    scale: float,
-    backend: str | None,
-) -> Tensor:
+def _attend(*arguments: Any) -> Tensor:
+    query, keys, values, indices, lengths, weights, scale, backend = arguments
     if not query.numel() or not indices.shape[2]:
         return query.new_zeros(query.shape)
-    return implementation_for(backend, query).attend(
-        query, keys, values, Selection(indices, lengths), weights, scale
-    )
+    return backend_of(backend, query).attend(query, keys, values, Selection(indices, lengths), weights, scale)
 
 
 append = define_op(

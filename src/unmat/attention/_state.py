@@ -39,6 +39,15 @@ class Budget(NamedTuple):
         return head, min(max(head, self.first), end), end
 
 
+class Codebook(NamedTuple):
+    """The state that a caller of ``indexer_next`` keeps. Its tensors are contiguous."""
+
+    codec: Codec
+    centroids: Tensor
+    codes: Tensor  # int64 [B, n, Hkv, m]
+    phi: Tensor | None
+
+
 class State(NamedTuple):
     """Padding is not stored: a token's rank is its place among the real tokens of its batch row."""
 

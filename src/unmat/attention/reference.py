@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ._codec import Codec
-from ._state import COUNTS, LENGTH, REJECTED, Budget, Selection, State
+from ._state import COUNTS, LENGTH, REJECTED, Budget, Codebook, Selection, State
 
 _TILE_ELEMENTS = 1 << 24
 
@@ -29,7 +29,7 @@ def append(
     state: State, keys: Tensor, mask: Tensor | None, assign: Callable[[Tensor, Tensor], Tensor] = assign
 ) -> None:
     """Code ``keys`` [B, Hkv, n, D] onto the end, or count them as rejected if they do not fit."""
-    codec, tokens = Codec.of(state.centroids, keys.shape[3]), keys.shape[2]
+    codec, tokens = Codec.of(state.centroids.shape, keys.shape[3]), keys.shape[2]
     counters = state.counters.tolist()
     if counters[LENGTH] + tokens > state.positions.shape[1]:
         state.counters[REJECTED] += tokens
@@ -66,7 +66,7 @@ ScoreCodes = Callable[[Tensor, Tensor, Tensor, Codec], Tensor]
 
 def scores(state: State, query: Tensor, length: int, score_codes: ScoreCodes = score_codes) -> Tensor:
     """Return [B, H, length], with −inf at padding."""
-    codec = Codec.of(state.centroids, query.shape[2])
+    codec = Codec.of(state.centroids.shape, query.shape[2])
     result = query.new_full((*query.shape[:2], length), -math.inf, dtype=torch.float32)
     for row, count in enumerate(state.counters[COUNTS:].tolist()):
         real = score_codes(state.centroids[row], state.codes[row, :, :count], query[row], codec)
@@ -93,7 +93,7 @@ def select(
     best_of: Callable[[Tensor, int], Tensor] = best_of,
 ) -> Selection:
     """List each head's sink, best tokens and window."""
-    codec, (batch, heads, _) = Codec.of(state.centroids, query.shape[2]), query.shape
+    codec, (batch, heads, _) = Codec.of(state.centroids.shape, query.shape[2]), query.shape
     if budget.share_heads:
         query = query.unflatten(1, (state.codes.shape[1], -1)).mean(2, dtype=torch.float32)
     indices = state.counters.new_full((batch, query.shape[1], budget.sink + budget.top_k + budget.window), -1)
@@ -140,3 +140,22 @@ def attend(
             mass == 0, 1
         )
     return output
+
+
+def step(
+    query: Tensor, key: Tensor, weight: torch.dtype, budget: Budget, codebook: Codebook,
+    assign: Callable[[Tensor, Tensor], Tensor] = assign, select: Callable[..., Selection] = select,
+) -> tuple[Selection, Tensor, Tensor]:  # fmt: skip
+    """Make an index of a caller's codes, and select from it."""
+    codec, centroids, book, phi = codebook
+    tokens, new_keys = key.shape[2], key[:, :, budget.first + book.shape[1] :]
+    state = State.empty(centroids.float(), None, codec, tokens)
+    if new_keys.shape[2]:
+        points = codec.split(new_keys, None if phi is None else phi.view(centroids.shape[:3]))
+        book = torch.cat([book, assign(points, state.centroids).transpose(1, 2)], 1)
+    state.codes[:, :, budget.first : tokens] = codec.pack(book.byte().transpose(1, 2) & (1 << codec.bits) - 1)
+    state.positions[:] = torch.arange(tokens, device=key.device)
+    state.counters[LENGTH] = state.counters[COUNTS:] = tokens
+    selection = select(state, query[:, :, 0], budget, None)
+    chosen = book.new_zeros(*query.shape[:2], tokens, dtype=torch.bool).scatter_(2, selection.indices, True)
+    return selection, chosen.to(weight), book

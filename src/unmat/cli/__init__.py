@@ -29,6 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     match.add_argument("--maximize", action="store_true", help="find the greatest total, as for dot products")
     match.add_argument("--output", metavar="CSV", help="write the pairs here, as row,column,cost")
     match.add_argument("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")
+    compiling = commands.add_parser(
+        "compile",
+        help="compile the usual kernels ahead of time",
+        description="Fill the CUDA and Numba caches, so that first calls do not wait for a compiler.",
+    )
+    about = "a compute capability, such as 90, which needs no GPU; default: those of this machine's GPUs"
+    compiling.add_argument("--arch", type=int, action="extend", nargs="+", metavar="SM", help=about)
+
     commands.add_parser("doctor", help="say what is installed, and which backend each family would use")
     return parser
 
@@ -42,6 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ._doctor import run_doctor
 
             return run_doctor()
+        if arguments.command == "compile":
+            from ._compile import run_compile
+
+            return run_compile(arguments.arch)
         from ._match import run_match
 
         return run_match(arguments)

@@ -10,11 +10,20 @@ from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
 from .._runtime.backend import Backend
 from .._runtime.ops import uncompiled
-from ..sparse import SparseAccumulator, Stats, _files
-from ..sparse import _arguments as arguments
-from ..sparse._arguments import Shape
-from ..sparse._keys import KeyLayout, first_outside
-from ..sparse.reference import coo_tensor
+from ..sparse import SparseAccumulator, Stats
+from ..sparse._internal import (
+    KeyLayout,
+    Shape,
+    bad_index_error,
+    check_matrix_shape,
+    checked_coo,
+    checked_indices,
+    checked_sizes,
+    coo_tensor,
+    first_outside,
+    read_file,
+    write_file,
+)
 from ._agreement import Agreement
 from ._owners import Route, owners_of
 from ._ranks import Group, Ranks
@@ -75,7 +84,7 @@ class ShardedAccumulator:
         device = options.get("device")
         ranks = Ranks(group, tensor) if device is None else _ranks_on(group, device)
         with Agreement(ranks, "from_coo"):
-            indices, values, shape = arguments.checked_coo(tensor)
+            indices, values, shape = checked_coo(tensor)
         self = cls.__new__(cls)
         self._start(
             ranks, lambda: SparseAccumulator._from_entries(indices[:, :0], values[:0], shape, options)
@@ -179,7 +188,7 @@ class ShardedAccumulator:
         An index out of range raises ``ValueError``, or with ``check=False`` gives 0.
         """
         with Agreement(self._ranks, "lookup") as agreed:
-            indices = arguments.checked_indices(indices, len(self.shape), self.device)
+            indices = checked_indices(indices, len(self.shape), self.device)
             if check:
                 self._check_range(indices)
             route = Route(indices, self._ranks, agreed)
@@ -187,7 +196,7 @@ class ShardedAccumulator:
 
     def _check_range(self, indices: Tensor, outcome: str = "") -> None:
         if first_outside(indices, self.shape) is not None:
-            raise arguments.bad_index_error(indices, tuple(self.shape), outcome)
+            raise bad_index_error(indices, tuple(self.shape), outcome)
 
     @uncompiled
     def _counts(self, call: str) -> list[int]:
@@ -212,7 +221,7 @@ class ShardedAccumulator:
 
     def to_csr(self, *, gather: bool = True) -> Tensor:
         """Return the same as a CSR tensor. There must be two sparse dimensions."""
-        arguments.check_matrix_shape(tuple(self.shape))
+        check_matrix_shape(tuple(self.shape))
         return self.to_coo(gather=gather).to_sparse_csr()
 
     @uncompiled
@@ -227,7 +236,7 @@ class ShardedAccumulator:
     def resize(self, shape: Shape) -> None:
         """Enlarge the sparse dimensions. No entry changes its owner."""
         with Agreement(self._ranks, "resize"):
-            shape = arguments.checked_sizes("shape", shape)
+            shape = checked_sizes("shape", shape)
         self._on_each("resize", shape=shape)
 
     @uncompiled
@@ -269,7 +278,7 @@ class ShardedAccumulator:
         with Agreement(ranks, "save"):
             if ranks.rank == 0:
                 positions, order = torch.cat(pieces[0]).sort()
-                _files.write(path, state._replace(positions=positions, values=torch.cat(pieces[1])[order]))
+                write_file(path, state._replace(positions=positions, values=torch.cat(pieces[1])[order]))
 
     @classmethod
     @uncompiled
@@ -280,7 +289,7 @@ class ShardedAccumulator:
         ranks = _ranks_on(group, device)
 
         def read_part() -> SparseAccumulator:
-            part, state = SparseAccumulator.__new__(SparseAccumulator), _files.read(path)
+            part, state = SparseAccumulator.__new__(SparseAccumulator), read_file(path)
             is_own = owners_of(KeyLayout.tight(state.shape).decode(state.positions), ranks.size) == ranks.rank
             part._restore(
                 state._replace(positions=state.positions[is_own], values=state.values[is_own]),

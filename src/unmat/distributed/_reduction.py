@@ -4,8 +4,7 @@ import math
 
 from .._runtime.ops import uncompiled
 from ..sparse import SparseAccumulator
-from ..sparse._growth import with_headroom
-from ..sparse._keys import KeyLayout, count_cells
+from ..sparse._internal import KeyLayout, count_cells, with_headroom
 from ._agreement import Agreement
 from ._owners import Route
 from ._ranks import Group, Ranks

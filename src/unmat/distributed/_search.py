@@ -7,7 +7,7 @@ from .. import lattice
 from .._core.checks import checked_count
 from .._runtime.backend import Backend
 from .._runtime.ops import uncompiled
-from ..lattice._matrix import check_matrix
+from ..lattice._internal import check_matrix
 from ._agreement import Agreement, checksum
 from ._ranks import Group, Ranks
 

@@ -10,11 +10,26 @@ from .._core.costs import Metric, checked_points
 from .._runtime.backend import Backend, choose_implementation
 from .._runtime.ops import uncompiled
 from .._runtime.precision import without_autocast
-from ..transport import Transport, _failures
-from ..transport._arguments import Epsilon, checked_problem, checked_settings, mass_tolerance, scaled_to
-from ..transport._ops import implementation_for, solve_op
-from ..transport._problem import ROWS, Problem, Settings, pack, potentials
-from ..transport._solve import checked_start
+from ..transport import Transport
+from ..transport._internal import (
+    ROWS,
+    Epsilon,
+    Problem,
+    Settings,
+    backend_for,
+    check_outcome,
+    checked_problem,
+    checked_settings,
+    checked_start,
+    fault_of_points,
+    fault_of_side,
+    first_failure,
+    mass_tolerance,
+    pack,
+    potentials,
+    scaled_to,
+    solve_op,
+)
 from ._agreement import Agreement, checksum, needs_gradient
 from ._ranks import Group, Ranks, differentiable_total
 from ._transport import ShardedTransport, shards_of, with_a_row
@@ -69,7 +84,7 @@ def sinkhorn_implicit(
         _check_shard(packed[:, -2], problem.detach(), batch_shape, ranks)
         whole_a = None if a is None else mass.detach().view(*batch_shape, 1)
         padded = with_a_row(problem.detach())
-        _failures.check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"))
+        check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"))
     kept = problem if torch.is_grad_enabled() else problem.detach()
     return ShardedTransport(kept, settings, packed, batch_shape, ranks, rows)
 
@@ -101,7 +116,7 @@ def _solve(problem: Problem, start: Tensor | None, rows: int, settings: Settings
         packed = solve_op(*problem, start, *settings)
     else:
         start = start if start is None or n else torch.nn.functional.pad(start, (1, 0))
-        solve = implementation_for(settings.backend, problem.first.device).solve_shard
+        solve = backend_for(settings.backend, problem.first.device).solve_shard
         packed = solve(with_a_row(problem), start, settings, shards_of(ranks, rows))[:, int(not n) :]
     # The errors differ only in what each rank allows for the rounding of its own f.
     error = ranks.greatest(packed[:, -2].nan_to_num(math.inf))
@@ -112,9 +127,9 @@ def _check_shard(errors: Tensor, problem: Problem, batch_shape: Sequence[int], r
     """Raise on all ranks for a failure whose cause only one can see."""
     if not errors.isnan().any():
         return
-    number, _, where = _failures.first_failure(errors, batch_shape)
+    number, _, where = first_failure(errors, batch_shape)
     weights = problem.weights()[ROWS][number]
     with Agreement(ranks, "sinkhorn_implicit"):
-        fault = _failures.fault_of_side("a", weights, where)
-        if fault := fault or _failures.fault_of_points("q_shard", problem.first[number][weights != 0], where):
+        fault = fault_of_side("a", weights, where)
+        if fault := fault or fault_of_points("q_shard", problem.first[number][weights != 0], where):
             raise ValueError(fault)

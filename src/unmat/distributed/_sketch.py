@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._runtime.backend import Backend, check_backend
 from .._runtime.ops import uncompiled
-from ..sketch._modules import _Sketch
+from ..sketch._internal import Sketch
 from ._agreement import Agreement
 from ._ranks import Group, Ranks, differentiable_total
 
@@ -13,9 +13,7 @@ _WIDENED_VALUES, _RUN = 2**26, 2**16
 
 
 @uncompiled
-def sketch(
-    module: _Sketch, x_shard: Tensor, *, backend: Backend | None = None, group: Group = None
-) -> Tensor:
+def sketch(module: Sketch, x_shard: Tensor, *, backend: Backend | None = None, group: Group = None) -> Tensor:
     """Return ``module(x)`` on every rank, for an x whose last dimension is cut over them in order.
 
     ``module`` is one of ``unmat.sketch``'s, of the same kind, sizes and seed on each. The shards' widths add
@@ -23,7 +21,7 @@ def sketch(
     """
     ranks = Ranks(group, x_shard)
     with Agreement(ranks, "sketch") as agreed:
-        if not isinstance(module, _Sketch):
+        if not isinstance(module, Sketch):
             raise TypeError(f"module must be a sketch from unmat.sketch; got {type(module).__name__}.")
         module._check_vectors("x_shard", x_shard)
         ranks.check_carries("x_shard", x_shard.device)

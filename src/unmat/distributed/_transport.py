@@ -9,11 +9,17 @@ from torch.nn.functional import pad
 
 from .._runtime.ops import uncompiled
 from .._runtime.precision import without_autocast
-from ..transport import Transport, _readings
-from ..transport._coupling import Coupling
-from ..transport._ops import coupling_for, differentiable_once
-from ..transport._problem import Problem, Settings
-from ..transport._shards import Shards
+from ..transport import Transport
+from ..transport._internal import (
+    Coupling,
+    Problem,
+    Settings,
+    Shards,
+    coupling_for,
+    differentiable_once,
+    pull_back,
+    read,
+)
 from ._agreement import Agreement, needs_gradient
 from ._ranks import Ranks
 
@@ -76,10 +82,9 @@ class ShardedTransport(Transport):
         return found[:, :0] if not n and what in _OF_ROWS else found
 
 
-def _coupling(
-    problem: Problem, packed: Tensor, what: str, settings: Settings, ranks: Ranks, rows: int
-) -> Coupling:
-    coupling = coupling_for(problem.detach(), packed, settings, what)
+def _coupling(problem: Problem, solution: tuple[Any, ...], is_backward: bool) -> Coupling:
+    packed, what, settings, ranks, rows = solution
+    coupling = coupling_for(problem.detach(), packed, settings, what, is_backward)
     coupling.shards = shards_of(ranks, rows)
     return coupling
 
@@ -90,7 +95,7 @@ class _Read(torch.autograd.Function):
         *parts, values, ctx.solution = arguments
         ctx.save_for_backward(*parts, values)
         with without_autocast(parts[0].device):
-            return _readings.read(_coupling(Problem._make(parts), *ctx.solution), values, ctx.solution[1])
+            return read(_coupling(Problem._make(parts), ctx.solution, False), values, ctx.solution[1])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -99,8 +104,8 @@ class _Read(torch.autograd.Function):
             *parts, values = inputs = ctx.saved_tensors
             agreed.same(requires_grad=wanted)
         with torch.no_grad(), without_autocast(upstream.device):
-            found = _readings.pull_back(
-                _coupling(Problem._make(parts), *ctx.solution), values, what, upstream, wanted
+            found = pull_back(
+                _coupling(Problem._make(parts), ctx.solution, True), values, what, upstream, wanted
             )
         gradients = [found[at].to(inputs[at].dtype) if want else None for at, want in enumerate(wanted)]
         return *differentiable_once(gradients, inputs, upstream), None

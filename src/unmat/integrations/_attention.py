@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -13,6 +12,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from .._runtime.ops import uncompiled
 from .._runtime.streams import is_capturing
+from .._runtime.torch_compat import assert_async
 from . import _masks
 from ._cache import IMPLEMENTATIONS, SparseCache, Step, refusal
 
@@ -32,7 +32,7 @@ def _follow_mask(cache: SparseCache, layer_idx: int, mask: Tensor | None) -> boo
     layer = cache.layers[layer_idx]
     if is_compiling() or is_capturing(layer.device):
         if layer_idx == 0:
-            torch._assert_async(_masks.compare(mask, layer).all(), _masks.UNFOLLOWABLE)
+            assert_async(_masks.compare(mask, layer).all(), _masks.UNFOLLOWABLE)
         return True
     # Comparing waits for the device, so the layers that are given the same mask share one answer.
     if layer_idx == 0:

@@ -6,10 +6,10 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_leaves
 from transformers.cache_utils import Cache
 
 from .._runtime.streams import is_capturing
+from .._runtime.torch_compat import tree_leaves
 from ._cache_layer import Options, SparseLayer
 
 IMPLEMENTATIONS = {"sdpa": "unmat_sdpa", "eager": "unmat_eager"}

@@ -11,8 +11,9 @@ from transformers.cache_utils import CacheLayerMixin
 
 from .._runtime.backend import Backend, choose_implementation
 from .._runtime.streams import current_stream, is_capturing
+from .._runtime.torch_compat import mark_static_address
 from ..attention import PQIndex, sparse_attention
-from ..attention._state import LENGTH
+from ..attention._internal import LENGTH
 from ._step_graph import StepGraph
 
 _SPARE_TOKENS = 256
@@ -78,7 +79,7 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         if self.options.static and self.index is not None:
             for tensor in (self.keys, self.values, self.length, *self.index._state):
                 if tensor is not None:
-                    torch._dynamo.mark_static_address(tensor)
+                    mark_static_address(tensor)
 
     def update(self, *_: Any, **__: Any) -> Any:
         raise ValueError(

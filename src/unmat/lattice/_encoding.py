@@ -1,7 +1,6 @@
 """From weights to codes and scales: rotate, scale each row, search, and fit the scale to what was found."""
 
 import math
-from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,8 +8,8 @@ from torch import Tensor
 from .._core import progress
 from .._runtime.precision import without_autocast
 from . import _beam
+from ._backend import LatticeBackend, backend_for
 from ._format import BLOCK, FINENESS, WIDTH_MULTIPLE, Rotation
-from ._ops import implementation_for
 
 # The lattice's unit over a row's deviation, by the number of levels: the best for Gaussian weights.
 _UNITS = {1: 1.55, 2: 0.94, 3: 0.53, 4: 0.29}
@@ -29,7 +28,7 @@ class _Feedback:
     If each block aims at its weights plus the earlier errors times U, the outputs' error is that of D alone.
     """
 
-    def __init__(self, gram: Tensor, rotation: Rotation, implementation: ModuleType) -> None:
+    def __init__(self, gram: Tensor, rotation: Rotation, implementation: LatticeBackend) -> None:
         width, blocks = rotation.width, rotation.width // BLOCK
         self.gram = implementation.rotate(
             implementation.rotate(gram / gram.diagonal().mean(), rotation).T, rotation
@@ -40,7 +39,7 @@ class _Feedback:
         diagonal = upper.reshape(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
         self.upper = (columns @ torch.linalg.inv(diagonal)).transpose(0, 1).reshape(width, width)
 
-    def encode(self, rows: Tensor, bits: int, implementation: ModuleType) -> Tensor:
+    def encode(self, rows: Tensor, bits: int, implementation: LatticeBackend) -> Tensor:
         """Return the codes of float64 rows in units of their scales."""
         shift, codes, errors = _beam.shift(bits, rows.device), [], rows.clone()
         for left in range(0, rows.shape[1], _PANEL):
@@ -67,7 +66,7 @@ def _deviations(rows: Tensor) -> Tensor:
 
 
 def _encode_rows(
-    weight: Tensor, bits: int, rotation: Rotation, feedback: _Feedback | None, implementation: ModuleType
+    weight: Tensor, bits: int, rotation: Rotation, feedback: _Feedback | None, implementation: LatticeBackend
 ) -> tuple[Tensor, Tensor]:
     # Over its largest weight, a row of any size has squares that are in range.
     peaks = weight.abs().amax(1, keepdim=True).double()
@@ -106,7 +105,7 @@ def encode(
 
     ``name`` words the weight for errors.
     """
-    implementation, weight = implementation_for(backend, weight.device), weight.detach()
+    implementation, weight = backend_for(backend, weight.device), weight.detach()
     codes = weight.new_zeros(len(weight), rotation.width // BLOCK, bits, dtype=torch.uint8)
     scales = weight.new_zeros(len(weight), dtype=torch.float32)
     if not weight.numel():

@@ -1,51 +1,31 @@
 """The lattice matrix's operators. A matrix is passed as its codes, scales and rotation's fields."""
 
-import functools
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import backend as backends
-from .._runtime.linear import define_linear_op
+from .._runtime.linear import define_linear_op, is_unrecorded
 from .._runtime.memory import aligned
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
 from . import reference
+from ._backend import LatticeBackend, backend_for
 from ._format import BLOCK, Rotation
 
-implementation_for = functools.partial(backends.implementation_for, __name__)
 _TILE_VALUES = 2**24
 
 
-def run_product(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    features: int,
-    seed: int,
-    mixes: bool,
-    transposed: bool,
-    backend: str | None,
-    bias: Tensor | None = None,
-) -> Tensor:
-    """Return x Wᵀ + bias, or x W, outside the dispatcher.
-
-    The scales may come as their bits, since PyTorch 2.11 cannot view those as floats under ``vmap``.
-    """
-    implementation = implementation_for(backend, x.device)
-    shape = *x.shape[:-1], features if transposed else codes.shape[0]
-    if not x.numel() or not shape[-1]:
-        return x.new_zeros(shape) if bias is None else x.new_zeros(shape).add_(bias)
-    # Each view takes microseconds, so none is made without need.
-    x, is_matrix = x.detach() if x.requires_grad else x, x.dim() == 2
-    vectors = x if is_matrix else x.reshape(-1, x.shape[-1])
-    scales = scales.view(torch.float32) if scales.dtype == torch.int32 else scales
-    arguments = vectors, aligned(codes), scales.contiguous(), Rotation(features, seed, mixes)
-    y = implementation.multiply_back(*arguments) if transposed else implementation.multiply(*arguments, bias)
-    # Autograd would forbid changing a true view in place.
-    return y if is_matrix else torch.ops.aten._unsafe_view.default(y, shape)
+def _product(x: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
+    """The scales may come as their bits, since PyTorch 2.11 cannot view those as floats under ``vmap``."""
+    features, seed, mixes, transposed, backend = options
+    chosen, rotation = backend_for(backend, x.device), Rotation(features, seed, mixes)
+    if not x.numel() or not codes.numel():
+        return _fake_product(x, codes, scales, *options).zero_()
+    x, codes, scales = x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous()
+    if transposed:
+        return chosen.multiply_back(x, codes, scales.view(torch.float32), rotation)
+    return chosen.multiply(x, codes, scales, rotation, None)
 
 
 def _fake_product(x: Tensor, codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
@@ -73,7 +53,7 @@ def _adjoint(*options: Any) -> tuple[Any, ...]:
 multiply = define_linear_op(
     "_lattice_multiply(Tensor x, Tensor codes, Tensor scales, SymInt features, SymInt seed, bool mixes, "
     "bool transposed, str? backend) -> Tensor",
-    run_product,
+    _product,
     _fake_product,
     vmap=_batched,
     adjoint=_adjoint,
@@ -81,16 +61,27 @@ multiply = define_linear_op(
 )
 
 
-def _dequantize(
-    codes: Tensor,
-    scales: Tensor,
-    features: int,
-    seed: int,
-    mixes: bool,
-    dtype: torch.dtype,
-    backend: str | None,
+def coded_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None, backend: str | None
 ) -> Tensor:
-    implementation, rotation = implementation_for(backend, codes.device), Rotation(features, seed, mixes)
+    """Return x Wᵀ + bias. Where nothing records the call, the product's kernel adds the bias."""
+    bias = bias if bias is None or bias.dtype is x.dtype else bias.to(x.dtype)
+    if is_unrecorded(x, codes, bias) and x.numel() and codes.numel():
+        device = x.device
+        if bias is None or (
+            bias.shape == (codes.shape[0],) and bias.device == device and bias.is_contiguous()
+        ):
+            x = x.detach() if x.requires_grad else x
+            return backend_for(backend, device).multiply(
+                x, aligned(codes), scales.contiguous(), rotation, bias
+            )
+    y = multiply(x, codes, scales, *rotation, False, backend)
+    return y if bias is None else y + bias
+
+
+def _dequantize(codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
+    seed, mixes, dtype, backend = options
+    implementation, rotation = backend_for(backend, codes.device), Rotation(features, seed, mixes)
     codes, scales, weight = (
         aligned(codes),
         scales.contiguous(),
@@ -116,26 +107,14 @@ dequantize = define_op(
 )
 
 
-def _distances(
-    cosines: Tensor,
-    units: Tensor,
-    query_lengths: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    lengths: Tensor,
-    features: int,
-    seed: int,
-    mixes: bool,
-    is_cosine: bool,
-    backend: str | None,
-) -> Tensor:
+def _distances(*arguments: Any) -> Tensor:
+    cosines, units, query_lengths, codes, scales, lengths = (part.contiguous() for part in arguments[:6])
+    features, seed, mixes, is_cosine, backend = arguments[6:]
     if cosines.dtype == torch.float64 or not cosines.numel() or not features:
         return reference.from_cosines(cosines, query_lengths, lengths, is_cosine)
-    tensors = [part.contiguous() for part in (cosines, units, query_lengths, codes, scales, lengths)]
+    distances, rotation = backend_for(backend, codes.device).distances, Rotation(features, seed, mixes)
     with without_autocast(codes.device):
-        return implementation_for(backend, codes.device).distances(
-            *tensors, Rotation(features, seed, mixes), is_cosine
-        )
+        return distances(cosines, units, query_lengths, codes, scales, lengths, rotation, is_cosine)
 
 
 distances = define_op(
@@ -146,7 +125,7 @@ distances = define_op(
 )
 
 
-def _padding(implementation: ModuleType, codes: Tensor, rotation: Rotation) -> Tensor:
+def _padding(implementation: LatticeBackend, codes: Tensor, rotation: Rotation) -> Tensor:
     """Return what the rows' integers hold in the padded coordinates, but for a sign that all rows share."""
     length = rotation.transform_lengths()[-1]
     last = implementation.decode(codes[:, -length // BLOCK :], None, torch.float32)
@@ -157,7 +136,7 @@ def _padding(implementation: ModuleType, codes: Tensor, rotation: Rotation) -> T
 def _inner_products(
     a: Tensor, b: Tensor, features: int, mixes: bool, a_scales: Tensor, b_scales: Tensor, backend: str | None
 ) -> Tensor:
-    implementation, rotation = implementation_for(backend, a.device), Rotation(features, 0, mixes)
+    implementation, rotation = backend_for(backend, a.device), Rotation(features, 0, mixes)
     if not a.numel() or not b.numel():
         return a_scales.new_zeros(len(a), len(b))
     a, b = aligned(a), aligned(b)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._core.batches import any_batch
 from .._core.hadamard import transform
 from . import _beam
 from ._format import BLOCK, Rotation, centre, codewords
@@ -62,15 +63,16 @@ def _pieces(codes: Tensor, scales: Tensor) -> list[tuple[Tensor, Tensor]]:
     return list(zip(codes.split(rows), scales.split(rows), strict=True))
 
 
+@any_batch
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
-    """Return x Wᵀ + bias for vectors [T, features]."""
+    scales = scales.view(torch.float32)
     rotated = rotate(x.double(), rotation)
     y = torch.cat([rotated @ decode(*piece, torch.float64).T for piece in _pieces(codes, scales)], 1)
     return (y if bias is None else y + bias).to(x.dtype)
 
 
+@any_batch
 def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) -> Tensor:
-    """Return y W for vectors [T, rows]."""
     pieces, total = _pieces(codes, scales), y.new_zeros(len(y), rotation.width, dtype=torch.float64)
     for part, piece in zip(y.split(len(pieces[0][0]), 1), pieces, strict=True):
         total += part.double() @ decode(*piece, torch.float64)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from .._core.gram import add_gram
+from .._runtime.torch_compat import tree_map_only
 from ._candidates import Candidate
 from ._dense import features_of
 from ._padding import Masks, masks_of, real_rows

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .._core.checks import FLOATS
+from .._runtime.torch_compat import has_hooks
 from ._dense import check_model, conv1d_types, features_of, is_dense, weight_of
 
 _NARROW, _NEGLIGIBLE_SHARE = 32, 1e-3
@@ -47,11 +48,10 @@ def _checked_patterns(skip: Iterable[str] | str, names: list[str]) -> list[str]:
 
 def _objection(layer: nn.Module) -> str | None:
     """Say why a plain product cannot stand in for this layer."""
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
     own_forwards = [nn.Linear.forward, *(kind.forward for kind in conv1d_types())]
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "its parent multiplies by its weight"
-    if any(hooks) or "forward" in vars(layer):
+    if has_hooks(layer) or "forward" in vars(layer):
         return "it has hooks"
     if type(layer).forward not in own_forwards or not layer.state_dict().keys() <= {"weight", "bias"}:
         return "it does more than a product"

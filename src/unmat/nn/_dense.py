@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from .._runtime.torch_compat import members_of
+
 
 def conv1d_types() -> tuple[type[nn.Module], ...]:
     """Return ``Conv1D`` if Transformers is loaded. No such layer exists before that."""
@@ -47,4 +49,4 @@ def replace(model: nn.Module, layers: Mapping[str, nn.Module]) -> None:
     """Put each layer at its name."""
     for name, layer in layers.items():
         parent, _, child = name.rpartition(".")
-        model.get_submodule(parent)._modules[child] = layer
+        members_of(model.get_submodule(parent)).children[child] = layer

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._core import saving
 from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
+from .._runtime.torch_compat import members_of
 from . import _dense, _pretrained
 from ._converted import ConvertedLinear
 from ._quantized import LatticeLinear
@@ -82,7 +83,7 @@ def _empty_layers(model: nn.Module, described: Mapping[str, Any]) -> dict[str, n
             raise ValueError(f"it has {wanted['kind']}({stored}) at {name!r}, where the model has {found}")
         weight = _dense.weight_of(old)
         layer = _KINDS[wanted["kind"]]._hollow(wanted, weight.dtype).to_empty(device=weight.device)
-        layer.register_parameter("bias", old._parameters["bias"])
+        layer.register_parameter("bias", members_of(old).parameters["bias"])
         layer._weight_is_transposed = _dense.is_transposed(old)
         built[old] = layer.train(old.training)
     return {name: built[module] for name, module in modules.items() if module in built}

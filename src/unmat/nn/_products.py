@@ -4,22 +4,19 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.functional import linear
 
-from .._runtime import launch
+from .._runtime import gpu
 from .._runtime.backend import choose_implementation
+from .._runtime.memory import address, aligned
 from .._runtime.ops import PLAIN_TENSORS, define_op, is_watched
 from .._runtime.precision import is_autocasting, without_autocast
+from .._runtime.torch_compat import are_transforms_active, is_exporting, is_forward_ad_on
 from . import _cuda
 from ._stacks import viewed
 
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = (*_HALVES, torch.float32)
-
-
-def _has_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and launch.is_hopper(device)
 
 
 def _is_inference(tensors: Sequence[Tensor], device: torch.device, dtypes: Sequence[torch.dtype]) -> bool:
@@ -30,25 +27,38 @@ def _is_inference(tensors: Sequence[Tensor], device: torch.device, dtypes: Seque
             return False
         if tensor.dtype not in dtypes or tensor.device != device:
             return False
-    return forward_ad._current_level < 0 and tensors[0].layout == torch.strided and not tensors[0].is_nested
+    return not is_forward_ad_on() and tensors[0].layout == torch.strided and not tensors[0].is_nested
 
 
 def _fused(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor | None:
     """Return the kernels' result, or None to leave the call, or its refusal, to PyTorch."""
-    if type(x) not in PLAIN_TENSORS or not _has_kernel(device := x.device):
+    if type(x) not in PLAIN_TENSORS or not gpu.is_hopper(device := x.device):
         return None
-    casts = is_autocasting(device)
+    casts, tensors = is_autocasting(device), (x, down, up) if bias is None else (x, down, up, bias)
     dtype = torch.get_autocast_dtype(device.type) if casts else x.dtype
-    if dtype not in _HALVES or (products := _cuda.choose(device, x.numel(), down.shape, up.shape)) is None:
+    if dtype not in _HALVES or not _is_inference(tensors, device, _AUTOCAST if casts else (dtype,)):
         return None
-    tensors = (x, down, up) if bias is None else (x, down, up, bias)
-    if not _is_inference(tensors, device, _AUTOCAST if casts else (dtype,)):
+    shape, (outputs, _) = x.shape, up.shape
+    if (products := _cuda.bind(shape, down.shape, up.shape, dtype, device)) is None:
         return None
-    if x.shape[-1] != down.shape[1] or (bias is not None and bias.shape != (up.shape[0],)):
+    if (bias is not None and bias.shape != (outputs,)) or choose_implementation(backend, device) != "cuda":
         return None
-    if choose_implementation(backend, device) == "reference":
-        return None
-    return _cuda.multiply(products, *([tensor.to(dtype) for tensor in tensors] if casts else tensors))
+    if casts:
+        x, down, up, bias = (
+            x.to(dtype),
+            down.to(dtype),
+            up.to(dtype),
+            None if bias is None else bias.to(dtype),
+        )
+    x, down, bias, y = (
+        aligned(x),
+        aligned(down),
+        None if bias is None else aligned(bias),
+        x.new_empty(*shape[:-1], outputs),
+    )
+    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else aligned(up.T)
+    products(x.data_ptr(), down.data_ptr(), up.data_ptr(), address(bias), y)
+    return y
 
 
 def product(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor:
@@ -80,8 +90,7 @@ def compiled_inference(
 
     The compiler cannot know that the factors are joined, and would copy them at every call.
     """
-    # In PyTorch 2.11, is_exporting() is also true under torch.compile.
-    if torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active():
+    if is_exporting() or are_transforms_active():
         return None
     device, dtype = x.device, factors[0].dtype
     if is_autocasting(device):

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from .._core.checks import checked_seed
 from .._core.gram import in_float64
 from ..lattice import LatticeMatrix
-from ..lattice._format import BLOCK, Rotation
-from ..lattice._functions import checked_bits
+from ..lattice._internal import BLOCK, Rotation, checked_bits
 from . import _dense
 from ._calibration import Batch
 from ._candidates import Candidate, find_candidates

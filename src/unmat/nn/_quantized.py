@@ -12,12 +12,10 @@ from .._core.checks import Device, check_floats, check_same_device, checked_seed
 from .._core.gram import gram_of
 from .._core.rng import signed
 from .._runtime.backend import Backend
-from .._runtime.linear import may_be_differentiated
-from .._runtime.ops import PLAIN_TENSORS, is_watched
 from .._runtime.precision import is_autocasting
-from ..lattice import LatticeMatrix, _encoding, _ops
-from ..lattice._format import BLOCK, Rotation
-from ..lattice._functions import checked_bits
+from .._runtime.torch_compat import are_transforms_active
+from ..lattice import LatticeMatrix
+from ..lattice._internal import BLOCK, Rotation, checked_bits, coded_linear, encode
 from . import _dense
 from ._converted import ConvertedLinear, checked_weight
 from ._weight import LazyWeight
@@ -30,14 +28,6 @@ def _dense_weight(
 ) -> Tensor:
     weight = matrix.dequantize(dtype, backend=backend)
     return weight.T.contiguous() if transposed else weight
-
-
-def _is_plain_inference(*tensors: Tensor) -> bool:
-    return not is_watched() and all(
-        type(tensor) in PLAIN_TENSORS
-        and not (may_be_differentiated(tensor) or tensor.is_meta or tensor.is_neg())
-        for tensor in tensors
-    )
 
 
 class LatticeLinear(ConvertedLinear):
@@ -103,31 +93,22 @@ class LatticeLinear(ConvertedLinear):
         with torch.inference_mode(False), torch.no_grad():
             layer = cls(*sizes, bits=bits, bias=False, dtype=weight.dtype, device="meta", backend=backend)
             rotation = Rotation(layer.in_features, signed(seed), True)
-            layer.codes, scales = _encoding.encode(weight, bits, rotation, gram, backend, name)
+            layer.codes, scales = encode(weight, bits, rotation, gram, backend, name)
             layer.scale_bits, layer._seeds[0] = scales.view(torch.int32), rotation.seed
             layer._like = torch.empty(0, dtype=weight.dtype, device=weight.device)
         return layer._stand_in_for(linear)
 
     def forward(self, input: Tensor) -> Tensor:
         """Map ``input`` [..., in_features] to [..., out_features]."""
-        codes = self.codes
-        bias: Tensor | None = self.bias
+        codes, scales, bias = self.codes, self.scale_bits, self.bias
         check_floats("input", input)
         self._check_features(input)
         check_same_device("input", input, "the layer", device := codes.device)
-        if input.dtype != torch.float64 and is_autocasting(device):
+        if is_autocasting(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device.type))
-        matrix = codes, self.scale_bits, self.in_features, self._seeds[0], True
-        if bias is None:
-            return _ops.multiply(input, *matrix, False, self._backend)
-        bias = bias.to(input.dtype)
-        if (
-            _is_plain_inference(input, codes, bias)
-            and bias.shape == codes.shape[:1]
-            and bias.device == device
-        ):
-            return _ops.run_product(input, *matrix, False, self._backend, bias.detach().contiguous())
-        return _ops.multiply(input, *matrix, False, self._backend) + bias
+        return coded_linear(
+            input, codes, scales, Rotation(self.in_features, self._seeds[0], True), bias, self._backend
+        )
 
     @property
     def matrix(self) -> LatticeMatrix:
@@ -142,7 +123,7 @@ class LatticeLinear(ConvertedLinear):
         Its shape, type and device are free to read. Each use of its values decodes the matrix.
         """
         options = self.matrix, self._like.dtype, self._backend, self._weight_is_transposed
-        if is_compiling() or torch._C._are_functorch_transforms_active():
+        if is_compiling() or are_transforms_active():
             return _dense_weight(*options)
         return LazyWeight(functools.partial(_dense_weight, *options), self._weight_shape(), self._like, False)
 

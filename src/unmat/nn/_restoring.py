@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._runtime.torch_compat import members_of
 from . import _dense
 from ._sketched import SKLinear
 
@@ -24,7 +25,7 @@ def _slots(model: nn.Module) -> list[_Slot]:
     return [
         _Slot(f"{prefix}.{key}" if prefix else key, module, key, tensor)
         for prefix, module in model.named_modules(remove_duplicate=False)
-        for key, tensor in (*module._parameters.items(), *module._buffers.items())
+        for key, tensor in (members_of(module).parameters | members_of(module).buffers).items()
         if tensor is not None
     ]
 

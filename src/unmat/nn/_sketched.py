@@ -13,6 +13,7 @@ from .._core.checks import FLOATS, Device, check_floats
 from .._core.gram import gram_of
 from .._runtime.backend import Backend
 from .._runtime.precision import without_autocast
+from .._runtime.torch_compat import are_transforms_active
 from . import _dense, _products, _stacks
 from ._converted import ConvertedLinear, checked_size, checked_weight
 from ._fitting import Fit, fit
@@ -141,7 +142,7 @@ class SKLinear(ConvertedLinear):
         Its shape, type and device are free to read. Each use of its values multiplies the factors.
         """
         factors = self.s1, self.u2, self.u1, self.s2
-        if is_compiling() or torch._C._are_functorch_transforms_active():
+        if is_compiling() or are_transforms_active():
             return _product(*factors, self._weight_is_transposed)
         compute = functools.partial(_product, *factors, self._weight_is_transposed)
         trains = any(factor.requires_grad for factor in factors)

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 
 from .._runtime.ops import PLAIN_TENSORS, is_watched
 from .._runtime.precision import without_autocast
+from .._runtime.sizes import cdiv
 
 _CPU = torch.device("cpu")
 ROW_MULTIPLE = 8  # 16 bytes of half precision, which Tensor Cores want of a product's inner width
@@ -31,7 +32,7 @@ def _joined_rows(top: Tensor, bottom: Tensor) -> int:
     if type(top) not in PLAIN_TENSORS or type(bottom) not in PLAIN_TENSORS:
         return 0
     rows, columns = top.shape
-    height = -(-(rows + bottom.shape[0]) // ROW_MULTIPLE) * ROW_MULTIPLE
+    height = cdiv(rows + bottom.shape[0], ROW_MULTIPLE) * ROW_MULTIPLE
     storage = top.untyped_storage()
     is_joined = (
         storage is bottom.untyped_storage()

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._runtime.torch_compat import tree_leaves, tree_map_only, without_torch_function
 
 _ATTRIBUTES = (
     "shape dtype device ndim layout itemsize requires_grad is_cpu is_cuda is_meta is_nested is_sparse"
@@ -50,7 +50,7 @@ class LazyWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_torch_function():
                 return func(*args, **kwargs)
         if func in (Tensor.detach, Tensor.data.__get__):  # type: ignore[attr-defined]
             weight = args[0]  # The result stays read-only, or ``weight.data.zero_()`` would seem to work.

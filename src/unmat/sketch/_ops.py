@@ -1,41 +1,23 @@
 """The product with a sketch's matrix or its transpose, as a differentiable operator."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import backend as backends
 from .._runtime.linear import define_linear_op
 from .._runtime.precision import without_autocast
-from ._layout import SEED_AT, Layout
+from ._backend import backend_for
+from ._layout import Layout
 
-implementation_for = functools.partial(backends.implementation_for, __name__)
 
-
-def _run(
-    x: Tensor,
-    recipe: Tensor,
-    kind: int,
-    input_dim: int,
-    sketch_dim: int,
-    offset: int,
-    width: int,
-    transposed: bool,
-    backend: str | None,
-) -> Tensor:
-    implementation = implementation_for(backend, x.device)
-    shape = *x.shape[:-1], width if transposed else sketch_dim
+def _run(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
+    kind, input_dim, sketch_dim, offset, width, transposed, backend = options
+    multiply = backend_for(backend, x.device).multiply
     if not x.numel() or not width:
-        return x.new_zeros(shape)
-    # Each view takes microseconds, so none is made without need.
-    x, is_matrix = x.detach() if x.requires_grad else x, x.dim() == 2
-    rows = x if is_matrix else x.reshape(-1, x.shape[-1])
-    arguments = rows, recipe[SEED_AT], Layout(kind, input_dim, sketch_dim), offset
-    result = implementation.lift(*arguments, width) if transposed else implementation.project(*arguments)
-    # Autograd would forbid changing a true view in place.
-    return result if is_matrix else torch.ops.aten._unsafe_view.default(result, shape)
+        return _fake(x, recipe, *options).zero_()
+    x = x.detach() if x.requires_grad else x
+    return multiply(x, recipe, Layout(kind, input_dim, sketch_dim), offset, width, transposed)
 
 
 def _fake(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._core.batches import any_batch
 from .._core.rng import mixed, shifted, stream
 from ._layout import (
     BLOCK_BITS,
     GAUSSIAN,
     HIGH_STREAM,
     RADEMACHER,
+    SEED_AT,
     SHIFT_STREAM,
     SHUFFLE_ROUNDS,
     SPARSE_SIGN,
@@ -130,3 +132,9 @@ def lift(y: Tensor, seed: Tensor, layout: Layout, offset: int, width: int) -> Te
     for rows, columns, tile in _tiles(seed, layout, offset, width):
         result[:, columns] += y[:, rows].double() @ tile
     return (result * layout.scale).to(y.dtype)
+
+
+@any_batch
+def multiply(x: Tensor, recipe: Tensor, layout: Layout, offset: int, width: int, lifts: bool) -> Tensor:
+    seed = recipe[SEED_AT]
+    return lift(x, seed, layout, offset, width) if lifts else project(x, seed, layout, offset)

@@ -17,9 +17,9 @@ from . import _files
 from ._arguments import Shape
 from ._growth import Rebuilder, with_headroom
 from ._keys import KeyLayout
+from ._locking import eager, queued, refuse_capture
 from ._store import ACCEPTED, CLAMP, CLEAR, NO_ROOM, SCALE, Counters, Store
 from ._table import HashTable
-from ._turns import eager, queued, refuse_capture
 from ._values import HELD_AS, Number, extremes
 from .reference import CooStore, coo_tensor
 

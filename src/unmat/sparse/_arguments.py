@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._core.checks import check_dense, check_same_device, checked_count
+from .._runtime.torch_compat import coo_parts
 from ._keys import MAX_CELLS, MAX_DIMENSIONS, count_cells, first_outside
 from ._store import MAX, MAX_CAPACITY, MIN, SUM, Counters
 from ._values import HELD_AS, Number, extremes
@@ -57,7 +58,7 @@ def checked_coo(tensor: Tensor) -> tuple[Tensor, Tensor, Shape]:
         got = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"tensor must be a sparse COO tensor; got {got}. Use to_sparse_coo().")
     tensor = tensor.detach()
-    return tensor._indices(), tensor._values(), tensor.shape[: tensor.sparse_dim()]
+    return *coo_parts(tensor), tensor.shape[: tensor.sparse_dim()]
 
 
 def checked_capacity(name: str, entries: int) -> int:

@@ -1,35 +1,26 @@
 """The calls that make no sync, as registered operators on a table's three tensors."""
 
-import functools
+from typing import Any
 
 from torch import Tensor
 
-from .._runtime import backend as backends
 from .._runtime.ops import define_op
-from ._values import Number
-
-kernels_for = functools.partial(backends.implementation_for, __name__, "kernel")
+from ._backend import backend_for
 
 
-def _add(
-    header: Tensor,
-    slots: Tensor,
-    rows: Tensor,
-    indices: Tensor,
-    values: Tensor,
-    reduce: int,
-    floor: Number | None,
-    ordered: bool,
-) -> None:
-    kernels_for(header.device).add(header, slots, rows, indices, values, reduce, floor, ordered, False)
+def _add(header: Tensor, slots: Tensor, rows: Tensor, *batch: Any) -> None:
+    indices, values, reduce, floor, ordered = batch
+    backend_for("kernel", header.device).add(
+        header, slots, rows, indices, values, reduce, floor, ordered, False
+    )
 
 
 def _lookup(header: Tensor, slots: Tensor, rows: Tensor, indices: Tensor) -> Tensor:
-    return kernels_for(header.device).lookup(header, slots, rows, indices, False)[0]
+    return backend_for("kernel", header.device).lookup(header, slots, rows, indices, False)[0]
 
 
-def _rewrite(header: Tensor, slots: Tensor, rows: Tensor, action: int, first: Number, second: Number) -> None:
-    kernels_for(header.device).rewrite(header, slots, rows, action, first, second)
+def _rewrite(header: Tensor, *arguments: Any) -> None:
+    backend_for("kernel", header.device).rewrite(header, *arguments)
 
 
 _CHANGED = "Tensor(a!) header, Tensor(b!) slots, Tensor(c!) rows"

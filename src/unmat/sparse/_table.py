@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from .._runtime import streams
+from .._runtime.sizes import cdiv
 from . import _header, _ops
+from ._backend import backend_for
 from ._keys import KeyLayout
 from ._store import Counters
 from ._values import Number
@@ -23,7 +25,7 @@ class HashTable:
     def __init__(
         self, layout: KeyLayout, width: int, dtype: torch.dtype, device: torch.device, capacity: int
     ) -> None:
-        self._kernels, self._device = _ops.kernels_for(device), device
+        self._kernels, self._device = backend_for("kernel", device), device
         self._stream = streams.current_stream(device) if device.type == "cuda" else None
         with torch.inference_mode(False):  # or it could not be updated outside that mode
             self.header = torch.zeros(_header.WORDS, dtype=torch.int64, device=device)
@@ -91,7 +93,7 @@ class HashTable:
     def _install(
         self, keys: Tensor, values: Tensor, layout: KeyLayout, capacity: int, counters: Counters
     ) -> None:
-        buckets, width = max(4, -(-capacity // _ENTRIES_PER_BUCKET)), values.shape[1]
+        buckets, width = max(4, cdiv(capacity, _ENTRIES_PER_BUCKET)), values.shape[1]
         with torch.inference_mode(False):
             rows = torch.empty(0 if width == 1 else capacity, width, dtype=values.dtype, device=self._device)
             slots = self.header.new_zeros(buckets, _BUCKET_WORDS)

@@ -5,6 +5,7 @@ import time
 import torch
 from torch import Tensor
 
+from .._runtime.torch_compat import coo_from_parts
 from ._keys import KeyLayout, first_outside
 from ._store import ACCEPTED, BAD_INDEX, CLEAR, MIN, NO_ROOM, SCALE, SUM, Counters
 from ._values import Number, rounded
@@ -12,7 +13,7 @@ from ._values import Number, rounded
 
 def coo_tensor(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:
     """Wrap entries that are known to be valid. PyTorch 2.11's public constructor would warn."""
-    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+    return coo_from_parts(
         len(shape),
         values.dim() - 1,
         (*shape, *values.shape[1:]),

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch._C._autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 from torch.autograd.profiler_util import FunctionEvent
 from torch.profiler import ProfilerActivity
 
+from .._runtime.torch_compat import has_primary_context
 from ._evidence import Verdict, by_name, by_ptx, find_ptx
 
 _SHOWN_NAME = 60
@@ -66,7 +67,7 @@ def summarise(events: Iterable[FunctionEvent]) -> Profile:
 def _finish_queued_work() -> None:
     for index in range(torch.cuda.device_count()):
         # Waiting on an unused GPU would take some of its memory.
-        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined, unused-ignore]
+        if has_primary_context(index):
             torch.cuda.synchronize(index)
 
 

@@ -5,28 +5,13 @@ large that its sums of exponentials round the costs away.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.costs import unit_vectors
-from .._runtime.launch import FLOAT_TYPES
-from .._runtime.memory import address
-from . import _cuda_tasks as tasks
-from ._coupling import Coupling, Field, field_tile
+from ._coupling import Coupling, Field, Transform, field_tile
 from ._problem import COLUMNS, ROWS, Problem
 from ._tiles import Tiles
-
-_METRICS = ("", "dot", "sqeuclidean", "cosine")  # as in kernels/c_transform.cu
-
-
-class Transform(NamedTuple):
-    """Of each chosen line [B, lines]. A line with a NaN cost has NaN, and one with no pair has inf and 0."""
-
-    # Of cost − potential. Sinkhorn's are soft, under the other side's weights scaled to sum to 1.
-    minima: Tensor
-    means: Tensor  # of the field, under the share of the line's mass that each pair would get
 
 
 def c_transform(
@@ -39,37 +24,9 @@ def c_transform(
         a, b, field = b, a, None if field is None else field.transposed()
     lines = Problem(first, second, a, b)
     chosen = chosen.expand(first.shape[:2])
-    if coupling.implementation == "cuda" and coupling.shards.is_alone and 0 not in lines.shape:
-        return _by_kernel(coupling, lines, chosen, potentials, field)
+    if coupling.transform_kernel and coupling.shards.is_alone:
+        return coupling.transform_kernel(lines, coupling.settings, chosen, potentials, field)
     return _by_tiles(coupling, side, lines, chosen, potentials, field)
-
-
-def _by_kernel(
-    coupling: Coupling, lines: Problem, chosen: Tensor, potentials: Tensor, field: Field | None
-) -> Transform:
-    (own, others, _, weights), (batch, count, length), settings = lines, lines.shape, coupling.settings
-    if others is not None and settings.metric == "cosine":
-        own, others = unit_vectors(own.double()), unit_vectors(others.double())
-    if own.dtype not in FLOAT_TYPES or (others is not None and others.dtype != own.dtype):
-        own, others = own.double(), None if others is None else others.double()
-    minima = potentials.new_empty(batch, count)
-    of_field: list[Tensor | None] = [None] * 4
-    means, rank = minima, 0
-    if field is not None:
-        assert field.terms is not None
-        factors = (None, None) if field.factors is None else (field.factors[ROWS], field.factors[COLUMNS].mT)
-        parts = field.terms[COLUMNS], *factors, field.dense
-        of_field = [None if part is None else part.double().contiguous() for part in parts]
-        means, rank = torch.empty_like(minima), 0 if field.factors is None else field.factors[ROWS].shape[2]
-    arrays = None if others is None else others.mT.contiguous(), potentials.contiguous(), weights, *of_field
-    task = (
-        *(chosen.data_ptr(), *chosen.stride(), own.data_ptr(), *own.stride()),
-        *map(address, (*arrays, minima, means)),
-        *(batch, count, length, own.shape[2], rank, _METRICS.index(settings.metric), settings.quadratic),
-        *(-1 if settings.maximize else 1, 0 if field is None else field.cost, settings.epsilon),
-    )
-    tasks.TRANSFORM_LINES[own.dtype].launch(own.device, -(-batch * count // 4), 128, 0, task)
-    return Transform(minima, means if field is None or field.terms is None else means + field.terms[ROWS])
 
 
 def _by_tiles(

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.backend import choose_implementation
-from ._far_lines import FarLines
+from ._far_lines import FarLines, add_differences
 from ._points import Points, fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings, potentials, uniform
 from ._shards import Shards
@@ -51,18 +50,23 @@ class Totals(NamedTuple):
     products: Tensor | None
 
 
+class Transform(NamedTuple):
+    """Of each chosen line [B, lines]. A line with a NaN cost has NaN, and one with no pair has inf and 0."""
+
+    # Of cost − potential. Sinkhorn's are soft, under the other side's weights scaled to sum to 1.
+    minima: Tensor
+    means: Tensor  # of the field, under the share of the line's mass that each pair would get
+
+
 class Coupling(abc.ABC):
     """A solution, ready to be summed. Its methods cover its own rows, whatever ``shards`` says of others."""
+
+    transform_kernel: Callable[[Problem, Settings, Tensor, Tensor, Field | None], Transform] | None = None
 
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         self.problem, self.packed, self.settings = problem, packed, settings
         self.potentials = potentials(packed, problem.shape[1])
         self.shards = Shards.alone(problem.shape[1])
-
-    @property
-    def implementation(self) -> str:
-        """The code that the call chose."""
-        return choose_implementation(self.settings.backend, self.packed.device)
 
     def joined(self, side: int, sums: Tensor) -> Tensor:
         """Complete sums along a side's lines: a column also runs through the other shards."""
@@ -145,6 +149,8 @@ class Coupling(abc.ABC):
 class TiledCoupling(Coupling):
     """Works on float64 tiles of whole rows. Sinkhorn's rows are scaled afresh, so rounding cannot add up."""
 
+    add_differences = staticmethod(add_differences)
+
     @functools.cached_property
     def tiles(self) -> Tiles:
         """The costs."""
@@ -192,7 +198,9 @@ class TiledCoupling(Coupling):
         if points is None or points.metric != "sqeuclidean":
             return super().point_gradient(side, of_plan, field)
         far, others = FarLines(self.tiles, side), points.split(points.vectors)[1 - side]
-        sums, products = self._total(side, far.summing(self._weighted(of_plan, field)), others)
+        sums, products = self._total(
+            side, far.summing(self._weighted(of_plan, field), self.add_differences), others
+        )
         assert products is not None
         return far.mended(points.gradient(self.problem, side, sums, products), points.factor)
 
@@ -259,3 +267,8 @@ def field_tile(field: Field, window: Window, costs: Tensor) -> Tensor:
         # A loss such as P log P has an infinite gradient where no mass can go.
         tile += field.dense[window].nan_to_num(math.nan, 0, 0).masked_fill_(costs == math.inf, 0)
     return tile
+
+
+def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
+    """Tiles serve every reading."""
+    return TiledCoupling(problem, packed, settings)

@@ -1,11 +1,10 @@
 """The gradient of squared distances at points so far out that Σ G y − (Σ G) x would cancel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from . import _cuda_tasks as tasks
 from ._problem import ROWS
 from ._tiles import Tiles, Window
 
@@ -27,12 +26,13 @@ class FarLines:
             else self.vectors[side].new_zeros(self.vectors[side].shape)
         )
 
-    def summing(self, weighted: Iterator[tuple[Window, Tensor]]) -> Iterator[tuple[Window, Tensor]]:
+    def summing(
+        self, weighted: Iterator[tuple[Window, Tensor]], add: Callable[..., None]
+    ) -> Iterator[tuple[Window, Tensor]]:
         """Pass on tiles of G's rows, and add up each."""
         for window, tile in weighted:
             own, other = (window, window[0]) if self.side == ROWS else (window[0], window)
             if self.sums is not None:
-                add = _add_by_kernel if self.tiles.implementation == "cuda" else _add_by_coordinates
                 points = self.vectors[self.side][own], self.vectors[1 - self.side][other]
                 add(tile if self.side == ROWS else tile.mT, *points, self.far[own], self.sums[own])
             yield window, tile
@@ -44,16 +44,9 @@ class FarLines:
         return torch.where(self.far[:, :, None], self.sums.mul_(factor), gradient)
 
 
-def _add_by_coordinates(tile: Tensor, own: Tensor, others: Tensor, far: Tensor, sums: Tensor) -> None:
+def add_differences(tile: Tensor, own: Tensor, others: Tensor, far: Tensor, sums: Tensor) -> None:
+    """Add a tile's part to the sums of its far lines."""
     lines = far.any(0).nonzero()[:, 0]
     tile, own = tile[:, lines], own[:, lines]
     for d in range(own.shape[2] if len(lines) else 0):
         sums[:, lines, d] += (others[:, None, :, d] - own[:, :, None, d]).mul_(tile).sum(2)
-
-
-def _add_by_kernel(tile: Tensor, own: Tensor, others: Tensor, far: Tensor, sums: Tensor) -> None:
-    task = (
-        *(tile.data_ptr(), *tile.stride()[1:], own.data_ptr(), others.data_ptr(), own.stride(0)),
-        *(far.data_ptr(), sums.data_ptr(), far.stride(0), *tile.shape, own.shape[2]),
-    )
-    tasks.SUM_FAR_LINES.launch(tile.device, -(-far.numel() // 4), 128, 0, task)

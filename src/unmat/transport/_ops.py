@@ -1,6 +1,5 @@
 """The registered operators, which take a flat batch, and their link to autograd."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -10,37 +9,24 @@ from torch import Tensor
 
 from .._core.padding import PADDINGS
 from .._core.rng import uniforms
-from .._runtime import backend as backends
-from .._runtime.backend import choose_implementation
 from .._runtime.derivatives import first_order, needs_derivative
 from .._runtime.ops import define_op
 from .._runtime.precision import without_autocast
 from . import _readings
+from ._backend import backend_for
 from ._coupling import Coupling, TiledCoupling
-from ._cuda_rows import RowCoupling
 from ._padding import TransportPadding
-from ._points import fits_whole
 from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings, pack
 
 _PARTS = len(Problem._fields)
 
 
-implementation_for = functools.partial(backends.implementation_for, __name__)
-
-
-def _solve(
-    first: Tensor,
-    second: Tensor | None,
-    a: Tensor | None,
-    b: Tensor | None,
-    start: Tensor | None,
-    *options: Any,
-) -> Tensor:
-    problem, settings = Problem(first, second, a, b), Settings._make(options)
-    implementation = implementation_for(settings.backend, first.device)
-    if 0 in problem.shape:
-        return _solve_empty(problem, settings)
-    return implementation.solve(problem, start, settings)
+def _solve(*arguments: Any) -> Tensor:
+    problem, settings = Problem._make(arguments[:_PARTS]), Settings._make(arguments[_PARTS + 1 :])
+    solve = backend_for(settings.backend, problem.first.device).solve
+    return (
+        _solve_empty(problem, settings) if 0 in problem.shape else solve(problem, arguments[_PARTS], settings)
+    )
 
 
 def _solve_empty(problem: Problem, settings: Settings) -> Tensor:
@@ -56,30 +42,22 @@ def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
     return first.new_empty(batch, n + m + 2, dtype=torch.float64)
 
 
-def coupling_for(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
+def coupling_for(
+    problem: Problem, packed: Tensor, settings: Settings, what: str, is_backward: bool = False
+) -> Coupling:
     """Return the quickest way to sum over a solution for this reading."""
-    if choose_implementation(settings.backend, packed.device) == "cuda" and 0 not in problem.shape:
-        if problem.second is None:
-            return RowCoupling(problem, packed, settings)
-        if what != "plan" and not fits_whole(problem.shape, problem.first.shape[2]):
-            from ._cuda_coupling import FlashCoupling  # It needs Triton.
-
-            if (coupling := FlashCoupling(problem, packed, settings)).is_precise:
-                return coupling
-    return TiledCoupling(problem, packed, settings)
+    if 0 in problem.shape:
+        return TiledCoupling(problem, packed, settings)
+    what = "gradient" if is_backward and what == "objective" else what
+    return backend_for(settings.backend, packed.device).coupling(problem, packed, settings, what)
 
 
 def _read(*arguments: Any) -> Tensor:
     problem, (packed, values, what, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
     if 0 in problem.shape and what != "objective":
         return _fake_read(*arguments).zero_()
-    settings = Settings._make(options)
-    if what == "objective" and not settings.quadratic:  # It sums no plan, so no points need laying out.
-        coupling: Coupling = TiledCoupling(problem, packed, settings)
-    else:
-        coupling = coupling_for(problem, packed, settings, what)
     with without_autocast(packed.device):
-        return _readings.read(coupling, values, what)
+        return _readings.read(coupling_for(problem, packed, Settings._make(options), what), values, what)
 
 
 def _fake_read(*arguments: Any) -> Tensor:
@@ -100,7 +78,7 @@ def _pull_back(*arguments: Any) -> list[Tensor]:
     if 0 in problem.shape and what != "objective":
         return [gradient.zero_() for gradient in _fake_pull_back(*arguments)]
     with without_autocast(packed.device):
-        coupling = coupling_for(problem, packed, Settings._make(options), what)
+        coupling = coupling_for(problem, packed, Settings._make(options), what, is_backward=True)
         gradients = _readings.pull_back(coupling, values, what, upstream, wanted)
     inputs = (*arguments[:_PARTS], values)
     return [gradients[at].to(inputs[at].dtype).contiguous() for at in range(len(inputs)) if wanted[at]]

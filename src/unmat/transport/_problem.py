@@ -66,7 +66,7 @@ def uniform(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 class Stage(NamedTuple):
-    """Rounds at one ε. Mirrors ``RoundsTask`` in ``kernels/state.cuh``.
+    """Rounds at one ε.
 
     A round updates f, measures the error, and then stops or updates g, so ``max_iterations`` updates
     of g take one round more.

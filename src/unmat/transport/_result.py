@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._core.checks import check_matrices, check_same_device, checked_seed
 from .._core.rng import signed
+from .._runtime.torch_compat import version_of
 from ._ops import read, sample_op
 from ._problem import DEFAULT_TOLERANCE, Problem, Settings, potentials
 
@@ -16,7 +17,7 @@ from ._problem import DEFAULT_TOLERANCE, Problem, Settings, potentials
 def _versions(problem: Problem) -> list[int] | None:
     if is_dynamo_compiling():
         return None
-    return [part._version for part in problem if part is not None and not part.is_inference()]
+    return [version_of(part) for part in problem if part is not None and not part.is_inference()]
 
 
 class Transport:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_matrices, checked_count, checked_mask, checked_number
-from .._runtime.backend import Backend, check_backend, choose_implementation
+from .._runtime.backend import Backend, check_backend
 from .._runtime.ops import define_op
-from . import _cuda_route, _route_reference
+from ._backend import backend_for
 
 MAX_EXPERTS = 1 << 14  # A block counts their loads in shared memory.
 MAX_CHOICES = 1 << 26  # tokens × top_k, twice which a team can count
@@ -92,8 +92,8 @@ def route(
 def _route(
     logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: float, backend: str | None
 ) -> Tensor:
-    on_gpu = choose_implementation(backend, logits.device) == "cuda" and logits.numel()
-    return (_cuda_route if on_gpu else _route_reference).route(logits, mask, top_k, capacity_factor)
+    route = backend_for(backend, logits.device).route
+    return route(logits, mask, top_k, capacity_factor) if logits.numel() else _fake_route(logits, mask, top_k)
 
 
 def _fake_route(logits: Tensor, mask: Tensor | None, top_k: int, *_: object) -> Tensor:

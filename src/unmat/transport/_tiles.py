@@ -38,7 +38,6 @@ class Tiles:
             self.live = None  # Masking takes a third of a CPU's time.
         self.points = None if problem.second is None else Points.of(problem, settings)
         self.settings = settings
-        self.implementation = choose_implementation(settings.backend, problem.first.device)
         # The difference of two costs that changes a plan of mass 1
         self.resolution = min(settings.epsilons) / (max(*problem.shape[1:], 1) if settings.quadratic else 1)
 
@@ -58,7 +57,7 @@ class Tiles:
         """Whether a product's rounding could show in the plan. A GPU is not asked, and always takes care."""
         if self.settings.metric != "sqeuclidean":
             return False
-        if self.implementation != "cpu":
+        if choose_implementation(self.settings.backend, self.problem.first.device) != "cpu":
             return True
         error = min(_UNSEEN_ERROR, (self.settings.tolerance or 1) / 8)
         mass = (
@@ -95,7 +94,7 @@ class Tiles:
                 norms[side][window],
                 norms[1 - side][problems],
             )
-            tile = squared_distances(*parts, _CANCELLATION, self.implementation)
+            tile = squared_distances(parts, _CANCELLATION, self.settings.backend)
             tile = tile.neg_() if self.settings.maximize else tile
         else:
             vectors, offsets = self.points.split(self.points.vectors), self.points.split(self._offsets)

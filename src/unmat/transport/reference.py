@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 
 from .._core.costs import paired_costs
+from ._coupling import coupling
 from ._problem import COLUMNS, ROWS, Problem, Settings, pack, potentials
+from ._route_reference import route
 from ._shards import REACH, Shards, needs_new_shifts
+
+__all__ = ["coupling", "route", "solve", "solve_shard"]
 
 # (side, bias, ε) -> ε log Σ exp((bias − cost) / ε) along each line of that side
 SoftMaximum = Callable[[int, Tensor, float], Tensor]

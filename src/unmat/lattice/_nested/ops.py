@@ -1,18 +1,16 @@
 """The operators of nested-lattice codes. A ``Code`` is passed as its fields."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime import backend as backends
 from ..._runtime.memory import aligned
 from ..._runtime.ops import define_op
+from .backend import backend_for
 from .code import Code
 from .pairing import AXES, pairing_of
 
-implementation_for = functools.partial(backends.implementation_for, __name__)
 _CODE = "int dimension, int q, int levels, float scale"
 
 
@@ -21,7 +19,7 @@ def _fake_points(x: Tensor, *_: Any) -> Tensor:
 
 
 def _nearest_points(x: Tensor, dimension: int, backend: str | None) -> Tensor:
-    implementation = implementation_for(backend, x.device)
+    implementation = backend_for(backend, x.device)
     if not x.numel():
         return _fake_points(x)
     return implementation.nearest_points(aligned(x).view(-1, dimension)).view(x.shape)
@@ -38,7 +36,7 @@ def _fake_codes(x: Tensor, *settings: Any) -> Tensor:
 
 
 def _encode(x: Tensor, *settings: Any) -> Tensor:
-    code, implementation = Code(*settings[:-1]), implementation_for(settings[-1], x.device)
+    code, implementation = Code(*settings[:-1]), backend_for(settings[-1], x.device)
     if not x.numel():
         return _fake_codes(x, *settings)
     codes = implementation.encode(aligned(x).view(-1, code.dimension), code)
@@ -53,7 +51,7 @@ def _fake_vectors(codes: Tensor, codebook: Tensor, dtype: torch.dtype, dimension
 
 
 def _decode(codes: Tensor, codebook: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
-    implementation = implementation_for(settings[-1], codes.device)
+    implementation = backend_for(settings[-1], codes.device)
     if not codes.numel():
         return _fake_vectors(codes, codebook, dtype, *settings)
     return implementation.decode(codes.contiguous(), codebook, Code(*settings[:-1]), dtype)
@@ -74,7 +72,7 @@ def _zero_products(queries: Tensor, codes: Tensor, *_: Any) -> Tensor:
 
 def _dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Tensor:
     implementation, is_coded = (
-        implementation_for(settings[-1], codes.device),
+        backend_for(settings[-1], codes.device),
         not queries.is_floating_point(),
     )
     if not queries.numel() or not codes.numel():

@@ -11,7 +11,7 @@ AXES = 3
 
 
 class Axis(NamedTuple):
-    """Mirrors the struct in ``kernels/nested_dot.cu``. The strides of the operands count blocks."""
+    """One of the result's. The strides of the operands count blocks."""
 
     size: int
     query_stride: int

@@ -15,6 +15,7 @@ from ..._runtime.backend import Backend
 from ..._runtime.linear import may_be_differentiated
 from ..._runtime.ops import is_watched
 from ..._runtime.precision import without_autocast
+from ..._runtime.torch_compat import are_transforms_active
 from .._geometry import checked_lattice, codebook
 from . import ops
 from .code import Code
@@ -142,7 +143,7 @@ class HierarchicalQuantizer:
         if len(left) > 1:
             _check_batches("y and codes", left[:-1], right[:-2])
         check_same_device("y", y, "codes", device)
-        if may_be_differentiated(y) or torch._C._are_functorch_transforms_active():
+        if may_be_differentiated(y) or are_transforms_active():
             vectors = self.decode(codes, torch.promote_types(y.dtype, torch.float32), backend=backend)
             with without_autocast(device):
                 return (y * vectors).sum(-1).to(y.dtype)

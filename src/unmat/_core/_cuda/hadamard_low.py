@@ -1,0 +1,40 @@
+"""The Walsh–Hadamard transform: one kernel if a row fits in shared memory, or else a few."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from ..._runtime.source import Constants
+from . import hadamard_high
+
+PADDED_BLOCK = Constants("_core/_cuda/butterflies.cuh").PADDED_BLOCK  # a warp's numbers in shared memory
+_LEAST_TILE_BITS, _MOST_TILE_BITS = 13, 15
+_SAMPLE = [(torch.half, torch.half, 7), (torch.bfloat16, torch.float, 15), (torch.double, torch.double, 14)]
+
+
+@kernel_variants(usual=(), rare=_SAMPLE)
+def kernel(source: torch.dtype, target: torch.dtype, levels: int) -> Kernel:
+    return Kernel(__file__, "hadamard_low_levels", SOURCE=source, TARGET=target, LEVELS=levels)
+
+
+def _shared_bytes(tile_bits: int, real: torch.dtype) -> int:
+    return (PADDED_BLOCK * real.itemsize) << (tile_bits - 10)
+
+
+def hadamard(x: Tensor) -> Tensor:
+    device, count, length = x.device, x.numel(), x.shape[-1]
+    real = torch.float64 if x.dtype == torch.float64 else torch.float32
+    room, low = gpu.limits(device).shared_bytes, (levels := length.bit_length() - 1)
+    while _shared_bytes(tile_bits := max(low, _LEAST_TILE_BITS), real) > room or low > _MOST_TILE_BITS:
+        low -= hadamard_high.LEVELS
+    source, result = x.contiguous(), x.new_empty(x.shape)
+    partway = result if low == levels or x.dtype == real else x.new_empty(x.shape, dtype=real)
+    shape = cdiv(count, 1 << tile_bits), 1 << tile_bits - 5, _shared_bytes(tile_bits, real)
+    launch = kernel(x.dtype, partway.dtype, low).bind(device, *shape)
+    launch(source=source.data_ptr(), target=partway.data_ptr(), count=count, scale=length**-0.5)
+    for level in range(low, levels, hadamard_high.LEVELS):
+        hadamard_high.transform(partway, result if level + hadamard_high.LEVELS == levels else partway, level)
+    return result

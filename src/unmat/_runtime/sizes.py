@@ -1,0 +1,11 @@
+"""The integer arithmetic of tiles and grids."""
+
+
+def cdiv(count: int, size: int) -> int:
+    """Return how many pieces of ``size`` cover ``count``."""
+    return -(-count // size)
+
+
+def next_power_of_two(count: int) -> int:
+    """Return the least power of two that is at least ``count``."""
+    return 1 << max(count - 1, 0).bit_length()

@@ -1,0 +1,30 @@
+"""What each implementation of assignment offers."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._runtime.backend import Implementation, chooser
+from ._problem import Masks, Scaling, Shape, Solver
+
+
+class AssignmentBackend(Protocol):
+    """Its batches are flat and not empty, and its results are packed."""
+
+    def prepare(self, shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, /) -> Solver:
+        """Do all that depends only on the size and options, since a small batch is solved in microseconds."""
+
+    def solve_implicit(self, q: Tensor, k: Tensor, metric: str, masks: Masks, scaling: Scaling, /) -> Tensor:
+        """Match points [B, N, D] to points [B, M, D]."""
+
+
+@chooser
+def backend_for(implementation: Implementation) -> AssignmentBackend:
+    if implementation == "cpu":
+        from . import _cpu
+
+        return _cpu
+    from . import _cuda, reference
+
+    return _cuda if implementation == "cuda" else reference

@@ -1,0 +1,64 @@
+"""Chooses between the CPU's two solvers on a large stored matrix, by running both."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from ..._core._cpu.distances import Array
+from ..._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
+from .._problem import Scaling, failure, success
+from .._result import Assignment, Status
+from .lists import ListSolver
+from .paths import find_levels, match_rows
+
+# Ordinary costs need fewer passes than this to make their lists.
+PASSES_BEFORE_RACE = 6
+_STEPS_PER_LISTING = 3  # of a search, in the time that it takes to list one row
+
+
+class Race:
+    """Solves by candidate lists and, if they need many passes, by paths too, in equal turns.
+
+    Some structured costs (triangular, infeasible, mostly at a limit) keep the lists busy but are easy
+    for paths, and others the reverse. A race takes at most about twice as long as the better one.
+    """
+
+    class Won(Exception):
+        """The paths finished first."""
+
+    def __init__(self, matrix: Array, scaling: Scaling) -> None:
+        self.matrix, self.scaling, (n, m) = matrix, scaling, matrix.shape
+        self.columns, self.levels, self.prices = np.full(n, -1), np.empty(0), np.zeros(m)
+        self.credit = -PASSES_BEFORE_RACE * n * _STEPS_PER_LISTING
+
+    def _tiles(self, rows: Array) -> Iterator[tuple[Array, Array, Array]]:
+        yield rows, self.matrix, rows
+        self.credit += len(rows) * _STEPS_PER_LISTING
+        if self.credit <= 0:
+            return
+        factor, limit, _, magnitude = self.scaling
+        if len(self.levels) == 0:
+            self.levels = np.empty(len(self.columns))
+            find_levels(self.matrix, factor, limit, magnitude, self.levels)
+        while self.credit > 0:
+            stop_if_cancelled()
+            most = float(min(self.credit, 4 * WORK_PER_CALL // len(self.prices)))
+            steps = match_rows(self.matrix, factor, limit, self.columns, self.levels, self.prices, most)
+            self.credit -= steps
+            if steps < 0 or (self.columns >= 0).all():
+                raise self.Won
+
+    def solve(self, threaded: bool) -> Assignment:
+        n, m = self.matrix.shape
+        try:
+            return ListSolver(n, m, self._tiles, self.scaling, threaded).solve()
+        except self.Won:
+            if (self.columns < 0).any():
+                return failure(Status.INFEASIBLE, n, m, torch.device("cpu"))
+            stored = self.matrix[np.arange(n), self.columns].astype(np.float64)
+            paid = np.minimum(stored * self.scaling.factor, self.scaling.limit)
+            columns, costs, levels, prices = map(
+                torch.from_numpy, (self.columns, paid, self.levels, self.prices)
+            )
+            return success(columns, costs, levels, prices, self.scaling)

@@ -1,0 +1,35 @@
+"""Assignment on a GPU. For stored costs, nothing here waits for it."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ..._runtime import gpu
+from ..._runtime.launch import per_shape
+from .._problem import Scaling, Shape, Solver
+from .._tiles import solve_in_tiles
+from . import lists, paths, shapes
+from .implicit import solve_points
+from .problem import ELEMENTS
+
+
+def _as_int64(cost: Tensor) -> Tensor:
+    # Through float64, an unsigned cost past the signed range stays too large instead of wrapping.
+    return cost.double().clamp_(max=2.0**62).to(torch.int64)
+
+
+@per_shape
+def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
+    if dtype not in ELEMENTS:
+        wider, widen = (torch.int32, Tensor.int) if dtype.itemsize <= 2 else (torch.int64, _as_int64)
+        solve_wider = prepare(shape, wider, device, scaling)
+        return lambda cost, row_mask, col_mask: solve_wider(widen(cost), row_mask, col_mask)
+    short, long = sorted(shape[1:])
+    team, threads = shapes.tuned_shape(shape[0], short, long)
+    if team == 0 and paths.fits(short, long, dtype, gpu.limits(device)):
+        return paths.prepare(shape, dtype, device, scaling, threads)
+    return lists.prepare(shape, dtype, device, scaling, team or 1, threads if team else 256)
+
+
+solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points)

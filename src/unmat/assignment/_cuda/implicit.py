@@ -1,0 +1,101 @@
+"""The host's loop around the candidate-list kernels, for costs that are never stored."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._core import progress
+from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
+from ..._core.costs import TILE_ELEMENTS, PointCosts
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from .._problem import Scaling, failure
+from .._result import Assignment, Status, packed_size
+from . import lists
+from .problem import problem_fields, solver_kernel
+from .screen import MAX_ROWS, Screen
+
+# For fewer costs than this, a float64 tile is quicker than a screening and its extra launches.
+MIN_SCREENED_COSTS = 1 << 25
+
+
+@kernel_variants([("advance_lists",), ("relist_from_tile",), ("relist_from_screen",)])
+def kernel(name: str) -> Kernel:
+    return solver_kernel(__file__, name, torch.float64)
+
+
+def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
+    """Solve one problem that has no more rows than columns."""
+    if not bool(points.x_norms.isfinite().all() & points.y_norms.isfinite().all()):
+        return failure(Status.INVALID, points.x.shape[1], points.y.shape[1], points.x.device)
+    return _ImplicitSolver(points, scaling).solve()
+
+
+class _ImplicitSolver:
+    def __init__(self, points: PointCosts, scaling: Scaling) -> None:
+        self.points, self.device = points, points.x.device
+        self.n, self.m = n, m = points.x.shape[1], points.y.shape[1]
+        self.packed = self._empty(packed_size(1, n, m), torch.int64)
+        self.workspace = self._empty(lists.state_bytes(n, m), torch.uint8)
+        self.quote, self.queue = self._empty(m, torch.float64), self._empty(n, torch.int32)
+        self.mailbox, self.source = self._empty(MAILBOX_WORDS, torch.int64), kernel("advance_lists").constants
+        self.progress = self._empty(self.source.PROGRESS_BYTES // 4, torch.int32).zero_()
+        self.team = min(gpu.limits(self.device).multiprocessors, MAX_TEAM, cdiv(n, 64))
+        self.fields = dict(
+            problem_fields((1, n, m), scaling, 0), cost=0, batch_stride=0, row_stride=m, col_stride=1,
+            result=self.packed.data_ptr(), workspace=self.workspace.data_ptr(), workspace_stride=0,
+            team_blocks=self.team, mailboxes=self.mailbox.data_ptr(),
+            progress=self.progress.data_ptr(), quote=self.quote.data_ptr(),
+        )  # fmt: skip
+        # Screening knows nothing of a limit, and its error bound needs numbers in a sane range.
+        self.screen = None
+        if scaling.limit == math.inf and points.x.shape[2] > 0:
+            screen = Screen(points, scaling.factor)
+            self.screen = screen if 1e-250 < float(screen.unit) < 1e250 else None
+
+    def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=self.device)
+
+    def solve(self) -> Assignment:
+        shape = self.team, lists.MAX_THREADS, lists.FIXED_BYTES
+        advance = kernel("advance_lists").bind(self.device, *shape, cooperative=True, **self.fields)
+        while True:
+            self.mailbox.zero_()
+            advance(queue=self.queue.data_ptr())
+            stage, queued, unmatched = self.progress[:3].tolist()
+            if stage == self.source.DONE:
+                return Assignment(self.packed, (1,), self.n, self.m)
+            progress.report(self.n - unmatched, self.n)
+            # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
+            rows = self.queue[:queued].sort().values
+            if self.screen is not None and queued * self.m >= MIN_SCREENED_COSTS:
+                rows = self._relist_by_screening(self.screen, rows)
+            self._relist_exactly(rows)
+
+    def _relist_by_screening(self, screen: Screen, rows: Tensor) -> Tensor:
+        """Returns the rows whose near-ties are too close for it."""
+        x, y, _, _, is_distance = self.points
+        offset, error = screen.set_prices(self.quote)
+        unsure = self._empty(len(rows), torch.bool)
+        for some, flags in zip(rows.split(MAX_ROWS), unsure.split(MAX_ROWS), strict=True):
+            values, columns, runner_up = screen(some)
+            kernel("relist_from_screen").bind(self.device, cdiv(len(some), 4), 128, **self.fields)(
+                queue=some.data_ptr(), queued=len(some), slots=values.shape[1], unsure=flags.data_ptr(),
+                x=x.data_ptr(), y=y.data_ptr(), dimensions=x.shape[2], is_distance=is_distance,
+                values=values.data_ptr(), columns=columns.data_ptr(), runner_up=runner_up.data_ptr(),
+                unit=screen.unit.data_ptr(), offset=offset.data_ptr(), error=error.data_ptr(),
+            )  # fmt: skip
+        return rows[unsure]
+
+    def _relist_exactly(self, rows: Tensor) -> None:
+        step, threads = self.points.rows_per_tile(TILE_ELEMENTS), 512 if self.m > 2048 else 64
+        for first in range(0, len(rows), step):
+            some = rows[first : first + step]
+            tile = self.points.tile(some)
+            launch = kernel("relist_from_tile").bind(
+                self.device, len(some), threads, GROUP_BYTES, **self.fields
+            )
+            launch(cost=tile.data_ptr(), queue=some.data_ptr())

@@ -1,1 +1,0 @@
-"""Device code of the assignment solvers. Private."""

@@ -1,0 +1,116 @@
+"""Lists each head's best tokens. Launch shapes depend on capacities, never on lengths."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._runtime import gpu
+from ..._runtime.launch import Fields, Kernel, per_shape
+from ..._runtime.registry import kernel_variants
+from ..._runtime.source import Constants
+from .._codec import Codec
+from .._state import Budget, Selection, State
+from . import survey_keys, table
+from .table import Scoring
+from .vectors import Vectors
+
+THREADS = 1024
+MOST_BYTES_ALONE = 160_000  # A block scores this many bytes of codes in about the time of another launch.
+_PICKER_BYTES = Constants("attention/_cuda/select_tokens.cu").PICKER_BYTES
+_TRUE_KEYS = ("vectors", "batch_stride", "head_stride", "token_stride", "column_stride", "true_tokens")
+
+# Takes a contiguous query, the length of a list, the fields of the index and budget, and the selection's own.
+Selector = Callable[[Tensor, int, Fields, Fields], Selection]
+
+
+def _samples(scorings: list[Scoring]) -> list[tuple[Any, ...]]:
+    reranks = [(one, true) for one in scorings for true in (None, Vectors.sample(one.codec, one.query))]
+    return [(one, 1024, true_keys, one.group == 7, one.group == 7) for one, true_keys in reranks]
+
+
+@kernel_variants(_samples(table.USUAL), _samples(table.RARE))
+def kernel(
+    scoring: Scoring, threads: int, true_keys: Vectors | None, table_spills: bool, lists_spill: bool
+) -> Kernel:
+    vectors = (true_keys or Vectors(torch.float32, 1, 1)).defines()
+    options = dict(TABLE_SPILLS=table_spills, LISTS_SPILL=lists_spill, RERANKS=true_keys is not None)
+    return scoring.kernel(__file__, "select_tokens", THREADS=threads, **options, **vectors)
+
+
+@per_shape
+def selector(
+    scoring: Scoring, true_keys: Vectors | None, batch: int, kv_heads: int, copies: int,
+    capacity: int, top_k: int, device: torch.device,
+) -> Selector:  # fmt: skip
+    """Bind a selection, each list of which goes to ``copies`` heads."""
+    room, lists = gpu.limits(device).shared_bytes, batch * kv_heads * scoring.group
+    candidates = min(top_k if true_keys is None else 2 * top_k, capacity)
+    # A block handles N / 2^shift maxima and k 2^shift keys, and a key costs more.
+    shift = max(3, min(8, int(math.log2(max(capacity, 1) / max(candidates, 1)) / 2)))
+    slack, stretches = 32 + candidates // 16, ((capacity >> shift) + 4) & -4
+    listed = min(candidates + slack, stretches)
+    list_size = (max(listed, candidates) + 3) & -4
+    list_bytes, table_bytes = 4 * (2 * list_size + max(stretches, listed << shift)), scoring.table_bytes(1)
+    table_spills = _PICKER_BYTES + table_bytes > room
+    shared_bytes = _PICKER_BYTES + table_bytes * (not table_spills)
+    lists_spill = shared_bytes + list_bytes > room
+    spill_bytes = table_bytes * table_spills + list_bytes * lists_spill
+
+    # The scratch has the survey's maxima first, and then what spills from shared memory.
+    first, maxima_bytes, survey_spills = None, 0, 0
+    common = dict(kv_heads=kv_heads, shift=shift, maxima_stride=stretches)
+    if top_k and listed < stretches and capacity * scoring.codec.width > MOST_BYTES_ALONE:
+        first, survey_spills = survey_keys.bind(scoring, batch * kv_heads, capacity, device, **common)
+        maxima_bytes = 4 * lists * stretches
+    scratch_words = (maxima_bytes + max(lists * spill_bytes, survey_spills) + 7) // 8
+    launch = kernel(scoring, THREADS, true_keys, table_spills, lists_spill).bind(
+        device, lists, THREADS, shared_bytes + list_bytes * (not lists_spill), **common, copies=copies,
+        top_k=top_k, candidates=candidates, slack=slack, list_size=list_size, spill_bytes=spill_bytes,
+        **dict.fromkeys((*_TRUE_KEYS, "marks", "mark_bytes", "mark", "maxima", "spill"), 0),
+    )  # fmt: skip
+    new_words, heads = torch.empty(0, dtype=torch.int64, device=device).new_empty, lists // batch * copies
+
+    def select(query: Tensor, size: int, source: Fields, own: Fields) -> Selection:
+        source["query"] = query.data_ptr()
+        if scratch_words:
+            start = (scratch := new_words(scratch_words)).data_ptr()  # noqa: F841
+            own.update(maxima=start if first else 0, spill=start + maxima_bytes)
+            if first:
+                first(**source, maxima=start, tables=start + maxima_bytes)
+        indices, lengths = new_words(batch, heads, size), new_words(batch, heads)
+        launch(**source, **own, indices=indices.data_ptr(), lengths=lengths.data_ptr(), budget_size=size)
+        return Selection(indices, lengths)
+
+    return select
+
+
+def rounded(capacity: int) -> int:
+    """Return the capacity to bind for, which suits a caller whose grows with every token."""
+    return capacity + -capacity % 512
+
+
+@per_shape
+def _index_selector(centroids: torch.Size, query: torch.Size, dtype: torch.dtype, *rest: Any) -> Selector:
+    true_keys, copies, capacity, top_k, device = rest
+    scoring = Scoring(Codec.of(centroids, query[2]), torch.float32, dtype, query[1] // centroids[1])
+    return selector(scoring, true_keys, query[0], centroids[1], copies, rounded(capacity), top_k, device)
+
+
+def select(state: State, query: Tensor, budget: Budget, true_keys: Tensor | None) -> Selection:
+    (top_k, sink, window, share_heads, first), shape, copies = budget, state.centroids.shape, 1
+    if share_heads and (copies := query.shape[1] // shape[1]) > 1:
+        query = query.unflatten(1, (-1, copies)).mean(2, dtype=torch.float32)
+    source, own, vectors = table.index_fields(state), {}, None
+    source["sink"], source["window"], source["first"] = sink, window, first
+    if true_keys is not None:
+        own = dict(
+            zip(_TRUE_KEYS, (true_keys.data_ptr(), *true_keys.stride(), true_keys.shape[2]), strict=True)
+        )
+        vectors = Vectors.of(true_keys)
+    chosen = _index_selector(
+        shape, query.shape, query.dtype, vectors, copies, source["capacity"], top_k, query.device
+    )
+    return chosen(query.contiguous(), sink + top_k + window, source, own)

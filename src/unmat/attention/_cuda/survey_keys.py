@@ -1,0 +1,33 @@
+"""Finds the greatest score in each stretch of a long context, before the selection."""
+
+from typing import Any
+
+import torch
+
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel, Launch
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from . import table
+
+
+@kernel_variants(
+    [(one, 512, 4, False) for one in table.USUAL], [(one, 512, 4, one.group == 7) for one in table.RARE]
+)
+def kernel(scoring: table.Scoring, threads: int, heads: int, spills: bool) -> Kernel:
+    return scoring.kernel(__file__, "survey_keys", THREADS=threads, SURVEY_HEADS=heads, TABLE_SPILLS=spills)
+
+
+def bind(
+    scoring: table.Scoring, rows: int, capacity: int, device: torch.device, **fields: Any
+) -> tuple[Launch, int]:
+    """Return the launch for ``rows`` KV heads, and the bytes of its tables if they spill from shared memory."""
+    limits = gpu.limits(device)
+    heads = 4 if scoring.group > 1 and scoring.table_bytes(4) <= limits.shared_bytes else 1
+    tables, size = rows * cdiv(scoring.group, heads), scoring.table_bytes(heads)
+    splits, spills = table.splits_of(tables, capacity, limits.multiprocessors), size > limits.shared_bytes
+    chosen, shape = (
+        kernel(scoring, table.THREADS, heads, spills),
+        (tables * splits, table.THREADS, size * (not spills)),
+    )
+    return chosen.bind(device, *shape, splits=splits, **fields), tables * splits * size * spills

@@ -1,1 +1,0 @@
-"""Device code of the indexer and of sparse attention. Private."""

@@ -1,0 +1,50 @@
+"""What each implementation of the lattice matrix offers."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._runtime.backend import Implementation, chooser
+from ._format import Rotation
+
+
+class LatticeBackend(Protocol):
+    """No tensor is empty. Codes and scales are contiguous, and codes are aligned to 16 bytes."""
+
+    def rotate(self, x: Tensor, rotation: Rotation, back: bool = False, /) -> Tensor:
+        """Take vectors [T, features] to [T, width], or back."""
+
+    def encode(self, targets: Tensor, bits: int, /) -> Tensor:
+        """Return the codes [count, bits] of ``_beam.targets`` [count, 8]."""
+
+    def decode(self, codes: Tensor, scales: Tensor | None, dtype: torch.dtype, /) -> Tensor:
+        """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
+
+    def multiply(
+        self, x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None, /
+    ) -> Tensor:
+        """Return x Wᵀ + bias for x [..., features]. The scales may come as their bits. The bias has x's type."""
+
+    def multiply_back(self, y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, /) -> Tensor:
+        """Return y W for y [..., rows]."""
+
+    def distances(
+        self, cosines: Tensor, units: Tensor, query_lengths: Tensor, codes: Tensor, scales: Tensor,
+        lengths: Tensor, rotation: Rotation, is_cosine: bool, /,
+    ) -> Tensor:  # fmt: skip
+        """Turn float32 cosines [T, rows] into distances."""
+
+    def integer_products(self, a: Tensor, b: Tensor, /) -> Tensor:
+        """Return the float32 products [rows of a, rows of b] of two matrices' integers."""
+
+
+@chooser
+def backend_for(implementation: Implementation) -> LatticeBackend:
+    if implementation == "cpu":
+        from . import _cpu
+
+        return _cpu
+    from . import _cuda, reference
+
+    return _cuda if implementation == "cuda" else reference

@@ -1,0 +1,142 @@
+"""The lattice matrix on a CPU. One loop decodes and multiplies for a few vectors; more go by BLAS."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..._core.batches import any_batch
+from ..._runtime.cpu import run_in_threads
+from ..._runtime.precision import product_dtype, without_autocast
+from ..._runtime.sizes import cdiv
+from .. import _beam
+from .._format import BLOCK, Rotation, digits_from_zero
+from ..reference import CANCELLATION, NEAR_OVERFLOW
+from . import loops
+
+Array = NDArray[Any]
+
+_CPU = torch.device("cpu")
+_TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
+_FEW_VECTORS = 32
+_SEARCH_WORK = 1000
+
+
+@functools.lru_cache(maxsize=64)
+def _rotation_arrays(rotation: Rotation) -> tuple[Array, Array]:
+    return rotation.signs(_CPU).float().numpy(), np.array(rotation.transform_lengths())
+
+
+@functools.lru_cache(maxsize=64)
+def _decoding_arrays(bits: int, blocks: int) -> tuple[Array, Array]:
+    digits, offsets = digits_from_zero(bits)
+    return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.array(offsets * blocks, np.int32)
+
+
+@functools.cache
+def _search_arrays() -> tuple[Array, Array]:
+    words = _beam.centred_codewords().numpy()
+    return words.T.copy(), words @ words.T
+
+
+def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
+    """Take float32 or float64 vectors [T, features] to [T, width], or back."""
+    padded = x.new_zeros(len(x), rotation.width)
+    padded[:, : x.shape[1]] = x
+    if rotation.mixes:
+        task = functools.partial(loops.rotate, padded.numpy(), *_rotation_arrays(rotation), back)
+        run_in_threads(task, len(x), rotation.width // 2)
+    return padded[:, : rotation.features].contiguous() if back else padded
+
+
+def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
+    rows, blocks, bits = codes.shape
+    tile = codes.new_empty(rows, BLOCK * blocks, dtype=dtype)
+    factors = tile.new_ones(rows) if scales is None else scales.to(dtype).contiguous()
+    arrays = codes.flatten(1).contiguous().numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
+    run_in_threads(functools.partial(loops.decode, *arrays, tile.numpy(), (0,) * bits), rows, blocks // 2)
+    return tile
+
+
+def encode(targets: Tensor, bits: int) -> Tensor:
+    """Return the codes [count, bits] of ``_beam.targets`` [count, 8]."""
+    codes = targets.new_empty(len(targets), bits, dtype=torch.uint8)
+    task = functools.partial(loops.encode, targets.numpy(), *_search_arrays(), codes.numpy())
+    run_in_threads(task, len(targets), _SEARCH_WORK * bits // 4)
+    return codes
+
+
+def _in_one_loop(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    (rows, blocks, bits), fours = codes.shape, cdiv(len(codes), 4)
+    y, factors = rotated.new_empty(len(rotated), 4 * fours), scales.to(rotated.dtype)
+    arrays = codes.flatten(1).numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
+    task = functools.partial(loops.multiply, *arrays, rotated.numpy(), y.numpy(), (0,) * bits)
+    run_in_threads(task, fours, blocks * (4 + len(rotated)) // 2)
+    return y if rows == 4 * fours else y[:, :rows].contiguous()
+
+
+def _tiles(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    height = max(_LEAST_TILE_ROWS, _TILE_VALUES // (BLOCK * codes.shape[1]))
+    for top in range(0, len(codes), height):
+        rows = slice(top, top + height)
+        yield rows, decode(codes[rows], None if scales is None else scales[rows], dtype)
+
+
+def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
+    y = rotated.new_empty(len(rotated), len(codes))
+    with without_autocast(_CPU):
+        for rows, tile in _tiles(codes, scales, rotated.dtype):
+            torch.mm(rotated, tile.T, out=y[:, rows])
+    return y
+
+
+@any_batch
+def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
+    scales = scales.view(torch.float32)
+    is_few = len(x) <= _FEW_VECTORS
+    wide = x.to(torch.promote_types(x.dtype, torch.float32) if is_few else product_dtype(x.dtype, _CPU))
+    if (np.abs(wide.numpy()) > NEAR_OVERFLOW).any():
+        wide = wide.double()
+    y = (_in_one_loop if is_few else _by_tiles)(rotate(wide, rotation), codes, scales)
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+@any_batch
+def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) -> Tensor:
+    total = y.new_zeros(len(y), rotation.width, dtype=product_dtype(y.dtype, _CPU))
+    for rows, tile in _tiles(codes, scales, total.dtype):
+        total.addmm_(y[:, rows].to(total.dtype), tile)
+    return rotate(total, rotation, back=True).to(y.dtype)
+
+
+def distances(
+    cosines: Tensor,
+    units: Tensor,
+    query_lengths: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    lengths: Tensor,
+    rotation: Rotation,
+    is_cosine: bool,
+) -> Tensor:
+    """Turn float32 cosines [T, rows] into distances, as the reference does."""
+    (rows, blocks, bits), result = codes.shape, cosines.new_empty(cosines.shape)
+    of_queries = [part.numpy() for part in (cosines, result, rotate(units, rotation), query_lengths[:, 0])]
+    of_rows = codes.flatten(1).numpy(), *_decoding_arrays(bits, blocks), scales.numpy(), lengths.numpy()
+    task = functools.partial(loops.distances, *of_queries, *of_rows, is_cosine, CANCELLATION, (0,) * bits)
+    run_in_threads(task, rows, len(cosines), worst_per_item=len(cosines) * blocks)
+    return result
+
+
+def integer_products(a: Tensor, b: Tensor) -> Tensor:
+    """Return the float32 products [rows of a, rows of b] of two matrices' integers."""
+    dtype = product_dtype(torch.float32, _CPU)
+    products = a.new_empty(len(a), len(b), dtype=torch.float32)
+    for rows, tile in _tiles(a, None, dtype):
+        products[rows] = _by_tiles(tile, b, None)
+    return products

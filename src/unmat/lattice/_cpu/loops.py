@@ -1,0 +1,206 @@
+"""The lattice matrix's loops, compiled by Numba. Each takes a range of items last, for ``run_in_threads``."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._core._cpu.butterflies import butterflies
+from ..._runtime.cpu import jit, jit_with_sums_in_any_order
+from .. import _beam
+
+Array = NDArray[Any]
+
+# Numba's cache would not notice a change of these in their own file.
+_WIDTH, _INDEX_MASK = 8, 0xFFF
+assert (_WIDTH, _INDEX_MASK) == (_beam.WIDTH, _beam.INDEX_MASK)
+
+_TAKEN = 2**31 - 1
+_STRIP = 256  # rows, whose scores are read together and which are decoded at most once
+
+
+@jit
+def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop: int) -> None:
+    """Rotate padded vectors in place."""
+    for row in range(start, stop):
+        first = 0
+        for length in lengths:
+            part, flips = x[row, first : first + length], signs[first : first + length]
+            scale = x.dtype.type(1 / np.sqrt(length))
+            for k in range(length):
+                part[k] *= scale if back else scale * flips[k]
+            butterflies(part)
+            for k in range(length if back else 0):
+                part[k] *= flips[k]
+            first += length
+
+
+@jit
+def decode(
+    codes: Array, words: Array, offsets: Array, scales: Array, tile: Array, levels: Any, start: int, stop: int
+) -> None:
+    """``words`` holds a byte for each coordinate. ``levels`` is a tuple, so that its length is a constant."""
+    packed = np.empty(tile.shape[1] // 8, np.uint64)
+    digits, bits = packed.view(np.uint8), np.uint64(len(levels))
+    for row in range(start, stop):
+        own, weights, scale = codes[row], tile[row], scales[row]
+        for block in range(len(packed)):
+            total = np.uint64(0)
+            for level in range(len(levels)):
+                total += words[own[np.uint64(block) * bits + np.uint64(level)]] << np.uint64(level)
+            packed[block] = total
+        for k in range(len(weights)):
+            weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
+
+
+@jit_with_sums_in_any_order
+def _four_by_one(tile: Array, x: Array, y: Array) -> None:
+    a = b = c = d = x.dtype.type(0)
+    for k in range(len(x)):
+        a, b, c, d = (
+            a + tile[0, k] * x[k],
+            b + tile[1, k] * x[k],
+            c + tile[2, k] * x[k],
+            d + tile[3, k] * x[k],
+        )
+    y[0], y[1], y[2], y[3] = a, b, c, d
+
+
+@jit_with_sums_in_any_order
+def _four_by_two(tile: Array, x: Array, y: Array) -> None:
+    a = b = c = d = e = f = g = h = x.dtype.type(0)
+    for k in range(x.shape[1]):
+        u, v = x[0, k], x[1, k]
+        a, b, c, d = a + tile[0, k] * u, b + tile[1, k] * u, c + tile[2, k] * u, d + tile[3, k] * u
+        e, f, g, h = e + tile[0, k] * v, f + tile[1, k] * v, g + tile[2, k] * v, h + tile[3, k] * v
+    y[0, 0], y[0, 1], y[0, 2], y[0, 3], y[1, 0], y[1, 1], y[1, 2], y[1, 3] = a, b, c, d, e, f, g, h
+
+
+@jit
+def multiply(
+    codes: Array,
+    words: Array,
+    offsets: Array,
+    scales: Array,
+    x: Array,
+    y: Array,
+    levels: Any,
+    start: int,
+    stop: int,
+) -> None:
+    """Decode four rows at a time, which stay in cache while the vectors pass. y is padded to whole fours."""
+    tile = np.zeros((4, x.shape[1]), x.dtype)
+    for top in range(4 * start, 4 * stop, 4):
+        rows = slice(top, top + 4)
+        decode(codes[rows], words, offsets, scales[rows], tile, levels, 0, min(4, len(codes) - top))
+        for first in range(0, len(x) - 1, 2):
+            _four_by_two(tile, x[first : first + 2], y[first : first + 2, rows])
+        if len(x) % 2:
+            _four_by_one(tile, x[-1], y[-1, rows])
+
+
+@jit
+def _from_cosines(
+    cosines: Array, length: float, lengths: Array, is_cosine: bool, share: float, result: Array
+) -> int:
+    """Mark with −1, and count, those whose square is below that share of the squared lengths."""
+    cancelled = 0
+    for row in range(len(result)):
+        a, b, apart = 1.0 if is_cosine else length, 1.0 if is_cosine else lengths[row], 1.0 - cosines[row]
+        square = (a - b) * (a - b) + 2 * a * b * apart
+        has_cancelled = square < share * (a * a + b * b)
+        result[row] = -1.0 if has_cancelled else apart if is_cosine else np.sqrt(square)
+        cancelled += has_cancelled
+    return cancelled
+
+
+@jit_with_sums_in_any_order
+def _dot(x: Array, y: Array) -> float:
+    total = 0.0
+    for k in range(len(x)):
+        total += x[k] * y[k]
+    return total
+
+
+@jit
+def distances(
+    cosines: Array,
+    result: Array,
+    rotated: Array,
+    query_lengths: Array,
+    codes: Array,
+    words: Array,
+    offsets: Array,
+    scales: Array,
+    lengths: Array,
+    is_cosine: bool,
+    cancellation: float,
+    levels: Any,
+    start: int,
+    stop: int,
+) -> None:
+    """The twin of ``kernels/distances.cu``, for these rows."""
+    tile, units = np.empty((_STRIP, rotated.shape[1])), np.empty(_STRIP)
+    for top in range(start, stop, _STRIP):
+        rows, is_decoded = slice(top, min(top + _STRIP, stop)), np.zeros(_STRIP, np.bool_)
+        for query, length in enumerate(query_lengths):
+            own = result[query, rows]
+            if not _from_cosines(cosines[query, rows], length, lengths[rows], is_cosine, cancellation, own):
+                continue
+            for row in np.flatnonzero(own < 0):
+                other = lengths[top + row]
+                if not is_decoded[row]:
+                    is_decoded[row], units[row] = True, scales[top + row] / other
+                    decode(codes[rows], words, offsets, units, tile, levels, row, row + 1)
+                apart = max(1 - _dot(tile[row], rotated[query]), 0.0)
+                own[row] = apart if is_cosine else np.sqrt((length - other) ** 2 + 2 * length * other * apart)
+
+
+@jit
+def encode(targets: Array, words: Array, gram: Array, codes: Array, start: int, stop: int) -> None:
+    """A survivor keeps its residual's products with the codewords: its parent's, less a row of ``gram``."""
+    norms, distances = np.diag(gram).copy(), np.empty((_WIDTH, 256), np.float32)
+    keys, least = distances.view(np.int32), np.empty(_WIDTH, np.int32)
+    products = np.empty((2, _WIDTH, 256), np.float32)
+    lengths, paths = np.empty((2, _WIDTH), np.float32), np.empty((2, _WIDTH), np.int64)
+    for block in range(start, stop):
+        for code in range(256):
+            total = np.float32(0)
+            for k in range(8):
+                total += targets[block, k] * words[k, code]
+            products[0, 0, code] = total
+        lengths[0, 0], paths[0, 0], count, old = 0, 0, 1, 0
+        for k in range(8):
+            lengths[0, 0] += targets[block, k] * targets[block, k]
+        for level in range(codes.shape[1] - 1, -1, -1):
+            step, new = np.float32(1 << level), 1 - old
+            square, twice = step * step, step + step
+            for parent in range(count):
+                length, low = lengths[old, parent], np.int32(_TAKEN)
+                for code in range(256):
+                    distances[parent, code] = (
+                        length + square * norms[code] - twice * products[old, parent, code]
+                    )
+                for code in range(256):
+                    key = np.int32(np.int32(keys[parent, code] & ~_INDEX_MASK) | np.int32(parent << 8 | code))
+                    keys[parent, code], low = key, min(low, key)
+                least[parent] = low
+            for rank in range(_WIDTH):
+                low = least[0]
+                for parent in range(1, count):
+                    low = min(low, least[parent])
+                parent, chosen = low >> 8 & _WIDTH - 1, low & 255
+                paths[new, rank] = paths[old, parent] << 8 | chosen
+                if not level:
+                    break
+                change = square * norms[chosen] - twice * products[old, parent, chosen]
+                lengths[new, rank] = lengths[old, parent] + change
+                for code in range(256):
+                    products[new, rank, code] = products[old, parent, code] - step * gram[chosen, code]
+                keys[parent, chosen], low = _TAKEN, np.int32(_TAKEN)
+                for code in range(256):
+                    low = min(low, keys[parent, code])
+                least[parent] = low
+            count, old = _WIDTH, new
+        for level in range(codes.shape[1]):
+            codes[block, level] = paths[old, 0] >> 8 * level & 255

@@ -1,0 +1,34 @@
+"""Turns a search's cosines into distances."""
+
+from torch import Tensor
+
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from .._format import Rotation
+from ..reference import CANCELLATION
+from .codebook import code_defines
+from .rotate_vectors import rotate
+
+
+@kernel_variants([(4,)], [(1,)])
+def kernel(bits: int) -> Kernel:
+    return Kernel(__file__, "distances_from_cosines", **code_defines(bits))
+
+
+def distances(
+    cosines: Tensor, units: Tensor, query_lengths: Tensor, codes: Tensor, scales: Tensor,
+    lengths: Tensor, rotation: Rotation, is_cosine: bool,
+) -> Tensor:  # fmt: skip
+    (queries, rows), (_, blocks, bits) = cosines.shape, codes.shape
+    result, rotated, source = (
+        cosines.new_empty(queries, rows),
+        rotate(units, rotation),
+        kernel(bits).constants,
+    )
+    kernel(bits).bind(codes.device, cdiv(rows, source.THREADS) * cdiv(queries, source.QUERIES), source.THREADS)(
+        cosines=cosines.data_ptr(), distances=result.data_ptr(), is_cosine=is_cosine, cancellation=CANCELLATION,
+        queries=queries, rotated=rotated.data_ptr(), query_lengths=query_lengths.data_ptr(), blocks=blocks,
+        rows=rows, codes=codes.data_ptr(), scales=scales.data_ptr(), row_lengths=lengths.data_ptr(),
+    )  # fmt: skip
+    return result

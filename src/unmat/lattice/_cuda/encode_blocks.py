@@ -1,0 +1,28 @@
+"""The beam search for a block's codes."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from .._beam import centred_codewords
+
+_SURVIVOR_BYTES = 48
+
+
+@kernel_variants()
+def kernel() -> Kernel:
+    return Kernel(
+        __file__, "encode_blocks", CENTRED=",".join(map(str, centred_codewords().long().flatten().tolist()))
+    )
+
+
+def encode(targets: Tensor, bits: int) -> Tensor:
+    device, count, warps = targets.device, len(targets), kernel().constants.WARPS
+    codes = targets.new_empty(count, bits, dtype=torch.uint8)
+    blocks = min(cdiv(count, warps), 12 * gpu.limits(device).multiprocessors)
+    launch = kernel().bind(device, blocks, 32 * warps, warps * kernel().constants.BEAM * _SURVIVOR_BYTES)
+    launch(targets=targets.data_ptr(), codes=codes.data_ptr(), blocks=count, bits=bits, warps=blocks * warps)
+    return codes

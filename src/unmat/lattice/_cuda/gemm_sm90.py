@@ -1,0 +1,107 @@
+"""The product with many half-precision vectors on Hopper, which decodes the matrix into registers for wgmma."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.batches import as_vectors
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.memory import address
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from ..._runtime.tuning import read_table
+from .._format import BLOCK
+from . import arrange_sm90
+from .codebook import HALVES, Product, Sizes, code_defines
+
+TILE, _PIECE = 64, 4  # A lane takes a piece of adjacent blocks of a row at once.
+_TILE_BYTES, _CODEBOOK_BYTES = 2 * TILE * TILE, 256 * 32 * 4
+# For fewer, their digits are quicker. For more, so is decoding the matrix once for cuBLAS.
+_VECTORS, _MAX_WIDTH = range(33, 2049), 2**30
+
+
+class Shape(NamedTuple):
+    """How the kernel is built."""
+
+    threads: int
+    splits: int  # parts of a row, each of which has two threads
+    column_tiles: int  # of 64 vectors
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        """The rows of a block."""
+        return self.threads // self.splits // 2
+
+
+# Each takes over half of the shared memory, for the reason in ``spreading_bytes``.
+SHAPES = [Shape(512, 4, 1, 6), Shape(512, 2, 1, 8), Shape(512, 1, 1, 16)]
+SHAPES += [Shape(256, 2, 2, 6), Shape(256, 1, 2, 8), Shape(256, 1, 4, 6)]
+
+
+@kernel_variants(
+    [(one, 4, shape) for one in HALVES for shape in SHAPES], [(HALVES[1], 3, shape) for shape in SHAPES]
+)
+def kernel(dtype: torch.dtype, bits: int, shape: Shape) -> Kernel:
+    defines = {name.upper(): value for name, value in shape._asdict().items()} | code_defines(bits)
+    return Kernel(__file__, "lattice_gemm_sm90", ELEMENT=dtype, PIECE=_PIECE, DEPTH=2, **defines)
+
+
+def quickest_shape(sizes: Sizes, multiprocessors: int) -> Shape:
+    """Choose by the table of how long one wave of blocks takes."""
+    waves = {
+        (row["rows"], row["vectors"]): row["nanoseconds"]
+        for row in read_table(__file__)
+        if row["bits"] == sizes.bits
+    }
+
+    def time(shape: Shape) -> int:
+        blocks = cdiv(sizes.rows, shape.rows) * cdiv(sizes.vectors, TILE * shape.column_tiles)
+        return cdiv(blocks, multiprocessors) * waves[shape.rows, TILE * shape.column_tiles]
+
+    return min(SHAPES, key=time)
+
+
+def bind(sizes: Sizes) -> Product | None:
+    """Return None for a product that is not for this kernel."""
+    batch_shape, vectors, rows, bits, dtype, rotation, device = sizes
+    if (
+        not gpu.is_hopper(device)
+        or dtype not in HALVES
+        or vectors not in _VECTORS
+        or rotation.width > _MAX_WIDTH
+    ):
+        return None
+    shape, k_tiles = quickest_shape(sizes, gpu.limits(device).multiprocessors), 2 * cdiv(rotation.width, 128)
+    down, across = cdiv(rows, shape.rows), cdiv(vectors, TILE * shape.column_tiles)
+    arrange, stage_bytes = (
+        arrange_sm90.bind(sizes, k_tiles, shape.column_tiles),
+        shape.column_tiles * _TILE_BYTES,
+    )
+    launch = kernel(dtype, bits, shape).bind(
+        device, down * across, shape.threads, _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16),
+        pdl=True, vectors=vectors, rows=rows, pieces=rotation.width // BLOCK // _PIECE, row_blocks=down,
+    )  # fmt: skip
+
+    def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+        (x, stride), y, tile_bytes = (
+            as_vectors(x),
+            x.new_empty(*batch_shape, rows),
+            across * k_tiles * stage_bytes,
+        )
+        scratch = codes.new_empty(tile_bytes + 4 * vectors)
+        units = (tiles := scratch.data_ptr()) + tile_bytes
+        arrange(x=x.data_ptr(), x_stride=stride, tiles=tiles, units=units)
+        launch(
+            tiles=tiles,
+            units=units,
+            codes=codes.data_ptr(),
+            scales=scales.data_ptr(),
+            bias=address(bias),
+            y=y.data_ptr(),
+        )
+        return y
+
+    return multiply

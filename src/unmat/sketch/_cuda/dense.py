@@ -1,0 +1,51 @@
+"""Gaussian and Rademacher products on Tensor Cores, for any type but float64."""
+
+import itertools
+
+import torch
+
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from .._layout import GAUSSIAN, RADEMACHER
+from .product import DTYPES, Bound, Product, best_cut, kind_defines, needs_tf32
+
+_KINDS = list(itertools.product((GAUSSIAN, RADEMACHER), DTYPES))
+
+
+@kernel_variants(
+    usual=[(*one, False, 4, on_hopper) for one in _KINDS for on_hopper in (False, True)],
+    rare=[
+        (kind, dtype, True, 1 if dtype == narrow else 4, on_hopper)
+        for kind, dtype in _KINDS
+        for on_hopper, narrow in ((False, torch.float16), (True, torch.float32))
+    ],
+)
+def kernel(kind: int, dtype: torch.dtype, lifts: bool, octets: int, on_hopper: bool) -> Kernel:
+    """Its blocks take 8 × ``octets`` vectors."""
+    types = dict(
+        kind_defines(kind), ELEMENT=dtype, OPERAND="TensorFloat" if needs_tf32(kind, dtype) else dtype
+    )
+    return Kernel(
+        __file__, "multiply_dense", on_hopper, LIFTS=lifts, OCTETS=octets, ON_HOPPER=on_hopper, **types
+    )
+
+
+def bind(product: Product) -> Bound:
+    """Share the product out among blocks that each take some lines of the matrix."""
+    kind, dtype, octets = product.layout.kind, product.dtype, 1 if product.vectors <= 8 else 4
+    limits, sizes = (
+        gpu.limits(product.device),
+        (product.layout.sketch_dim, product.skipped % 8 + product.width),
+    )
+    chosen = kernel(kind, dtype, product.lifts, octets, gpu.is_hopper(product.device))
+    warps, warp_lines = chosen.constants.WARPS, chosen.constants.WARP_LINES
+    lines, depths = sizes[::-1] if product.lifts else sizes
+    stage_depth = 256 // dtype.itemsize if needs_tf32(kind, dtype) else 256
+    shared_bytes = 2 * (4096 * octets + 4 * stage_depth) + (2**16 if kind == GAUSSIAN else 16)
+    workers = limits.multiprocessors * min(2 if octets == 1 else 1, limits.shared_bytes // shared_bytes)
+    tiles = cdiv(lines, warps * warp_lines) * cdiv(product.vectors, 8 * octets)
+    cut = best_cut(tiles, cdiv(depths, stage_depth), workers, 2, 3)
+    shape = min(tiles * cut[0], workers), 32 * warps, shared_bytes
+    return product.bind(chosen, shape, cut, tiles * warps, warp_lines * 8 * octets)

@@ -1,0 +1,96 @@
+"""Products by cuBLAS, with the matrix written out a tile at a time.
+
+With many vectors, making each entry once beats making it for every 32 of them. Float64 has no other kernel.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..._core.batches import any_batch
+from ..._runtime.launch import Kernel
+from ..._runtime.precision import without_autocast
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from .._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout
+from .product import Product, kind_defines, matrix_fields, needs_tf32
+
+_MOST_SPARSE_ROWS = 2048  # Past this, multiplying by the zeros costs more than Tensor Cores save.
+_TILE_BYTES, _TILE_ROWS = 2**24, 2048
+
+
+@kernel_variants((), [(GAUSSIAN, torch.float64), (SPARSE_SIGN, torch.bfloat16)])
+def kernel(kind: int, dtype: torch.dtype) -> Kernel:
+    return Kernel(__file__, "write_entries", ELEMENT=dtype, **kind_defines(kind))
+
+
+def suits(product: Product) -> bool:
+    """Say whether a product should be taken this way."""
+    layout, dtype, vectors = product.layout, product.dtype, product.vectors
+    if dtype.itemsize > 2:
+        return dtype == torch.float64 and layout.kind in (GAUSSIAN, RADEMACHER)
+    if layout.kind == SPARSE_SIGN:
+        return vectors >= 1024 and layout.sketch_dim <= _MOST_SPARSE_ROWS
+    if layout.kind == GAUSSIAN:
+        return vectors >= (256 if dtype == torch.float16 else 1024)
+    return layout.kind == RADEMACHER and vectors >= 2048
+
+
+def _cuts(length: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def _terms(
+    seed: int, layout: Layout, offset: int, rows: slice, columns: slice, like: Tensor
+) -> Iterator[Tensor]:
+    """Yield tiles of the type of ``like`` whose sum is exactly this part of the unscaled matrix."""
+    height, width = rows.stop - rows.start, columns.stop - columns.start
+    is_split = needs_tf32(layout.kind, like.dtype)
+    tile = like.new_empty(height, width, dtype=torch.float16 if is_split else like.dtype)
+    warps, items = (chosen := kernel(layout.kind, tile.dtype)).constants.WARPS, chosen.constants.ITEMS
+    launch = chosen.bind(
+        like.device, cdiv(height * cdiv(width, 32 * items), warps), 32 * warps, **matrix_fields(layout)
+    )
+    launch(
+        seed=seed,
+        offset=offset + columns.start,
+        width=width,
+        tile=tile.data_ptr(),
+        top=rows.start,
+        rows=height,
+    )
+    yield (high := tile.to(like.dtype))
+    if is_split:
+        yield torch.sub(tile, high, out=high)
+
+
+def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == torch.float64:
+        return a @ b if total is None else total.addmm_(a, b)
+    if total is None:
+        return torch.mm(a, b, torch.float32)
+    return torch.addmm(total, a, b, torch.float32, out=total)
+
+
+@any_batch
+def multiply(source: Tensor, seed: int, layout: Layout, offset: int, width: int, lifts: bool) -> Tensor:
+    """Take the backend's product, for the seed at this address."""
+    height, target = (
+        min(layout.sketch_dim, _TILE_ROWS),
+        source.new_empty(len(source), width if lifts else layout.sketch_dim),
+    )
+    rows, columns = (
+        _cuts(layout.sketch_dim, height),
+        _cuts(width, _TILE_BYTES // (height * source.itemsize) // 8 * 8),
+    )
+    with without_autocast(source.device):
+        for lines in columns if lifts else rows:
+            total = None
+            for depths in rows if lifts else columns:
+                place = (depths, lines) if lifts else (lines, depths)
+                for tile in _terms(seed, layout, offset, *place, source):
+                    total = _added(total, source[:, depths], tile if lifts else tile.T)
+            assert total is not None
+            torch.mul(total, layout.scale, out=target[:, lines])
+    return target

@@ -1,0 +1,37 @@
+"""The subsampled randomised Hadamard transform, and its transpose."""
+
+import torch
+
+from ..._core._cuda.hadamard_low import PADDED_BLOCK
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv
+from .._layout import BLOCK_BITS
+from .product import DTYPES, Bound, Product, best_cut
+
+
+@kernel_variants(
+    usual=[(dtype, False) for dtype in DTYPES],
+    rare=[(torch.double, False), (torch.half, True), (torch.float, True), (torch.double, True)],
+)
+def kernel(dtype: torch.dtype, lifts: bool) -> Kernel:
+    return Kernel(__file__, "multiply_srht", ELEMENT=dtype, LIFTS=lifts)
+
+
+def bind(product: Product) -> Bound:
+    """Give each warp a piece of one vector's band."""
+    layout, warps, block = product.layout, 64 // product.real_bytes, 1 << BLOCK_BITS
+    chosen, multiprocessors = kernel(product.dtype, product.lifts), gpu.limits(product.device).multiprocessors
+    tiles, most_tabled = (
+        product.vectors * (1 if product.lifts else layout.bands),
+        chosen.constants.MOST_TABLED,
+    )
+    steps = cdiv(product.skipped + product.width, block)
+    cut = best_cut(tiles, steps, multiprocessors * warps, 1 if product.lifts else 3, 3)
+    busy = min(warps, cdiv(tiles * cut[0], multiprocessors))
+    blocks = min(multiprocessors, cdiv(tiles * cut[0], busy))
+    shape = blocks, 32 * warps, warps * PADDED_BLOCK * product.real_bytes + 2 * block + 256 * most_tabled
+    tabled = steps if layout.bands == 1 and steps <= most_tabled and product.vectors >= 4 * blocks else 0
+    own = dict(shuffled_bits=min(layout.order_bits, BLOCK_BITS), tabled=tabled, busy_warps=busy)
+    return product.bind(chosen, shape, cut, 0 if product.lifts else tiles, block, **own)

@@ -1,0 +1,22 @@
+"""Sums floats in the order of their batch, after ``add_batch.cu`` has found each update's place."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime.launch import FLOAT_TYPES, Fields, Kernel
+from ..._runtime.registry import kernel_variants
+from .._values import HELD_AS
+from . import table
+
+
+@kernel_variants([(dtype, has_rows) for dtype in FLOAT_TYPES for has_rows in (False, True)])
+def kernel(dtype: torch.dtype, has_rows: bool) -> Kernel:
+    return Kernel(__file__, "add_in_order", VALUE=HELD_AS[dtype], INPUT=dtype, ROWS=has_rows)
+
+
+def add(dtype: torch.dtype, places: Tensor, fields: Fields) -> None:
+    """``fields`` are those of the table, the values and the floor."""
+    (places, order), width = places.sort(stable=True), fields["width"]
+    blocks = table.blocks_for(len(places) * max(width, 1), places.device)
+    launch = kernel(dtype, width != 1).bind(places.device, blocks, table.THREADS, **fields)
+    launch(length=len(places), blocks=blocks, places=places.data_ptr(), order=order.data_ptr())

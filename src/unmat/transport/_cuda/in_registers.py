@@ -1,0 +1,34 @@
+"""Balanced Sinkhorn at one ε, on problems that a block's registers can hold."""
+
+import torch
+
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv, next_power_of_two
+from .stored import Batch, Bound
+
+# Within a warp, small tiles are quicker to start. Beyond it, large ones need fewer exchanges.
+_MOST_THREADS = {4: 32, 8: 256}
+_UNUSED = ("words", "arrays_at", "costs_at", "pitch", "row_lanes", "row_pieces", "col_lanes", "col_pieces")
+
+
+@kernel_variants(
+    [(dtype, tile) for dtype in (torch.half, torch.bfloat16, torch.float) for tile in _MOST_THREADS]
+)
+def kernel(cost: torch.dtype, tile: int) -> Kernel:
+    return Kernel(__file__, "sinkhorn_in_registers", COST=cost, TILE=tile)
+
+
+def bind(batch: Batch) -> Bound | None:
+    """Give each thread a square tile, or return None if the kernel cannot take the batch."""
+    count, n, m = batch.shape
+    for tile, most in _MOST_THREADS.items() if batch.one_launch and batch.cost != torch.float64 else ():
+        height, width = (next_power_of_two(cdiv(side, tile)) for side in (n, m))
+        if width <= 32 and (size := height * width) <= most:
+            threads, grid = max(32, size), dict(problems=count, height=height, width=width, team=1)
+            fields = dict(dict.fromkeys(_UNUSED, 0), row_weight=1 / n, col_weight=1 / m, **grid)
+            shared_bytes = tile * (24 * threads + (size // 2 * width if size > 32 else 0))
+            return batch.bind(
+                kernel(batch.cost, tile), cdiv(count * size, threads), threads, shared_bytes, fields
+            )
+    return None

@@ -1,0 +1,45 @@
+"""Sinkhorn with one read of the costs for each round, on rows that a block's registers can hold."""
+
+import torch
+
+from ..._runtime import gpu
+from ..._runtime.launch import Kernel
+from ..._runtime.registry import kernel_variants
+from ..._runtime.sizes import cdiv, next_power_of_two
+from ..._runtime.source import Constants
+from .._problem import ROWS
+from . import stored
+from .state import PRECISIONS
+from .stored import Batch, Bound, SharedMemory
+
+_BIASES_AT = Constants("transport/_cuda/one_pass.cu").BIASES_AT
+
+
+def _widths(cost: torch.dtype) -> tuple[int, ...]:
+    return (8,) if cost == torch.float64 else (16, 32)
+
+
+@kernel_variants([(cost, real, width) for cost, real in PRECISIONS for width in _widths(cost)])
+def kernel(cost: torch.dtype, real: torch.dtype, width: int) -> Kernel:
+    """A thread holds ``width`` columns."""
+    return Kernel(__file__, "sinkhorn_one_pass", COST=cost, REAL=real, WIDTH=width)
+
+
+def bind(batch: Batch) -> Bound | None:
+    """Give each row a group of lanes, or return None if the kernel cannot read the rows well."""
+    (count, n, m), team, real = batch.shape, batch.team, batch.real.itemsize
+    for width in _widths(batch.cost):
+        lanes = next_power_of_two(cdiv(m, width))
+        shared = SharedMemory(_BIASES_AT + 2 * lanes * width * real, batch.device)
+        if lanes <= 512 and shared.used <= gpu.limits(batch.device).shared_bytes:
+            break
+    else:
+        return None
+    threads = max(lanes, stored.block_threads(n * lanes // team // (4 if batch.is_crowded else 1)))
+    sums_at = shared.take(threads * width * real, wanted=threads > lanes)
+    fields = batch.lay_out(False, threads, shared, m + -m % 4)
+    if batch.contiguous_side != ROWS and not fields["costs_at"]:
+        return None
+    fields.update(lanes=lanes, sums_at=sums_at, block_sums_at=fields["words"])
+    fields["words"] += 0 if team == 1 and sums_at else team * lanes * width * real // 8
+    return batch.bind(kernel(batch.cost, batch.real, width), count * team, threads, shared.used, fields)

@@ -1,0 +1,30 @@
+"""The constants and fields of ``state.cuh``, and of the two methods."""
+
+import functools
+
+import torch
+
+from ..._runtime.launch import FLOAT_TYPES, Fields
+from ..._runtime.source import Constants
+from .._problem import Settings
+
+# By whether the method is dual ascent
+METHODS = {False: "Sinkhorn", True: "Ascent"}
+SOURCES = {False: Constants("transport/_cuda/sinkhorn.cuh"), True: Constants("transport/_cuda/ascent.cuh")}
+# The dtypes of the costs and of Sinkhorn's exponentials. Points give float64 costs at any precision.
+PRECISIONS = [*((dtype, torch.float32) for dtype in FLOAT_TYPES), (torch.float64, torch.float64)]
+
+
+def stopping_fields(settings: Settings) -> Fields:
+    """Return those that hold for a whole solve."""
+    tolerance, relax = -1.0 if settings.tolerance is None else settings.tolerance, settings.relax
+    return dict(
+        last_round=settings.max_iterations, tolerance=tolerance, inverse_relax=1 / relax if relax else 0.0
+    )
+
+
+@functools.lru_cache(64)
+def stage_fields(settings: Settings) -> list[Fields]:
+    """Return those of the launch for each ε."""
+    stopping = stopping_fields(settings)
+    return [stopping | stage._asdict() for stage in settings.stages()]
