@@ -89,7 +89,9 @@ def test_this_pytorch_has_all_the_private_names_that_are_used():
     with layer.register_forward_hook(print), torch.autograd.forward_ad.dual_level():
         assert torch_compat.has_hooks(layer)
         assert torch_compat.is_forward_ad_on()
-    assert not any((torch_compat.has_hooks(layer), torch_compat.is_forward_ad_on(), torch_compat.is_exporting()))
+    assert not any(
+        (torch_compat.has_hooks(layer), torch_compat.is_forward_ad_on(), torch_compat.is_exporting())
+    )
     torch_compat.mark_static_address(layer.weight)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ._core.checks import checked_count
 from ._core.padding import PADDINGS, Padding
-from ._runtime.ops import INTERCEPTOR
+from ._runtime import INTERCEPTOR
 from ._runtime.torch_compat import current_raw_stream, tree_map
 
 __all__ = ["bucketed", "prefetch"]

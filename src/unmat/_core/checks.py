@@ -48,7 +48,8 @@ def check_float_dtype(name: str, dtype: torch.dtype) -> None:
 def check_floats(name: str, value: Tensor) -> None:
     """Require a dense tensor of floats."""
     check_dense(name, value)
-    check_float_dtype(name, value.dtype)
+    if value.dtype not in FLOATS:
+        check_float_dtype(name, value.dtype)
 
 
 def check_matrices(name: str, value: Tensor, shape: str, hint: str = "") -> None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._runtime.linear import define_linear_op
+from .._runtime import define_linear_op
 from ._backend import backend_for
 
 MAX_LENGTH = 2**20

@@ -148,6 +148,10 @@ class Launch:
         self.kernel, self.device, self.shape, self.fields = kernel, device, shape, fields
         self.cooperative, self.pdl = cooperative, pdl
 
+    def with_fields(self, **fields: Any) -> "Launch":
+        """Return it with more of them known."""
+        return Launch(self.kernel, self.device, self.shape, self.cooperative, self.pdl, self.fields | fields)
+
     def __call__(self, **fields: Any) -> None:
         """Queue the kernel."""
         kernel, device, fields = self.kernel, self.device, self.fields | fields
@@ -163,10 +167,12 @@ class Launch:
         if LOGS:
             _log(kernel, device, *self.shape, self.cooperative * " cooperative" + self.pdl * " pdl")
         if driver.cuCtxGetCurrent()[1] == context:
-            checked(driver.cuLaunchKernelEx(config, function, pointers, 0))
+            outcome = driver.cuLaunchKernelEx(config, function, pointers, 0)
         else:
             with gpu.in_context(device):
-                checked(driver.cuLaunchKernelEx(config, function, pointers, 0))
+                outcome = driver.cuLaunchKernelEx(config, function, pointers, 0)
+        if outcome[0]:
+            checked(outcome)
 
 
 def _log(kernel: object, device: torch.device, blocks: int, threads: int, shared: int, flags: str) -> None:

@@ -13,7 +13,6 @@ from .torch_compat import are_transforms_active, count_dispatch_modes, is_jit_tr
 
 LIBRARY = torch.library.Library("unmat", "FRAGMENT")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_CONSTANTS = frozenset((type(None), bool, int, float, str, tuple, torch.dtype))
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
@@ -48,13 +47,15 @@ def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) ->
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"unmat::{name}", fake, lib=LIBRARY)
     op = getattr(torch.ops.unmat, name).default
+    kinds = schema.partition("(")[2].partition(" -> ")[0].split(", ")
+    tensors = [at for at, kind in enumerate(kinds) if kind.startswith("Tensor")]
 
     def call(*arguments: Any) -> Any:
         if is_watched():
             return op(*arguments)
-        for argument in arguments:
-            kind = type(argument)
-            if kind not in _CONSTANTS and (kind is not Tensor or argument.is_meta or argument.is_neg()):
+        for at in tensors:
+            tensor = arguments[at]
+            if tensor is not None and (type(tensor) is not Tensor or tensor.is_meta or tensor.is_neg()):
                 return op(*arguments)
         intercept = INTERCEPTOR.get()
         return run(*arguments) if intercept is None else intercept(name, run, arguments)

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from .torch_compat import is_any_autocast_on
+
 
 def is_autocasting(device: torch.device) -> bool:
     """Say whether autocast is on for ``device``."""
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return is_any_autocast_on() and device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

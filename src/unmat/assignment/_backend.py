@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._runtime.backend import Implementation, chooser
+from .._runtime import Implementation, chooser
 from ._problem import Masks, Scaling, Shape, Solver
 
 

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.padding import PADDINGS
-from .._runtime.launch import per_shape
-from .._runtime.memory import contiguous
-from .._runtime.ops import define_op
+from .._runtime import contiguous, define_op, per_shape
 from ._backend import AssignmentBackend, backend_for
 from ._padding import AssignmentPadding
 from ._problem import Scaling, Shape, Solver, blank_result

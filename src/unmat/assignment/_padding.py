@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.padding import Arguments, Padding, fill_corner
-from .._runtime.backend import choose_implementation
+from .._runtime import choose_implementation
 from ._problem import MAX_WHOLE_COSTS
 from ._result import Assignment
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import checked_number
-from .._runtime.backend import Backend
-from .._runtime.derivatives import first_order
+from .._runtime import Backend, first_order
 from ._result import Status
 from ._solve import solve
 

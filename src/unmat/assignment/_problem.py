@@ -119,10 +119,8 @@ def solve_parts(
     for problem in range(batch):
         rows = slice(None) if row_mask is None else row_mask[problem].nonzero()[:, 0]
         cols = slice(None) if col_mask is None else col_mask[problem].nonzero()[:, 0]
-        height, width = (
-            n if isinstance(rows, slice) else len(rows),
-            m if isinstance(cols, slice) else len(cols),
-        )
+        height = n if isinstance(rows, slice) else len(rows)
+        width = m if isinstance(cols, slice) else len(cols)
         if height and width:
             parts.append(Part(problem, rows, cols, height > width))
     result = blank_result(batch, n, m, device)
@@ -132,11 +130,8 @@ def solve_parts(
         result.columns[problem, rows] = _unmasked_numbers(of_rows, cols)
         result.rows[problem, cols] = _unmasked_numbers(of_cols, rows)
         result.row_duals[problem, rows], result.col_duals[problem, cols] = row_duals, col_duals
-        result.total[problem], result.gap[problem], result.status[problem] = (
-            one.total[0],
-            one.gap[0],
-            one.status[0],
-        )
+        result.total[problem], result.gap[problem] = one.total[0], one.gap[0]
+        result.status[problem] = one.status[0]
     return result._packed
 
 

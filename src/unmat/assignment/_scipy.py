@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from .._runtime.backend import Backend, choose_implementation
+from .._runtime import Backend, choose_implementation
 from ._problem import Scaling
 from ._result import Status
 from ._solve import solve

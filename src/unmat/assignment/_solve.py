@@ -8,8 +8,7 @@ from torch import Tensor
 
 from .._core.checks import check_matrices, checked_mask, checked_number
 from .._core.costs import Metric, checked_points, paired_costs
-from .._runtime.backend import Backend, check_backend
-from .._runtime.derivatives import needs_derivative
+from .._runtime import Backend, check_backend, needs_derivative
 from ._ops import solve_implicit_op, solve_op
 from ._problem import MAX_SIDE, integer_magnitude
 from ._result import Assignment, Status

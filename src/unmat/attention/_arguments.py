@@ -16,8 +16,8 @@ def checked_floats(name: str, tensor: Tensor, form: str, sizes: tuple[int | None
     check_floats(name, tensor)
     shape = tensor.shape
     fits = len(shape) == len(sizes)
-    for size, wanted in zip(shape, sizes, strict=False):
-        fits = fits and (wanted is None or size == wanted)
+    for at, wanted in enumerate(sizes):
+        fits = fits and (wanted is None or shape[at] == wanted)
     if not fits:
         known = ", ".join("any" if size is None else str(size) for size in sizes)
         detail = f" = [{known}]" if any(size is not None for size in sizes) else ""
@@ -41,10 +41,8 @@ def checked_keys(name: str, keys: Tensor) -> Tensor:
 def check_heads(query: Tensor, kv_heads: int, other: str, device: torch.device) -> None:
     """Require a query whose heads the KV heads share equally."""
     check_same_device("query", query, other, device)
-    if not kv_heads or not query.shape[1] or query.shape[1] % kv_heads:
-        raise ValueError(
-            f"query must have a multiple of the {kv_heads} KV heads; got {query.shape[1]} heads."
-        )
+    if not (heads := query.shape[1]) or not kv_heads or heads % kv_heads:
+        raise ValueError(f"query must have a multiple of the {kv_heads} KV heads; got {heads} heads.")
 
 
 def checked_tokens(name: str, count: int) -> int:

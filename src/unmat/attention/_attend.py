@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import FLOATS, check_dense, check_real, check_same_device, checked_number
-from .._runtime.backend import Backend, check_backend
+from .._runtime import Backend, check_backend
 from . import _ops
 from ._arguments import MAX_DIMENSIONS, check_heads, checked_floats
 from ._state import Selection

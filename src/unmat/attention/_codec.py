@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.sizes import cdiv
+from .._runtime import cdiv
 
 
 class Codec(NamedTuple):

@@ -30,12 +30,8 @@ def read(path: saving.FilePath, device: torch.device) -> tuple[State, Codec, int
     """Return the state, the codec, the length and the seed, checked as far as the kernels rely on them."""
     settings, tensors = saving.load(path, FORMAT)
     with saving.blaming(path):
-        centroids, codes, mask, phi = (
-            tensors["centroids"],
-            tensors["codes"],
-            tensors["mask"],
-            tensors.get("phi"),
-        )
+        centroids, codes, mask = tensors["centroids"], tensors["codes"], tensors["mask"]
+        phi = tensors.get("phi")
         seed, capacity = checked_seed(settings["seed"]), checked_tokens("capacity", settings["capacity"])
         (batch, kv_heads, subvectors, count, size), (_, length) = centroids.shape, mask.shape
         dimensions = subvectors * (size - (phi is not None))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_dense, check_same_device, checked_count, checked_seed
-from .._runtime.backend import Backend, check_backend
+from .._runtime import Backend, check_backend
 from . import _training
 from ._arguments import check_heads, checked_codec, checked_floats, checked_keys, checked_tokens
 from ._backend import backend_of

@@ -10,9 +10,7 @@ from torch.compiler import is_compiling
 
 from .._core.checks import Device, check_same_device, checked_device, checked_mask, checked_seed
 from .._core.saving import FilePath
-from .._runtime.backend import Backend, check_backend
-from .._runtime.ops import uncompiled
-from .._runtime.streams import is_capturing
+from .._runtime import Backend, check_backend, is_capturing, uncompiled
 from . import _files, _ops, _training
 from ._arguments import check_heads, checked_codec, checked_floats, checked_keys, checked_tokens
 from ._backend import backend_of
@@ -145,9 +143,11 @@ class PQIndex:
         return keys
 
     def _checked_query(self, query: Tensor) -> Tensor:
-        (batch, kv_heads, _, _), codec = self._state.codes.shape, self._codec
-        query = checked_floats("query", query, "[B, H, D]", (batch, None, codec.subvectors * codec.size))
-        check_heads(query, kv_heads, "the index", self.device)
+        batch, kv_heads, _, _ = (codes := self._state.codes).shape
+        query = checked_floats(
+            "query", query, "[B, H, D]", (batch, None, self._codec.subvectors * self._codec.size)
+        )
+        check_heads(query, kv_heads, "the index", codes.device)
         return query
 
     def _chosen(self, backend: Backend | None) -> Backend | None:
@@ -199,10 +199,8 @@ class PQIndex:
             raise ValueError(f"An index holds up to 2^30 tokens; this would be {tokens}.")
         old, capacity = self._state, min(max(tokens, self.capacity * 3 // 2), MAX_TOKENS)
         state = State.empty(old.centroids, old.phi, self._codec, capacity)
-        state.codes[:, :, : old.codes.shape[2]], state.positions[:, : self.capacity] = (
-            old.codes,
-            old.positions,
-        )
+        state.codes[:, :, : old.codes.shape[2]] = old.codes
+        state.positions[:, : self.capacity] = old.positions
         state.counters.copy_(old.counters)
         self._replace(state)
 
@@ -292,12 +290,9 @@ class PQIndex:
         """
         query = self._checked_query(query)
         self._note_tracing()
-        budget = (
-            checked_tokens("top_k", top_k),
-            checked_tokens("sink", sink),
-            checked_tokens("window", window),
-        )
-        checked_tokens("sink + top_k + window", sum(budget))
+        top_k, sink = checked_tokens("top_k", top_k), checked_tokens("sink", sink)
+        window = checked_tokens("window", window)
+        checked_tokens("sink + top_k + window", sink + top_k + window)
         if rerank_keys is not None:
             rerank_keys = self._checked_keys("rerank_keys", rerank_keys)
             if not self._in_graph and rerank_keys.shape[2] < (self._known_length or 0):
@@ -305,12 +300,12 @@ class PQIndex:
                     f"rerank_keys must have the index's {self._known_length} tokens or more; "
                     f"got {rerank_keys.shape[2]}."
                 )
-        centroids, _, *tokens = self._state
-        return Selection(
-            *_ops.select(
-                centroids, *tokens, query, rerank_keys, *budget, bool(share_heads), self._chosen(backend)
-            )
-        )
+        centroids, _, codes, positions, counters = self._state
+        found = _ops.select(
+            centroids, codes, positions, counters, query, rerank_keys,
+            top_k, sink, window, bool(share_heads), self._chosen(backend),
+        )  # fmt: skip
+        return found if type(found) is Selection else Selection(*found)
 
     def save(self, path: FilePath) -> None:
         """Write it to a safetensors file, replacing that atomically."""

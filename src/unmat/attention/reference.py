@@ -17,7 +17,6 @@ _TILE_ELEMENTS = 1 << 24
 
 
 def assign(points: Tensor, centroids: Tensor) -> Tensor:
-    """Return the nearest centroids, uint8 [B, Hkv, n, m], of ``points`` [B, Hkv, n, m, d]."""
     codes = []
     for tile in points.split(max(1, _TILE_ELEMENTS // max(1, centroids.numel())), 2):
         distances = (tile[..., None, :] - centroids[:, :, None]).square().sum(-1)
@@ -28,7 +27,6 @@ def assign(points: Tensor, centroids: Tensor) -> Tensor:
 def append(
     state: State, keys: Tensor, mask: Tensor | None, assign: Callable[[Tensor, Tensor], Tensor] = assign
 ) -> None:
-    """Code ``keys`` [B, Hkv, n, D] onto the end, or count them as rejected if they do not fit."""
     codec, tokens = Codec.of(state.centroids.shape, keys.shape[3]), keys.shape[2]
     counters = state.counters.tolist()
     if counters[LENGTH] + tokens > state.positions.shape[1]:
@@ -65,7 +63,6 @@ ScoreCodes = Callable[[Tensor, Tensor, Tensor, Codec], Tensor]
 
 
 def scores(state: State, query: Tensor, length: int, score_codes: ScoreCodes = score_codes) -> Tensor:
-    """Return [B, H, length], with −inf at padding."""
     codec = Codec.of(state.centroids.shape, query.shape[2])
     result = query.new_full((*query.shape[:2], length), -math.inf, dtype=torch.float32)
     for row, count in enumerate(state.counters[COUNTS:].tolist()):
@@ -92,7 +89,6 @@ def select(
     score_codes: ScoreCodes = score_codes,
     best_of: Callable[[Tensor, int], Tensor] = best_of,
 ) -> Selection:
-    """List each head's sink, best tokens and window."""
     codec, (batch, heads, _) = Codec.of(state.centroids.shape, query.shape[2]), query.shape
     if budget.share_heads:
         query = query.unflatten(1, (state.codes.shape[1], -1)).mean(2, dtype=torch.float32)
@@ -128,7 +124,6 @@ def factors(selection: Selection, weights: Tensor | None, length: int) -> Tensor
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, selection: Selection, weights: Tensor | None, scale: float
 ) -> Tensor:
-    """Return softmax attention over the listed tokens."""
     output, all_weights = query.new_empty(query.shape), factors(selection, weights, keys.shape[2])
     for row, (tokens, weight) in enumerate(zip(selection.indices, all_weights, strict=True)):
         tokens = tokens.masked_fill(weight == 0, -1)

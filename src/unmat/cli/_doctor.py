@@ -9,8 +9,7 @@ from collections.abc import Callable
 import torch
 
 from .. import __version__
-from .._runtime import nvrtc
-from .._runtime.backend import choose_implementation
+from .._runtime import choose_implementation, nvrtc
 from ..assignment import solve
 from ..attention import PQIndex, sparse_attention
 from ..lattice import matmul, quantize

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
-from .._runtime.backend import Backend
-from .._runtime.ops import uncompiled
+from .._runtime import Backend, uncompiled
 from ..sparse import SparseAccumulator, Stats
 from ..sparse._internal import (
     KeyLayout,

@@ -2,7 +2,7 @@
 
 import math
 
-from .._runtime.ops import uncompiled
+from .._runtime import uncompiled
 from ..sparse import SparseAccumulator
 from ..sparse._internal import KeyLayout, count_cells, with_headroom
 from ._agreement import Agreement

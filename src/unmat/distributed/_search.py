@@ -5,8 +5,7 @@ from torch import Tensor
 
 from .. import lattice
 from .._core.checks import checked_count
-from .._runtime.backend import Backend
-from .._runtime.ops import uncompiled
+from .._runtime import Backend, uncompiled
 from ..lattice._internal import check_matrix
 from ._agreement import Agreement, checksum
 from ._ranks import Group, Ranks

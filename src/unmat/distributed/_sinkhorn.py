@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.costs import Metric, checked_points
-from .._runtime.backend import Backend, choose_implementation
-from .._runtime.ops import uncompiled
-from .._runtime.precision import without_autocast
+from .._runtime import Backend, choose_implementation, uncompiled, without_autocast
 from ..transport import Transport
 from ..transport._internal import (
     ROWS,

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._runtime.backend import Backend, check_backend
-from .._runtime.ops import uncompiled
+from .._runtime import Backend, check_backend, uncompiled
 from ..sketch._internal import Sketch
 from ._agreement import Agreement
 from ._ranks import Group, Ranks, differentiable_total
@@ -23,7 +22,7 @@ def sketch(module: Sketch, x_shard: Tensor, *, backend: Backend | None = None, g
     with Agreement(ranks, "sketch") as agreed:
         if not isinstance(module, Sketch):
             raise TypeError(f"module must be a sketch from unmat.sketch; got {type(module).__name__}.")
-        module._check_vectors("x_shard", x_shard)
+        module._recipe_for("x_shard", x_shard)
         ranks.check_carries("x_shard", x_shard.device)
         check_backend(backend)
         agreed.same(

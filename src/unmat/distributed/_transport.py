@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._runtime.ops import uncompiled
-from .._runtime.precision import without_autocast
+from .._runtime import uncompiled, without_autocast
 from ..transport import Transport
 from ..transport._internal import (
     Coupling,

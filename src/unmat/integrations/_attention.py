@@ -10,8 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from .._runtime.ops import uncompiled
-from .._runtime.streams import is_capturing
+from .._runtime import is_capturing, uncompiled
 from .._runtime.torch_compat import assert_async
 from . import _masks
 from ._cache import IMPLEMENTATIONS, SparseCache, Step, refusal

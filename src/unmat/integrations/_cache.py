@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers.cache_utils import Cache
 
-from .._runtime.streams import is_capturing
+from .._runtime import is_capturing
 from .._runtime.torch_compat import tree_leaves
 from ._cache_layer import Options, SparseLayer
 

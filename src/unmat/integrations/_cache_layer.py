@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers.cache_utils import CacheLayerMixin
 
-from .._runtime.backend import Backend, choose_implementation
-from .._runtime.streams import current_stream, is_capturing
+from .._runtime import Backend, choose_implementation, current_stream, is_capturing
 from .._runtime.torch_compat import mark_static_address
 from ..attention import PQIndex, sparse_attention
 from ..attention._internal import LENGTH

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from .._core.checks import checked_seed
-from .._runtime.backend import Backend, check_backend
+from .._runtime import Backend, check_backend
 from ..attention._internal import checked_codec, checked_tokens
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._runtime.streams import current_stream
+from .._runtime import current_stream
 
 Decode = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 

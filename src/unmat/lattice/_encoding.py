@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core import progress
-from .._runtime.precision import without_autocast
+from .._runtime import without_autocast
 from . import _beam
 from ._backend import LatticeBackend, backend_for
 from ._format import BLOCK, FINENESS, WIDTH_MULTIPLE, Rotation

@@ -5,7 +5,7 @@ from torch import Tensor
 from .._core.checks import check_floats, check_same_device, checked_count, checked_seed
 from .._core.gram import gram_of
 from .._core.rng import signed
-from .._runtime.backend import Backend
+from .._runtime import Backend
 from . import _encoding, _ops
 from ._format import MAX_BITS, Rotation
 from ._matrix import LatticeMatrix, check_matrix

@@ -11,9 +11,7 @@ from torch import Tensor
 from .._core import saving
 from .._core.checks import Device, check_float_dtype, checked_count, checked_device, checked_seed
 from .._core.rng import signed
-from .._runtime.backend import Backend
-from .._runtime.ops import is_watched
-from .._runtime.streams import is_capturing
+from .._runtime import Backend, is_capturing, is_watched
 from . import _ops
 from ._format import BLOCK, MAX_BITS, Rotation
 

@@ -5,10 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.linear import define_linear_op, is_unrecorded
-from .._runtime.memory import aligned
-from .._runtime.ops import define_op
-from .._runtime.precision import without_autocast
+from .._runtime import aligned, define_linear_op, define_op, is_unrecorded, without_autocast
 from . import reference
 from ._backend import LatticeBackend, backend_for
 from ._format import BLOCK, Rotation

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import checked_count
-from .._runtime.backend import Backend
-from .._runtime.derivatives import needs_derivative
-from .._runtime.precision import without_autocast
+from .._runtime import Backend, needs_derivative, without_autocast
 from . import _ops
 from ._functions import check_vectors
 from ._matrix import LatticeMatrix

@@ -29,7 +29,6 @@ def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
 
 
 def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
     words, bits = codewords().to(codes.device), codes.shape[2]
     total = -torch.tensor(centre(bits), device=codes.device)
     for level in range(bits):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_float_dtype, check_floats, checked_count
-from .._runtime.backend import Backend, check_backend
+from .._runtime import Backend, check_backend
 from . import _dense, _pretrained
 
 _MAX_SIZE = 2**31 - 1

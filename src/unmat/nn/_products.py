@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .._runtime import gpu
-from .._runtime.backend import choose_implementation
-from .._runtime.memory import address, aligned
-from .._runtime.ops import PLAIN_TENSORS, define_op, is_watched
-from .._runtime.precision import is_autocasting, without_autocast
+from .._runtime import (
+    PLAIN_TENSORS,
+    choose_implementation,
+    define_op,
+    gpu,
+    is_autocasting,
+    is_watched,
+    without_autocast,
+)
 from .._runtime.torch_compat import are_transforms_active, is_exporting, is_forward_ad_on
 from . import _cuda
 from ._stacks import viewed
@@ -38,27 +42,13 @@ def _fused(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: st
     dtype = torch.get_autocast_dtype(device.type) if casts else x.dtype
     if dtype not in _HALVES or not _is_inference(tensors, device, _AUTOCAST if casts else (dtype,)):
         return None
-    shape, (outputs, _) = x.shape, up.shape
-    if (products := _cuda.bind(shape, down.shape, up.shape, dtype, device)) is None:
+    if (multiply := _cuda.bind(x.shape, down.shape, shape := up.shape, dtype, device)) is None:
         return None
-    if (bias is not None and bias.shape != (outputs,)) or choose_implementation(backend, device) != "cuda":
+    if (bias is not None and bias.shape != (shape[0],)) or choose_implementation(backend, device) != "cuda":
         return None
     if casts:
-        x, down, up, bias = (
-            x.to(dtype),
-            down.to(dtype),
-            up.to(dtype),
-            None if bias is None else bias.to(dtype),
-        )
-    x, down, bias, y = (
-        aligned(x),
-        aligned(down),
-        None if bias is None else aligned(bias),
-        x.new_empty(*shape[:-1], outputs),
-    )
-    up = up if up.stride() == (1, outputs) and up.data_ptr() % 16 == 0 else aligned(up.T)
-    products(x.data_ptr(), down.data_ptr(), up.data_ptr(), address(bias), y)
-    return y
+        return multiply(x.to(dtype), down.to(dtype), up.to(dtype), None if bias is None else bias.to(dtype))
+    return multiply(x, down, up, bias)
 
 
 def product(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: str | None) -> Tensor:

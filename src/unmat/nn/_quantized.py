@@ -11,8 +11,7 @@ from torch.compiler import is_compiling
 from .._core.checks import Device, check_floats, check_same_device, checked_seed
 from .._core.gram import gram_of
 from .._core.rng import signed
-from .._runtime.backend import Backend
-from .._runtime.precision import is_autocasting
+from .._runtime import Backend, is_autocasting
 from .._runtime.torch_compat import are_transforms_active
 from ..lattice import LatticeMatrix
 from ..lattice._internal import BLOCK, Rotation, checked_bits, coded_linear, encode

@@ -11,8 +11,7 @@ from torch.compiler import is_compiling
 
 from .._core.checks import FLOATS, Device, check_floats
 from .._core.gram import gram_of
-from .._runtime.backend import Backend
-from .._runtime.precision import without_autocast
+from .._runtime import Backend, without_autocast
 from .._runtime.torch_compat import are_transforms_active
 from . import _dense, _products, _stacks
 from ._converted import ConvertedLinear, checked_size, checked_weight

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._runtime.ops import PLAIN_TENSORS, is_watched
-from .._runtime.precision import without_autocast
-from .._runtime.sizes import cdiv
+from .._runtime import PLAIN_TENSORS, cdiv, is_watched, without_autocast
 
 _CPU = torch.device("cpu")
 ROW_MULTIPLE = 8  # 16 bytes of half precision, which Tensor Cores want of a product's inner width

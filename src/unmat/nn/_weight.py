@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from .._runtime.torch_compat import tree_leaves, tree_map_only, without_torch_function
+from .._runtime.torch_compat import make_wrapper_subclass, tree_leaves, tree_map_only, without_torch_function
 
 _ATTRIBUTES = (
     "shape dtype device ndim layout itemsize requires_grad is_cpu is_cuda is_meta is_nested is_sparse"
@@ -34,7 +34,7 @@ class LazyWeight(Tensor):
         like: Tensor,
         requires_grad: bool,
     ) -> Self:
-        weight = Tensor._make_wrapper_subclass(
+        weight = make_wrapper_subclass(
             cls, shape, dtype=like.dtype, device=like.device, requires_grad=requires_grad
         )
         weight._compute = compute

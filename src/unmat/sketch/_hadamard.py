@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .._core.checks import check_floats
 from .._core.hadamard import MAX_LENGTH, transform
-from .._runtime.backend import Backend, check_backend
+from .._runtime import Backend, check_backend
 
 
 def hadamard(x: Tensor, *, backend: Backend | None = None) -> Tensor:

@@ -14,7 +14,7 @@ from .._core.checks import (
     checked_seed,
 )
 from .._core.rng import signed
-from .._runtime.backend import Backend, check_backend
+from .._runtime import Backend, check_backend
 from . import _layout, reference
 from ._layout import MAX_INPUT_DIM, MAX_SKETCH_DIM, NAMES, SEED_AT, VERSION, Layout
 from ._ops import multiply
@@ -72,29 +72,28 @@ class _Sketch(nn.Module):
         With ``offset``, ``x`` holds only the coordinates from there on, and as many as it likes. The
         results for the parts of a vector sum to its sketch.
         """
-        self._check_vectors("x", x)
-        width = x.shape[-1]
+        recipe, width = self._recipe_for("x", x), x.shape[-1]
         if offset is None:
             if width != self._input_dim:
                 raise ValueError(
                     f"x must be [..., {self._input_dim}]; got shape {tuple(x.shape)}. "
                     "To sketch part of a vector, pass offset."
                 )
-            return self._multiply(x, 0, width, False, backend)
+            return self._multiply(x, recipe, 0, width, False, backend)
         if not isinstance(offset, (int, torch.SymInt)) or isinstance(offset, bool):
             offset = checked_count("offset", offset, "an integer from 0 to input_dim", 0, self._input_dim)
         if not 0 <= offset <= self._input_dim - width:
             raise ValueError(
                 f"x must lie within the {self._input_dim} coordinates; got {width} from offset {offset}."
             )
-        return self._multiply(x, offset, width, False, backend)
+        return self._multiply(x, recipe, offset, width, False, backend)
 
     def transpose(self, y: Tensor, *, backend: Backend | None = None) -> Tensor:
         """Return Sᵀy [..., input_dim] for ``y`` [..., sketch_dim]."""
-        self._check_vectors("y", y)
+        recipe = self._recipe_for("y", y)
         if y.shape[-1] != self._sketch_dim:
             raise ValueError(f"y must be [..., {self._sketch_dim}]; got shape {tuple(y.shape)}.")
-        return self._multiply(y, 0, self._input_dim, True, backend)
+        return self._multiply(y, recipe, 0, self._input_dim, True, backend)
 
     def matrix(self) -> Tensor:
         """Build S [sketch_dim, input_dim] in the module's ``dtype``, for inspection."""
@@ -104,22 +103,24 @@ class _Sketch(nn.Module):
     def extra_repr(self) -> str:
         return f"input_dim={self._input_dim}, sketch_dim={self._sketch_dim}, seed={self.seed}"
 
-    def _check_vectors(self, name: str, vectors: Tensor) -> None:
+    def _recipe_for(self, name: str, vectors: Tensor) -> Tensor:
+        """Return the recipe, for vectors that suit it."""
         check_floats(name, vectors)
         if not vectors.dim():
             raise ValueError(f"{name} must hold vectors along its last dimension; got a scalar.")
-        if vectors.device != self.recipe.device:
+        if vectors.device != (recipe := self.recipe).device:
             raise ValueError(
-                f"{name} must be on the sketch's device, {self.recipe.device}; got {vectors.device}. "
+                f"{name} must be on the sketch's device, {recipe.device}; got {vectors.device}. "
                 "Move either with .to()."
             )
+        return recipe
 
     def _multiply(
-        self, x: Tensor, offset: int, width: int, transposed: bool, backend: Backend | None
+        self, x: Tensor, recipe: Tensor, offset: int, width: int, lifts: bool, backend: Backend | None
     ) -> Tensor:
         check_backend(backend)
-        sizes = self._input_dim, self._sketch_dim, offset, width
-        return multiply(x, self.recipe, self._KIND, *sizes, transposed, backend or self._backend)
+        kind, backend = self._KIND, backend or self._backend
+        return multiply(x, recipe, kind, self._input_dim, self._sketch_dim, offset, width, lifts, backend)
 
     def _first_recipe(self, device: Device) -> Tensor:
         words = [VERSION, self._KIND, self._input_dim, self._sketch_dim, self._first_seed]

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.linear import define_linear_op
-from .._runtime.precision import without_autocast
+from .._runtime import define_linear_op, without_autocast
 from ._backend import backend_for
 from ._layout import Layout
 

@@ -5,8 +5,7 @@ from torch import Tensor
 
 from .._core.checks import check_floats, check_matrices, checked_count, checked_seed
 from .._core.rng import signed
-from .._runtime.backend import Backend, check_backend, choose_implementation
-from .._runtime.precision import product_dtype, without_autocast
+from .._runtime import Backend, check_backend, choose_implementation, product_dtype, without_autocast
 from . import reference
 from ._layout import GAUSSIAN, Layout
 

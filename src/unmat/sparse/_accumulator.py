@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
-from .._runtime.backend import Backend, check_backend, choose_implementation
+from .._runtime import Backend, check_backend, choose_implementation
 from . import _arguments as arguments
 from . import _files
 from ._arguments import Shape

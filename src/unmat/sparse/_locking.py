@@ -7,8 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.compiler import is_compiling
 
-from .._runtime.ops import uncompiled
-from .._runtime.streams import is_capturing
+from .._runtime import is_capturing, uncompiled
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

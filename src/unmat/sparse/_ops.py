@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._runtime.ops import define_op
+from .._runtime import define_op
 from ._backend import backend_for
 
 

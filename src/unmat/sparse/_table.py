@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._runtime import streams
-from .._runtime.sizes import cdiv
+from .._runtime import cdiv, streams
 from . import _header, _ops
 from ._backend import backend_for
 from ._keys import KeyLayout

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .._runtime.precision import rounds_float32_products
+from .._runtime import rounds_float32_products
 from ._alignment import multiple_for, rounded_up
 
 Effect = Literal["blocks", "slows"]

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Collection, Sequence
 
-from .._runtime.launch import Kernel
+from .._runtime import Kernel
 
 
 class Verdict(enum.StrEnum):

@@ -31,11 +31,8 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
     is projected out of the residual. A plan that falls into parts has more such directions, and a
     damping at the size of rounding keeps them from growing.
     """
-    settings, slopes, rounding = (
-        coupling.settings,
-        coupling.slopes(),
-        coupling.shards.greatest_number(coupling.rounding),
-    )
+    settings, slopes = coupling.settings, coupling.slopes()
+    rounding = coupling.shards.greatest_number(coupling.rounding)
 
     def multiply(side: int, vector: Tensor) -> Tensor:
         return coupling.joined(side, slopes(side, vector))

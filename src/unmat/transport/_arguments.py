@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_real, check_same_device, checked_count, checked_number
-from .._runtime.backend import check_backend
+from .._runtime import check_backend
 from ._problem import Problem, Settings, uniform
 
 MAX_SIDE = 1 << 26  # the kernels index a side with 32 bits, and count its lines with 28
@@ -57,7 +57,7 @@ def checked_settings(
     wide = problem.dtype is torch.float64
     if type(max_iterations) is not int or not 0 < max_iterations <= MAX_ITERATIONS:
         max_iterations = checked_count("max_iterations", max_iterations, "from 1 to 2**30", 1, MAX_ITERATIONS)
-    if isinstance(epsilon, Tensor):
+    if type(epsilon) is not float and isinstance(epsilon, Tensor):  # The second test is slow.
         raise TypeError(
             "epsilon must be a number or a sequence of them; got a Tensor. Pass epsilon.tolist()."
         )
@@ -93,10 +93,10 @@ def scaled_to(mass: Tensor, b: Tensor, allowed: float) -> Tensor:
 
 
 def _flat(matrices: Tensor, batch_shape: Sequence[int]) -> Tensor:
-    if len(batch_shape) == 1 and matrices.shape[:-2] == batch_shape:
-        return matrices
     if not batch_shape:
         return matrices[None]
+    if len(batch_shape) == 1 and len(shape := matrices.shape) == 3 and shape[0] == batch_shape[0]:
+        return matrices
     sizes = matrices.shape[-2:]
     return matrices.expand(*batch_shape, *sizes).reshape(math.prod(batch_shape), *sizes)
 
@@ -131,8 +131,9 @@ def checked_problem(
     name: str, first: Tensor, second: Tensor | None, a: Tensor | None, b: Tensor | None, balanced: bool
 ) -> tuple[Problem, Sequence[int]]:
     """Return the flat problem and its batch shape. Unequal masses that should be equal become NaN."""
-    batch_shape: Sequence[int] = first.shape[:-2]
-    n, m = first.shape[-2], first.shape[-1] if second is None else second.shape[-2]
+    shape = tuple(first.shape)  # Slicing a torch.Size takes ten times as long.
+    batch_shape: Sequence[int] = shape[:-2]
+    n, m = shape[-2], shape[-1] if second is None else second.shape[-2]
     if n > MAX_SIDE or m > MAX_SIDE:
         raise ValueError(f"A problem can have at most {MAX_SIDE:,} rows and columns; got {n:,} × {m:,}.")
     if first.is_mps:
@@ -155,6 +156,5 @@ def checked_problem(
         if balanced:
             b = scaled_to(a.sum(-1, keepdim=True), b, allowed)
         a, b = (_flat(weights[..., None], batch_shape)[:, :, 0].contiguous() for weights in (a, b))
-    return Problem(
-        _flat(first, batch_shape), None if second is None else _flat(second, batch_shape), a, b
-    ), batch_shape
+    second = None if second is None else _flat(second, batch_shape)
+    return Problem(_flat(first, batch_shape), second, a, b), batch_shape

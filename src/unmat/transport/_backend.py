@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from .._runtime.backend import Implementation, chooser
+from .._runtime import Implementation, chooser
 from ._coupling import Coupling
 from ._problem import Problem, Settings
 from ._shards import Shards

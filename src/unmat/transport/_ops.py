@@ -9,9 +9,7 @@ from torch import Tensor
 
 from .._core.padding import PADDINGS
 from .._core.rng import uniforms
-from .._runtime.derivatives import first_order, needs_derivative
-from .._runtime.ops import define_op
-from .._runtime.precision import without_autocast
+from .._runtime import define_op, first_order, needs_derivative, without_autocast
 from . import _readings
 from ._backend import backend_for
 from ._coupling import Coupling, TiledCoupling
@@ -21,12 +19,18 @@ from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings, pack
 _PARTS = len(Problem._fields)
 
 
-def _solve(*arguments: Any) -> Tensor:
-    problem, settings = Problem._make(arguments[:_PARTS]), Settings._make(arguments[_PARTS + 1 :])
-    solve = backend_for(settings.backend, problem.first.device).solve
-    return (
-        _solve_empty(problem, settings) if 0 in problem.shape else solve(problem, arguments[_PARTS], settings)
-    )
+def _solve(
+    first: Tensor,
+    second: Tensor | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    start: Tensor | None,
+    *options: Any,
+) -> Tensor:
+    problem, settings = Problem(first, second, a, b), Settings._make(options)
+    solve = backend_for(settings.backend, first.device).solve
+    is_empty = not first.numel() if second is None else 0 in problem.shape
+    return _solve_empty(problem, settings) if is_empty else solve(problem, start, settings)
 
 
 def _solve_empty(problem: Problem, settings: Settings) -> Tensor:
@@ -71,10 +75,8 @@ def _fake_read(*arguments: Any) -> Tensor:
 
 
 def _pull_back(*arguments: Any) -> list[Tensor]:
-    problem, (packed, values, what, upstream, wanted, *options) = (
-        Problem._make(arguments[:_PARTS]),
-        arguments[_PARTS:],
-    )
+    problem = Problem._make(arguments[:_PARTS])
+    packed, values, what, upstream, wanted, *options = arguments[_PARTS:]
     if 0 in problem.shape and what != "objective":
         return [gradient.zero_() for gradient in _fake_pull_back(*arguments)]
     with without_autocast(packed.device):
@@ -91,10 +93,8 @@ def _fake_pull_back(*arguments: Any) -> list[Tensor]:
 
 
 def _sample(*arguments: Any) -> Tensor:
-    problem, (packed, seed, first_row, all_rows, *options) = (
-        Problem._make(arguments[:_PARTS]),
-        arguments[_PARTS:],
-    )
+    problem = Problem._make(arguments[:_PARTS])
+    packed, seed, first_row, all_rows, *options = arguments[_PARTS:]
     batch, n, _ = problem.shape
     if 0 in problem.shape:
         return _fake_sample(*arguments).fill_(-1)

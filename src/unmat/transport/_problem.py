@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._runtime.streams import is_capturing
+from .._runtime import is_capturing
 
 ROWS, COLUMNS = 0, 1
 DEFAULT_TOLERANCE = 1e-3

@@ -33,12 +33,8 @@ class Transport:
     def __init__(
         self, problem: Problem, settings: Settings, packed: Tensor, batch_shape: Sequence[int]
     ) -> None:
-        self._problem, self._settings, self._packed, self._batch_shape = (
-            problem,
-            settings,
-            packed,
-            batch_shape,
-        )
+        self._problem, self._settings, self._packed = problem, settings, packed
+        self._batch_shape = batch_shape
         self._versions = _versions(problem)
         self._kept: dict[str, Tensor] = {}
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_matrices, checked_count, checked_mask, checked_number
-from .._runtime.backend import Backend, check_backend
-from .._runtime.ops import define_op
+from .._runtime import Backend, check_backend, define_op
 from ._backend import backend_for
 
 MAX_EXPERTS = 1 << 14  # A block counts their loads in shared memory.

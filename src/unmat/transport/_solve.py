@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.checks import check_matrices, check_same_device
 from .._core.costs import Metric, checked_points
-from .._runtime.backend import Backend
+from .._runtime import Backend
 from ._arguments import Epsilon, checked_problem, checked_settings
 from ._failures import check_outcome
 from ._objective import MASS_ROUNDING

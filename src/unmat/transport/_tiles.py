@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.costs import TILE_ELEMENTS, squared_distances
-from .._runtime.backend import choose_implementation
+from .._runtime import choose_implementation
 from ._points import Points
 from ._problem import ROWS, Problem, Settings
 

@@ -1,19 +1,28 @@
 """The memory of the teams of blocks in ``groups.cuh``."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.source import Constants
+from ..._runtime import Constants, allocator, gpu, per_shape
 
 _SOURCE = Constants("_core/_cuda/groups.cuh")
 GROUP_BYTES, MAX_TEAM, MAILBOX_WORDS = _SOURCE.GROUP_BYTES, _SOURCE.MAX_TEAM, _SOURCE.MAILBOX_WORDS
 
 
-def team_memory(like: Tensor, words: int, problems: int, team: int) -> tuple[Tensor, int]:
-    """Return a workspace of 8-byte ``words``, as ``like`` has, and the address of zeroed mailboxes after it."""
-    if team == 1:
-        return like.new_empty(words), 0
-    words += -words % 32
-    workspace = like.new_empty(words + problems * MAILBOX_WORDS)
-    gpu.clear_words(like.device, mailboxes := workspace.data_ptr() + 8 * words, 2 * problems * MAILBOX_WORDS)
-    return workspace, mailboxes
+@per_shape
+def team_memory(
+    words: int, problems: int, team: int, device: torch.device
+) -> Callable[[], tuple[Tensor, int]]:
+    """Return the maker of a workspace of 8-byte ``words``, and of the address of zeroed mailboxes after it."""
+    start, mailbox_words = words + -words % 32, problems * MAILBOX_WORDS * (team > 1)
+    new_words = allocator([start + mailbox_words], torch.int64, device)
+
+    def make() -> tuple[Tensor, int]:
+        mailboxes = (workspace := new_words()).data_ptr() + 8 * start
+        if mailbox_words:
+            gpu.clear_words(device, mailboxes, 2 * mailbox_words)
+        return workspace, mailboxes
+
+    return make

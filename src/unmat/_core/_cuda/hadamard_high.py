@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
+from ..._runtime import Kernel, kernel_variants
 
 LEVELS, _THREADS = 5, 256
 

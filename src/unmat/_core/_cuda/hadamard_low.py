@@ -3,11 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
-from ..._runtime.source import Constants
+from ..._runtime import Constants, Kernel, cdiv, gpu, kernel_variants
 from . import hadamard_high
 
 PADDED_BLOCK = Constants("_core/_cuda/butterflies.cuh").PADDED_BLOCK  # a warp's numbers in shared memory

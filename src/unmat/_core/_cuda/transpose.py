@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, kernel_variants
 
 
 @kernel_variants([(2,), (4,), (8,)])

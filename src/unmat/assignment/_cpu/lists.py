@@ -119,10 +119,8 @@ class ListSolver:
         levels = np.where(unmatched, self._best_possible(), self._outlays())
         labels = np.where(self._overpriced() if draining else self.owners < 0, 0.0, math.inf)
         reach, following, following_cost = np.full(self.n, math.inf), np.full(self.n, -1), np.empty(self.n)
-        lists, trees = (
-            (self.listed, self.listed_cost, self.prices),
-            (labels, reach, following, following_cost),
-        )
+        lists = self.listed, self.listed_cost, self.prices
+        trees = labels, reach, following, following_cost
         rise, queued = math.inf, np.zeros(self.n, np.bool_)
         # Bounds made at quotes that then fall do not hold, so a row stays queued until nothing changes.
         while loops.settle_labels(*lists, self.columns, levels, rise, *trees) or not queued.any():
@@ -222,10 +220,8 @@ class ListSolver:
         if self.integer:
             negligible, rounding = 0.0, 0.0 if self.prices.max() < 2.0**52 else math.inf
         else:
-            negligible, rounding = (
-                np.abs(self.paid).sum() * 2.0**-32,
-                self.prices[self.columns].sum() * 2.0**-50,
-            )
+            negligible = np.abs(self.paid).sum() * 2.0**-32
+            rounding = self.prices[self.columns].sum() * 2.0**-50
         if self.warm and gap + rounding > negligible + self.scaling.tolerance * self.n:
             return None
         status = (

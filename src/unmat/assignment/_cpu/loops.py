@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..._core._cpu.distances import Array
+from ..._runtime import cdiv
 from ..._runtime.cpu import jit
-from ..._runtime.sizes import cdiv
 from .paths import checked_cost, ordered, unordered
 
 MAX_STEPS = 255.0  # of ε in one bid: a sentinel cost must not become a price

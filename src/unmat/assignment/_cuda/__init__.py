@@ -5,8 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import per_shape
+from ..._runtime import gpu, per_shape
 from .._problem import Scaling, Shape, Solver
 from .._tiles import solve_in_tiles
 from . import lists, paths, shapes

@@ -8,10 +8,7 @@ from torch import Tensor
 from ..._core import progress
 from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
 from ..._core.costs import TILE_ELEMENTS, PointCosts
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from .._problem import Scaling, failure
 from .._result import Assignment, Status, packed_size
 from . import lists

@@ -5,12 +5,7 @@ from torch import Tensor
 
 from ..._core._cuda.groups import GROUP_BYTES, MAX_TEAM, team_memory
 from ..._core._cuda.transpose import contiguous_copy
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
-from ..._runtime.source import Constants
+from ..._runtime import Constants, Kernel, address, allocator, cdiv, gpu, kernel_variants
 from .._problem import Scaling, Shape, Solver
 from .._result import packed_size
 from .problem import VARIANTS, problem_fields, solver_kernel
@@ -34,10 +29,8 @@ def prepare(
 ) -> Solver:
     """Give each problem a ``team`` of blocks, as far as the card has them."""
     (batch, n, m), limits, threads = shape, gpu.limits(device), min(threads, MAX_THREADS)
-    team, state = (
-        max(1, min(team, limits.multiprocessors // batch, MAX_TEAM)),
-        state_bytes(min(n, m), max(n, m)),
-    )
+    team = max(1, min(team, limits.multiprocessors // batch, MAX_TEAM))
+    state = state_bytes(min(n, m), max(n, m))
     # Blocks that will share a multiprocessor also share its memory, of which each loses 1 KiB.
     neighbours = min(cdiv(batch, limits.multiprocessors), MAX_THREADS // threads)
     room = (limits.shared_bytes + 1024) // neighbours - 1024
@@ -45,7 +38,8 @@ def prepare(
     stride = 16 * cdiv(n + m, 4) + (0 if shared_bytes == FIXED_BYTES + state else state)
     fields = dict(problem_fields(shape, scaling, shared_bytes), workspace_stride=stride, team_blocks=team)
     launch = kernel(dtype).bind(device, batch * team, threads, shared_bytes, cooperative=team > 1, **fields)
-    new_words, words = torch.empty(0, dtype=torch.int64, device=device).new_empty, packed_size(*shape)
+    new_result = allocator([packed_size(*shape)], torch.int64, device)
+    new_workspace = team_memory(batch * stride // 8, batch, team, device)
 
     def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None) -> Tensor:
         batch_stride, row_stride, col_stride = cost.stride()
@@ -53,7 +47,7 @@ def prepare(
             # The kernel reads along the long side several times, which repays a copy.
             cost = contiguous_copy(cost) if n <= m else contiguous_copy(cost.mT).mT
             batch_stride, row_stride, col_stride = cost.stride()
-        workspace, mailboxes = team_memory(packed := new_words(words), batch * stride // 8, batch, team)
+        packed, (workspace, mailboxes) = new_result(), new_workspace()
         launch(
             cost=cost.data_ptr(), batch_stride=batch_stride, row_stride=row_stride, col_stride=col_stride,
             row_mask=address(row_mask), col_mask=address(col_mask), result=packed.data_ptr(),

@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import GROUP_BYTES
+from ..._runtime import Kernel, address, allocator, kernel_variants
 from ..._runtime.gpu import Limits
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
 from .._problem import Scaling, Shape, Solver
 from .._result import packed_size
 from .problem import VARIANTS, problem_fields, solver_kernel
@@ -32,13 +30,13 @@ def fits(short: int, long: int, dtype: torch.dtype, limits: Limits) -> bool:
 
 def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, threads: int) -> Solver:
     """Give each problem a block."""
-    shared_bytes, words = _shared_bytes(min(shape[1:]), max(shape[1:]), dtype), packed_size(*shape)
+    shared_bytes = _shared_bytes(min(shape[1:]), max(shape[1:]), dtype)
     fields = problem_fields(shape, scaling, shared_bytes)
     launch = kernel(dtype).bind(device, shape[0], min(threads, _MAX_THREADS), shared_bytes, **fields)
-    new_words = torch.empty(0, dtype=torch.int64, device=device).new_empty
+    new_result = allocator([packed_size(*shape)], torch.int64, device)
 
     def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None) -> Tensor:
-        packed, (batch_stride, row_stride, col_stride) = new_words(words), cost.stride()
+        packed, (batch_stride, row_stride, col_stride) = new_result(), cost.stride()
         launch(
             cost=cost.data_ptr(), batch_stride=batch_stride, row_stride=row_stride, col_stride=col_stride,
             row_mask=address(row_mask), col_mask=address(col_mask), result=packed.data_ptr(),

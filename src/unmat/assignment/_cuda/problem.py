@@ -2,7 +2,7 @@
 
 import torch
 
-from ..._runtime.launch import FLOAT_TYPES, Fields, Kernel
+from ..._runtime import FLOAT_TYPES, Fields, Kernel
 from .._problem import Scaling, Shape
 
 ELEMENTS = (*FLOAT_TYPES, torch.int32, torch.int64)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core.costs import PointCosts
-from ..._runtime import launch
-from ..._runtime.sizes import cdiv
+from ..._runtime import cdiv, launch
 
 ROWS, SLOTS, WARPS, STAGES = 128, 64, 8, 3
 STEPS = (16, 32, 64)  # along the depth
@@ -55,10 +54,8 @@ class Screen:
         x, y = points.x[0], points.y[0]
         x_centre, y_centre = x.mean(0), y.mean(0)
         weight = -2 * factor if points.is_distance else factor
-        self.offset, self.column_offset = (
-            weight * (x @ y_centre),
-            weight * (y @ x_centre - y_centre @ x_centre),
-        )
+        self.offset = weight * (x @ y_centre)
+        self.column_offset = weight * (y @ x_centre - y_centre @ x_centre)
         if points.is_distance:
             self.offset += factor * points.x_norms[0]
             self.column_offset += factor * points.y_norms[0]

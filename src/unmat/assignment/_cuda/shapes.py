@@ -1,6 +1,6 @@
 """Which kernel solves a batch of a given size, and its launch shape."""
 
-from ..._runtime.tuning import read_table
+from ..._runtime import read_table
 
 
 def _ratio(a: int, b: int) -> float:

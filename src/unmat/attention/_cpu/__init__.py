@@ -20,7 +20,6 @@ def _floats(tensor: Tensor) -> NDArray[Any]:
 
 
 def assign(points: Tensor, centroids: Tensor) -> Tensor:
-    """Return the nearest centroids, uint8 [B, Hkv, n, m], of ``points`` [B, Hkv, n, m, d]."""
     codes = points.new_empty(points.shape[:4], dtype=torch.uint8)
     arrays = _floats(points.flatten(0, 1)), _floats(centroids.flatten(0, 1)), codes.flatten(0, 1).numpy()
     work = points.shape[2] * centroids.shape[3] * points.shape[4] // 16
@@ -58,13 +57,10 @@ def _every_half(dtype: torch.dtype) -> NDArray[Any]:
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, selection: Selection, weights: Tensor | None, scale: float
 ) -> Tensor:
-    """Return softmax attention over the listed tokens."""
     halves = None if keys.dtype is torch.float32 else _every_half(keys.dtype)
     cache = [(part if halves is None else part.view(torch.uint16)).numpy() for part in (keys, values)]
-    tokens, factors = (
-        selection.indices.contiguous().numpy(),
-        reference.factors(selection, weights, keys.shape[2]),
-    )
+    tokens = selection.indices.contiguous().numpy()
+    factors = reference.factors(selection, weights, keys.shape[2])
     output = query.new_empty(query.shape, dtype=torch.float32)
     arguments = _floats(query), *cache, halves, tokens, _floats(factors), scale, output.numpy()
     lines, work = query.shape[0] * query.shape[1], tokens.shape[2] * query.shape[2] // 4

@@ -3,11 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel, Launch
-from ..._runtime.memory import address, contiguous
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, Launch, address, cdiv, contiguous, gpu, kernel_variants
 from .._codec import Codec
 from .._state import State
 from . import codes
@@ -43,11 +39,8 @@ def _bind(keys: Tensor, centroids: Tensor, phi: Tensor | None, packs: bool) -> L
 
 
 def assign(points: Tensor, centroids: Tensor) -> Tensor:
-    found, keys, count = (
-        points.new_empty(points.shape[:4], dtype=torch.uint8),
-        points.flatten(3),
-        points.shape[2],
-    )
+    found, keys = points.new_empty(points.shape[:4], dtype=torch.uint8), points.flatten(3)
+    count = points.shape[2]
     launch = _bind(keys, centroids, None, False)
     launch(
         codes=found.data_ptr(),

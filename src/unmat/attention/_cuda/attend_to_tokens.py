@@ -3,11 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel, Launch, per_shape
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import next_power_of_two
+from ..._runtime import Kernel, Launch, address, gpu, kernel_variants, next_power_of_two, per_shape
 from .._state import Selection
 from . import codes
 from .vectors import Vectors
@@ -56,12 +52,8 @@ def attend(
     indices, lengths = selection.indices.contiguous(), selection.lengths.contiguous()
     weight, by_weight = (None, (0, 0, 0)) if weights is None else (weights.dtype, weights.stride())
     launch, merge, part_numbers = _bind(Vectors.of(k, v), weight, batch, heads, indices.shape[2], q.device)
-    output, by_query, by_key, by_value = (
-        q.new_empty(batch, heads, dimensions),
-        q.stride(),
-        k.stride(),
-        v.stride(),
-    )
+    output, by_query, by_key = q.new_empty(batch, heads, dimensions), q.stride(), k.stride()
+    by_value = v.stride()
     parts = q.new_empty(part_numbers, dtype=torch.float32) if part_numbers else None
     launch(
         query=q.data_ptr(), query_batch_stride=by_query[0], query_head_stride=by_query[1],

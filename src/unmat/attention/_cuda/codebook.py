@@ -5,11 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address, aligned
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, address, aligned, cdiv, gpu, kernel_variants
 from .._codec import Codec
 from .._state import Budget, Codebook, Selection
 from . import codes
@@ -32,16 +28,14 @@ def _bits_of_one(dtype: torch.dtype) -> int:
 def step(
     query: Tensor, key: Tensor, weight: torch.dtype, budget: Budget, codebook: Codebook
 ) -> tuple[Selection, Tensor, Tensor]:
-    (codec, centroids, book, phi), (top_k, sink, window, _, first) = codebook, budget
+    (codec, centroids, book, phi), first = codebook, budget.first
     (batch, kv_heads, tokens, _), strides, device, heads = key.shape, key.stride(), key.device, query.shape[1]
     book = aligned(book)  # The kernel moves two codes at once.
     old, rows, code_rows, width = book.shape[1], batch * kv_heads, tokens + -tokens % 8, codec.width
     added, multiprocessors = tokens - first - old, gpu.limits(device).multiprocessors
     extended = book.new_empty(batch, old + added, kv_heads, codec.subvectors) if added else book
-    packed, weights = (
-        book.new_empty(rows * code_rows * width // 8),
-        book.new_empty(batch, heads, tokens, dtype=weight),
-    )
+    packed = book.new_empty(rows * code_rows * width // 8)
+    weights = book.new_empty(batch, heads, tokens, dtype=weight)
     coding = min(rows * added * width, multiprocessors)
     copying = min(cdiv(rows * tokens, _THREADS), _BLOCKS_PER_MULTIPROCESSOR * multiprocessors)
     index = dict(centroids=centroids.data_ptr(), codes=packed.data_ptr(), code_rows=code_rows)
@@ -53,7 +47,7 @@ def step(
         weights=weights.data_ptr(), weight_bytes=weights.nbytes,
     )  # fmt: skip
     scoring = Scoring(codec, centroids.dtype, query.dtype, heads // kv_heads)
-    select = selector(scoring, None, batch, kv_heads, 1, rounded(tokens), top_k, device)
-    index.update(positions=0, capacity=tokens, counters=0, sink=sink, window=window, first=first)
+    select = selector(scoring, None, batch, kv_heads, 1, rounded(tokens), budget, device)
+    index.update(positions=0, capacity=tokens, counters=0)
     marks = dict(marks=weights.data_ptr(), mark_bytes=weight.itemsize, mark=_bits_of_one(weight))
-    return select(query.contiguous(), sink + top_k + window, index, marks), weights, extended
+    return select(query.contiguous(), index, marks), weights, extended

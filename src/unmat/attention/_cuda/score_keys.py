@@ -5,10 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
+from ..._runtime import Kernel, address, gpu, kernel_variants
 from .._codec import Codec
 from .._state import State
 from . import table

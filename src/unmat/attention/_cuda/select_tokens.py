@@ -7,10 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Fields, Kernel, per_shape
-from ..._runtime.registry import kernel_variants
-from ..._runtime.source import Constants
+from ..._runtime import Constants, Fields, Kernel, allocator, gpu, kernel_variants, per_shape
 from .._codec import Codec
 from .._state import Budget, Selection, State
 from . import survey_keys, table
@@ -22,8 +19,8 @@ MOST_BYTES_ALONE = 160_000  # A block scores this many bytes of codes in about t
 _PICKER_BYTES = Constants("attention/_cuda/select_tokens.cu").PICKER_BYTES
 _TRUE_KEYS = ("vectors", "batch_stride", "head_stride", "token_stride", "column_stride", "true_tokens")
 
-# Takes a contiguous query, the length of a list, the fields of the index and budget, and the selection's own.
-Selector = Callable[[Tensor, int, Fields, Fields], Selection]
+# Takes a contiguous query, the fields of the index, and any that only the selection has.
+Selector = Callable[[Tensor, Fields, Fields], Selection]
 
 
 def _samples(scorings: list[Scoring]) -> list[tuple[Any, ...]]:
@@ -43,10 +40,11 @@ def kernel(
 @per_shape
 def selector(
     scoring: Scoring, true_keys: Vectors | None, batch: int, kv_heads: int, copies: int,
-    capacity: int, top_k: int, device: torch.device,
+    capacity: int, budget: Budget, device: torch.device,
 ) -> Selector:  # fmt: skip
     """Bind a selection, each list of which goes to ``copies`` heads."""
     room, lists = gpu.limits(device).shared_bytes, batch * kv_heads * scoring.group
+    top_k, size = budget.top_k, budget.sink + budget.top_k + budget.window
     candidates = min(top_k if true_keys is None else 2 * top_k, capacity)
     # A block handles N / 2^shift maxima and k 2^shift keys, and a key costs more.
     shift = max(3, min(8, int(math.log2(max(capacity, 1) / max(candidates, 1)) / 2)))
@@ -62,6 +60,7 @@ def selector(
     # The scratch has the survey's maxima first, and then what spills from shared memory.
     first, maxima_bytes, survey_spills = None, 0, 0
     common = dict(kv_heads=kv_heads, shift=shift, maxima_stride=stretches)
+    common.update(sink=budget.sink, window=budget.window, first=budget.first)
     if top_k and listed < stretches and capacity * scoring.codec.width > MOST_BYTES_ALONE:
         first, survey_spills = survey_keys.bind(scoring, batch * kv_heads, capacity, device, **common)
         maxima_bytes = 4 * lists * stretches
@@ -69,20 +68,27 @@ def selector(
     launch = kernel(scoring, THREADS, true_keys, table_spills, lists_spill).bind(
         device, lists, THREADS, shared_bytes + list_bytes * (not lists_spill), **common, copies=copies,
         top_k=top_k, candidates=candidates, slack=slack, list_size=list_size, spill_bytes=spill_bytes,
-        **dict.fromkeys((*_TRUE_KEYS, "marks", "mark_bytes", "mark", "maxima", "spill"), 0),
+        **dict.fromkeys((*_TRUE_KEYS, "marks", "mark_bytes", "mark", "maxima", "spill"), 0), budget_size=size,
     )  # fmt: skip
-    new_words, heads = torch.empty(0, dtype=torch.int64, device=device).new_empty, lists // batch * copies
+    shape, new_scratch = (
+        (batch, lists // batch * copies, size),
+        allocator([scratch_words], torch.int64, device),
+    )
+    new_indices, new_lengths = (
+        allocator(shape, torch.int64, device),
+        allocator(shape[:2], torch.int64, device),
+    )
 
-    def select(query: Tensor, size: int, source: Fields, own: Fields) -> Selection:
-        source["query"] = query.data_ptr()
+    def select(query: Tensor, index: Fields, own: Fields) -> Selection:
+        index["query"] = query.data_ptr()
         if scratch_words:
-            start = (scratch := new_words(scratch_words)).data_ptr()  # noqa: F841
-            own.update(maxima=start if first else 0, spill=start + maxima_bytes)
+            scratch = new_scratch()
+            own.update(maxima=scratch.data_ptr() if first else 0, spill=scratch.data_ptr() + maxima_bytes)
             if first:
-                first(**source, maxima=start, tables=start + maxima_bytes)
-        indices, lengths = new_words(batch, heads, size), new_words(batch, heads)
-        launch(**source, **own, indices=indices.data_ptr(), lengths=lengths.data_ptr(), budget_size=size)
-        return Selection(indices, lengths)
+                first(**index, maxima=own["maxima"], tables=own["spill"])
+        selection = indices, lengths = Selection(new_indices(), new_lengths())
+        launch(**index, **own, indices=indices.data_ptr(), lengths=lengths.data_ptr())
+        return selection
 
     return select
 
@@ -94,23 +100,22 @@ def rounded(capacity: int) -> int:
 
 @per_shape
 def _index_selector(centroids: torch.Size, query: torch.Size, dtype: torch.dtype, *rest: Any) -> Selector:
-    true_keys, copies, capacity, top_k, device = rest
+    true_keys, copies, capacity, budget, device = rest
     scoring = Scoring(Codec.of(centroids, query[2]), torch.float32, dtype, query[1] // centroids[1])
-    return selector(scoring, true_keys, query[0], centroids[1], copies, rounded(capacity), top_k, device)
+    return selector(scoring, true_keys, query[0], centroids[1], copies, rounded(capacity), budget, device)
 
 
 def select(state: State, query: Tensor, budget: Budget, true_keys: Tensor | None) -> Selection:
-    (top_k, sink, window, share_heads, first), shape, copies = budget, state.centroids.shape, 1
-    if share_heads and (copies := query.shape[1] // shape[1]) > 1:
+    shape, copies = state.centroids.shape, 1
+    if budget.share_heads and (copies := query.shape[1] // shape[1]) > 1:
         query = query.unflatten(1, (-1, copies)).mean(2, dtype=torch.float32)
-    source, own, vectors = table.index_fields(state), {}, None
-    source["sink"], source["window"], source["first"] = sink, window, first
+    index, own, vectors = table.index_fields(state), {}, None
     if true_keys is not None:
         own = dict(
             zip(_TRUE_KEYS, (true_keys.data_ptr(), *true_keys.stride(), true_keys.shape[2]), strict=True)
         )
         vectors = Vectors.of(true_keys)
     chosen = _index_selector(
-        shape, query.shape, query.dtype, vectors, copies, source["capacity"], top_k, query.device
+        shape, query.shape, query.dtype, vectors, copies, index["capacity"], budget, query.device
     )
-    return chosen(query.contiguous(), sink + top_k + window, source, own)
+    return chosen(query.contiguous(), index, own)

@@ -4,10 +4,7 @@ from typing import Any
 
 import torch
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel, Launch
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, Launch, cdiv, gpu, kernel_variants
 from . import table
 
 
@@ -26,8 +23,6 @@ def bind(
     heads = 4 if scoring.group > 1 and scoring.table_bytes(4) <= limits.shared_bytes else 1
     tables, size = rows * cdiv(scoring.group, heads), scoring.table_bytes(heads)
     splits, spills = table.splits_of(tables, capacity, limits.multiprocessors), size > limits.shared_bytes
-    chosen, shape = (
-        kernel(scoring, table.THREADS, heads, spills),
-        (tables * splits, table.THREADS, size * (not spills)),
-    )
+    chosen = kernel(scoring, table.THREADS, heads, spills)
+    shape = tables * splits, table.THREADS, size * (not spills)
     return chosen.bind(device, *shape, splits=splits, **fields), tables * splits * size * spills

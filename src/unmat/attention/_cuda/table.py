@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._runtime.launch import Fields, Kernel
-from ..._runtime.sizes import cdiv
+from ..._runtime import Fields, Kernel, cdiv
 from .._codec import Codec
 from .._state import State
 from . import codes
@@ -51,7 +50,7 @@ def splits_of(tables: int, tokens: int, multiprocessors: int) -> int:
 def index_fields(state: State) -> Fields:
     """Return the addresses of an index's tensors, and the lengths of their rows."""
     centroids, _, packed, positions, counters = state
-    return dict(
-        centroids=centroids.data_ptr(), codes=packed.data_ptr(), code_rows=packed.shape[2],
-        positions=positions.data_ptr(), capacity=positions.shape[1], counters=counters.data_ptr(),
-    )  # fmt: skip
+    return {
+        "centroids": centroids.data_ptr(), "codes": packed.data_ptr(), "code_rows": packed.shape[2],
+        "positions": positions.data_ptr(), "capacity": positions.shape[1], "counters": counters.data_ptr(),
+    }  # fmt: skip

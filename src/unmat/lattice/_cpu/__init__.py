@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._core.batches import any_batch
+from ..._runtime import cdiv, product_dtype, without_autocast
 from ..._runtime.cpu import run_in_threads
-from ..._runtime.precision import product_dtype, without_autocast
-from ..._runtime.sizes import cdiv
 from .. import _beam
 from .._format import BLOCK, Rotation, digits_from_zero
 from ..reference import CANCELLATION, NEAR_OVERFLOW
@@ -54,7 +53,6 @@ def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
 
 
 def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
     rows, blocks, bits = codes.shape
     tile = codes.new_empty(rows, BLOCK * blocks, dtype=dtype)
     factors = tile.new_ones(rows) if scales is None else scales.to(dtype).contiguous()
@@ -64,7 +62,6 @@ def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 
 def encode(targets: Tensor, bits: int) -> Tensor:
-    """Return the codes [count, bits] of ``_beam.targets`` [count, 8]."""
     codes = targets.new_empty(len(targets), bits, dtype=torch.uint8)
     task = functools.partial(loops.encode, targets.numpy(), *_search_arrays(), codes.numpy())
     run_in_threads(task, len(targets), _SEARCH_WORK * bits // 4)
@@ -134,7 +131,6 @@ def distances(
 
 
 def integer_products(a: Tensor, b: Tensor) -> Tensor:
-    """Return the float32 products [rows of a, rows of b] of two matrices' integers."""
     dtype = product_dtype(torch.float32, _CPU)
     products = a.new_empty(len(a), len(b), dtype=torch.float32)
     for rows, tile in _tiles(a, None, dtype):

@@ -57,12 +57,8 @@ def decode(
 def _four_by_one(tile: Array, x: Array, y: Array) -> None:
     a = b = c = d = x.dtype.type(0)
     for k in range(len(x)):
-        a, b, c, d = (
-            a + tile[0, k] * x[k],
-            b + tile[1, k] * x[k],
-            c + tile[2, k] * x[k],
-            d + tile[3, k] * x[k],
-        )
+        a, b, c = a + tile[0, k] * x[k], b + tile[1, k] * x[k], c + tile[2, k] * x[k]
+        d = d + tile[3, k] * x[k]
     y[0], y[1], y[2], y[3] = a, b, c, d
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import per_shape
+from ..._runtime import per_shape
 from .._format import Rotation
 from . import cublas, gemm_int8, gemm_sm90
 from .codebook import Product, Sizes

@@ -2,9 +2,7 @@
 
 import torch
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel, Launch
-from ..._runtime.registry import kernel_variants
+from ..._runtime import Kernel, Launch, gpu, kernel_variants
 from .codebook import HALVES, Sizes, spreading_bytes
 from .rotate_vectors import rotation_fields
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.sizes import cdiv
+from ..._runtime import cdiv, gpu
 from .._format import Rotation, digits_from_zero
 
 HALVES = (torch.float16, torch.bfloat16)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import any_batch
-from ..._runtime.precision import product_dtype, without_autocast
-from ..._runtime.sizes import cdiv
+from ..._runtime import cdiv, product_dtype, without_autocast
 from .._format import BLOCK, Rotation
 from ..reference import NEAR_OVERFLOW
 from .decode_tile import decode

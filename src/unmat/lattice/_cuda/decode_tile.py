@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import FLOAT_TYPES, Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import FLOAT_TYPES, Kernel, address, cdiv, kernel_variants
 from .._format import BLOCK
 from .codebook import code_defines
 

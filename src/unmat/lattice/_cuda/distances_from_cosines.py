@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, kernel_variants
 from .._format import Rotation
 from ..reference import CANCELLATION
 from .codebook import code_defines
@@ -21,11 +19,8 @@ def distances(
     lengths: Tensor, rotation: Rotation, is_cosine: bool,
 ) -> Tensor:  # fmt: skip
     (queries, rows), (_, blocks, bits) = cosines.shape, codes.shape
-    result, rotated, source = (
-        cosines.new_empty(queries, rows),
-        rotate(units, rotation),
-        kernel(bits).constants,
-    )
+    result, rotated = cosines.new_empty(queries, rows), rotate(units, rotation)
+    source = kernel(bits).constants
     kernel(bits).bind(codes.device, cdiv(rows, source.THREADS) * cdiv(queries, source.QUERIES), source.THREADS)(
         cosines=cosines.data_ptr(), distances=result.data_ptr(), is_cosine=is_cosine, cancellation=CANCELLATION,
         queries=queries, rotated=rotated.data_ptr(), query_lengths=query_lengths.data_ptr(), blocks=blocks,

@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import as_vectors
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
-from ..._runtime.tuning import read_table
+from ..._runtime import Kernel, address, allocator, cdiv, gpu, kernel_variants, read_table
 from .._format import SEGMENT
 from . import prepare
 from .codebook import HALVES, Product, Sizes, code_defines, piece_blocks
@@ -74,10 +69,8 @@ def bind(sizes: Sizes) -> Product | None:
     limits, digits, segments = gpu.limits(device), dtype.itemsize, cdiv(rotation.width, SEGMENT)
     if dtype == torch.float64 or rotation.width > _MAX_WIDTH or (digits == 2 and vectors > _MAX_HALF_VECTORS):
         return None
-    column_tiles, columns = (
-        _column_tiles(vectors, vectors * digits, segments, limits.shared_bytes),
-        min(vectors * digits, 32),
-    )
+    column_tiles = _column_tiles(vectors, vectors * digits, segments, limits.shared_bytes)
+    columns = min(vectors * digits, 32)
     batches, batch_bytes = cdiv(vectors * digits, columns), columns * segments * SEGMENT
     shape = tuned_shape(bits, column_tiles, rows * batches / limits.multiprocessors)
     fixed_bytes = _FIXED_BYTES + (
@@ -98,11 +91,13 @@ def bind(sizes: Sizes) -> Product | None:
         device, batches * cdiv(rows, span), shape.threads, fixed_bytes + 4 * columns * (span + 4) + 8 * span,
         **common, rows=rows, span=span, batches=batches, lead=1024 * shape.lead,
     )  # fmt: skip
+    new_result = allocator((*batch_shape, rows), dtype, device)
+    new_scratch = allocator([first.scratch_bytes if first else 0], torch.uint8, device)
 
     def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-        (x, stride), y, digits, summaries = as_vectors(x), x.new_empty(*batch_shape, rows), 0, 0
+        (x, stride), y, digits, summaries = as_vectors(x), new_result(), 0, 0
         if first is not None:
-            scratch = codes.new_empty(first.scratch_bytes)
+            scratch = new_scratch()
             summaries = (digits := scratch.data_ptr()) + first.summaries_at
             stage = first.stage_at and digits + first.stage_at
             first.launch(x=x.data_ptr(), x_stride=stride, digits=digits, summaries=summaries, stage=stage)

@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import as_vectors
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
-from ..._runtime.tuning import read_table
+from ..._runtime import Kernel, address, allocator, cdiv, gpu, kernel_variants, read_table
 from .._format import BLOCK
 from . import arrange_sm90
 from .codebook import HALVES, Product, Sizes, code_defines
@@ -76,22 +71,17 @@ def bind(sizes: Sizes) -> Product | None:
         return None
     shape, k_tiles = quickest_shape(sizes, gpu.limits(device).multiprocessors), 2 * cdiv(rotation.width, 128)
     down, across = cdiv(rows, shape.rows), cdiv(vectors, TILE * shape.column_tiles)
-    arrange, stage_bytes = (
-        arrange_sm90.bind(sizes, k_tiles, shape.column_tiles),
-        shape.column_tiles * _TILE_BYTES,
-    )
+    arrange = arrange_sm90.bind(sizes, k_tiles, shape.column_tiles)
+    stage_bytes = shape.column_tiles * _TILE_BYTES
     launch = kernel(dtype, bits, shape).bind(
         device, down * across, shape.threads, _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16),
         pdl=True, vectors=vectors, rows=rows, pieces=rotation.width // BLOCK // _PIECE, row_blocks=down,
     )  # fmt: skip
+    new_result, tile_bytes = allocator((*batch_shape, rows), dtype, device), across * k_tiles * stage_bytes
+    new_scratch = allocator([tile_bytes + 4 * vectors], torch.uint8, device)
 
     def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-        (x, stride), y, tile_bytes = (
-            as_vectors(x),
-            x.new_empty(*batch_shape, rows),
-            across * k_tiles * stage_bytes,
-        )
-        scratch = codes.new_empty(tile_bytes + 4 * vectors)
+        (x, stride), y, scratch = as_vectors(x), new_result(), new_scratch()
         units = (tiles := scratch.data_ptr()) + tile_bytes
         arrange(x=x.data_ptr(), x_stride=stride, tiles=tiles, units=units)
         launch(

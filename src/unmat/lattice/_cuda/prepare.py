@@ -4,10 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel, Launch
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv, next_power_of_two
+from ..._runtime import Kernel, Launch, cdiv, gpu, kernel_variants, next_power_of_two
 from .._format import SEGMENT
 from .codebook import HALVES, Sizes, code_defines, piece_blocks, spreading_bytes
 

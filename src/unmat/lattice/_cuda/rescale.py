@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, address, cdiv, kernel_variants
 from .codebook import HALVES
 
 

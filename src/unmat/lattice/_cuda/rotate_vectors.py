@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import as_vectors
-from ..._runtime.launch import FLOAT_TYPES, Fields, Kernel
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import FLOAT_TYPES, Fields, Kernel, address, cdiv, kernel_variants
 from .._format import SEGMENT, Rotation
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.memory import aligned
-from ..._runtime.ops import define_op
+from ..._runtime import aligned, define_op
 from .backend import backend_for
 from .code import Code
 from .pairing import AXES, pairing_of
@@ -71,10 +70,7 @@ def _zero_products(queries: Tensor, codes: Tensor, *_: Any) -> Tensor:
 
 
 def _dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Tensor:
-    implementation, is_coded = (
-        backend_for(settings[-1], codes.device),
-        not queries.is_floating_point(),
-    )
+    implementation, is_coded = backend_for(settings[-1], codes.device), not queries.is_floating_point()
     if not queries.numel() or not codes.numel():
         return _zero_products(queries, codes)
     if is_coded and queries.numel() > codes.numel():  # The side with fewer vectors is decoded less often.

@@ -11,10 +11,7 @@ from ..._core.checks import (
     checked_count,
     checked_number,
 )
-from ..._runtime.backend import Backend
-from ..._runtime.linear import may_be_differentiated
-from ..._runtime.ops import is_watched
-from ..._runtime.precision import without_autocast
+from ..._runtime import Backend, is_watched, may_be_differentiated, without_autocast
 from ..._runtime.torch_compat import are_transforms_active
 from .._geometry import checked_lattice, codebook
 from . import ops

@@ -43,7 +43,6 @@ def encode(x: Tensor, code: Code) -> Tensor:
 
 
 def decode(codes: Tensor, codebook: Tensor, code: Code, dtype: torch.dtype) -> Tensor:
-    """Return the vectors [..., K] of codes [..., blocks, levels + 1]."""
     indices, retries = codes[..., :-1].long(), codes[..., -1]
     known = indices.clamp(0, code.entries - 1)
     integers = sum(code.q**level * codebook[known[..., level]].double() for level in range(code.levels))
@@ -52,7 +51,6 @@ def decode(codes: Tensor, codebook: Tensor, code: Code, dtype: torch.dtype) -> T
 
 
 def dot(queries: Tensor, codes: Tensor, codebook: Tensor, code: Code, pairing: Pairing) -> Tensor:
-    """Return the products of floats [..., K], or of other codes, with the vectors of the codes."""
     is_coded = not queries.is_floating_point()
     left = decode(queries, codebook, code, torch.float64) if is_coded else queries.double()
     products = torch.einsum("...k,...k->...", left, decode(codes, codebook, code, torch.float64))

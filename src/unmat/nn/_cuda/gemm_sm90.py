@@ -4,12 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..._runtime import gpu, tma
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, allocator, cdiv, gpu, kernel_variants, tma
 from .pipeline import TILE, TILE_BYTES, WARP_ROWS, Products, Sizes, blocks_at_once
 
 # Fitted on an H100, as the shapes are. Past both, blocks reread so much that L2 is the ceiling.
@@ -89,10 +85,11 @@ def bind(sizes: Sizes) -> Products | None:
     if not (is_small and first_shape and second_shape):
         return None
     first, second = _bind_one(first_shape, False, sizes), _bind_one(second_shape, True, sizes)
+    new_inner = allocator([rows * width], sizes.dtype, device)
 
-    def multiply(x: int, down: int, up: int, bias: int, y: Tensor) -> None:
-        inner = y.new_empty(rows * width)
+    def multiply(x: int, down: int, up: int, bias: int, y: int) -> None:
+        inner = new_inner()
         first(x, down, 0, inner.data_ptr())
-        second(inner.data_ptr(), up, bias, y.data_ptr())
+        second(inner.data_ptr(), up, bias, y)
 
     return multiply

@@ -3,12 +3,8 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..._runtime import gpu, tma
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants, tma
 from .pipeline import TILE, TILE_BYTES, WARP_ROWS, Products, Sizes, blocks_at_once
 
 _CACHE_BYTES = 50 * 2**20  # Hopper's L2
@@ -64,12 +60,12 @@ def bind(sizes: Sizes) -> Products | None:
         rows=rows, inputs=inputs, outputs=outputs, evict_first=2 * rows * (inputs + outputs) > _CACHE_BYTES,
     )  # fmt: skip
 
-    def multiply(x: int, down: int, up: int, bias: int, y: Tensor) -> None:
+    def multiply(x: int, down: int, up: int, bias: int, y: int) -> None:
         launch(
             x=tma.tensor_map(device, x, rows, inputs, min(rows, TILE)),
             down=tma.tensor_map(device, down, width, inputs, TILE),
             up=tma.tensor_map(device, up, width, outputs, TILE),
-            y=tma.tensor_map(device, y.data_ptr(), rows, outputs, WARP_ROWS),
+            y=tma.tensor_map(device, y, rows, outputs, WARP_ROWS),
             bias=bias,
         )
 

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 TILE, WARP_ROWS = 64, 16
 TILE_BYTES = 2 * TILE * TILE
-Products = Callable[[int, int, int, int, Tensor], None]  # The addresses of x, A, B and the bias, and then y.
+Products = Callable[[int, int, int, int, int], None]  # Takes the addresses of x, A, B, the bias and y.
 
 
 class Sizes(NamedTuple):

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import any_batch
+from ..._runtime import cdiv, product_dtype, without_autocast
 from ..._runtime.cpu import run_in_threads
-from ..._runtime.precision import product_dtype, without_autocast
-from ..._runtime.sizes import cdiv
 from .._layout import GAUSSIAN, HIGH_STREAM, RADEMACHER, SEED_AT, SPARSE_SIGN, SRHT, Layout, normal_quantiles
 from . import loops as loops
 
@@ -151,10 +150,8 @@ def _pieces(
 def project(x: Tensor, seed: Tensor, layout: Layout, offset: int) -> Tensor:
     """Multiply each row of ``x`` [B, width] by the columns from ``offset``: [B, sketch_dim]."""
     dtype = product_dtype(x.dtype, _CPU)
-    strips, y = (
-        _STRIPS[layout.kind](int(seed), layout, dtype),
-        x.new_zeros(len(x), layout.sketch_dim, dtype=dtype),
-    )
+    strips = _STRIPS[layout.kind](int(seed), layout, dtype)
+    y = x.new_zeros(len(x), layout.sketch_dim, dtype=dtype)
     with without_autocast(_CPU):
         for items, columns, piece in _pieces(len(x), offset, x.shape[1], strips.columns, dtype):
             strips.project(piece.copy_(x[items, columns]), y[items], offset + columns.start)

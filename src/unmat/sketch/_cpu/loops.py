@@ -10,8 +10,8 @@ from numpy import uint64
 from numpy.typing import NDArray
 
 from ..._core._cpu.butterflies import butterflies
+from ..._runtime import cdiv
 from ..._runtime.cpu import jit
-from ..._runtime.sizes import cdiv
 from .._layout import BLOCK_BITS, HIGH_STREAM, SHIFT_STREAM, SHUFFLE_ROUNDS
 
 Array = NDArray[Any]
@@ -70,10 +70,8 @@ def fill_gaussian(tile: Array, keys: Array, first: int, quantiles: Array, start:
         even, odd = tile[2 * across], tile[2 * across + 1]
         for down in range(len(keys)):
             even[2 * down], even[2 * down + 1] = quantiles[fields[4 * down]], quantiles[fields[4 * down + 1]]
-            odd[2 * down], odd[2 * down + 1] = (
-                quantiles[fields[4 * down + 2]],
-                quantiles[fields[4 * down + 3]],
-            )
+            odd[2 * down] = quantiles[fields[4 * down + 2]]
+            odd[2 * down + 1] = quantiles[fields[4 * down + 3]]
 
 
 @jit

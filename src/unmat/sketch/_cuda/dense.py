@@ -4,10 +4,7 @@ import itertools
 
 import torch
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from .._layout import GAUSSIAN, RADEMACHER
 from .product import DTYPES, Bound, Product, best_cut, kind_defines, needs_tf32
 
@@ -35,10 +32,8 @@ def kernel(kind: int, dtype: torch.dtype, lifts: bool, octets: int, on_hopper: b
 def bind(product: Product) -> Bound:
     """Share the product out among blocks that each take some lines of the matrix."""
     kind, dtype, octets = product.layout.kind, product.dtype, 1 if product.vectors <= 8 else 4
-    limits, sizes = (
-        gpu.limits(product.device),
-        (product.layout.sketch_dim, product.skipped % 8 + product.width),
-    )
+    limits = gpu.limits(product.device)
+    sizes = product.layout.sketch_dim, product.skipped % 8 + product.width
     chosen = kernel(kind, dtype, product.lifts, octets, gpu.is_hopper(product.device))
     warps, warp_lines = chosen.constants.WARPS, chosen.constants.WARP_LINES
     lines, depths = sizes[::-1] if product.lifts else sizes

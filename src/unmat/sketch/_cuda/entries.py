@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import any_batch
-from ..._runtime.launch import Kernel
-from ..._runtime.precision import without_autocast
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, kernel_variants, without_autocast
 from .._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout
 from .product import Product, kind_defines, matrix_fields, needs_tf32
 
@@ -76,14 +73,10 @@ def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 @any_batch
 def multiply(source: Tensor, seed: int, layout: Layout, offset: int, width: int, lifts: bool) -> Tensor:
     """Take the backend's product, for the seed at this address."""
-    height, target = (
-        min(layout.sketch_dim, _TILE_ROWS),
-        source.new_empty(len(source), width if lifts else layout.sketch_dim),
-    )
-    rows, columns = (
-        _cuts(layout.sketch_dim, height),
-        _cuts(width, _TILE_BYTES // (height * source.itemsize) // 8 * 8),
-    )
+    height = min(layout.sketch_dim, _TILE_ROWS)
+    target = source.new_empty(len(source), width if lifts else layout.sketch_dim)
+    rows = _cuts(layout.sketch_dim, height)
+    columns = _cuts(width, _TILE_BYTES // (height * source.itemsize) // 8 * 8)
     with without_autocast(source.device):
         for lines in columns if lifts else rows:
             total = None

@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._runtime.launch import Fields, Kernel, Launch
-from ..._runtime.sizes import cdiv
+from ..._runtime import Fields, Kernel, Launch, cdiv
 from .._layout import GAUSSIAN, Layout, normal_quantiles
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

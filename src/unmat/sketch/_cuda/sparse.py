@@ -2,10 +2,7 @@
 
 import torch
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from .product import DTYPES, Bound, Product, best_cut
 
 _WARPS, _STEP, _LEAST_SLOTS = 24, 128, 512
@@ -33,10 +30,8 @@ def bind(product: Product) -> Bound:
     together = 16 // real_bytes if product.vectors > 1 and wanted * 16 // real_bytes <= most_slots else 1
     slots = min(wanted, most_slots // 4 * 4)
     room = slots * together * real_bytes
-    most_warps, tiles = (
-        min(_WARPS, shared_bytes // room),
-        cdiv(product.vectors, together) * bands * cdiv(height, slots),
-    )
+    most_warps = min(_WARPS, shared_bytes // room)
+    tiles = cdiv(product.vectors, together) * bands * cdiv(height, slots)
     cut = best_cut(tiles, cdiv(product.width, _STEP), multiprocessors * most_warps, slots // 128, 1)
     warps = min(most_warps, cdiv(tiles * cut[0], multiprocessors))
     shape = min(multiprocessors, cdiv(tiles * cut[0], warps)), 32 * warps, warps * room

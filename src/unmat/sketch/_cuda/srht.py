@@ -3,10 +3,7 @@
 import torch
 
 from ..._core._cuda.hadamard_low import PADDED_BLOCK
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from .._layout import BLOCK_BITS
 from .product import DTYPES, Bound, Product, best_cut
 
@@ -23,10 +20,8 @@ def bind(product: Product) -> Bound:
     """Give each warp a piece of one vector's band."""
     layout, warps, block = product.layout, 64 // product.real_bytes, 1 << BLOCK_BITS
     chosen, multiprocessors = kernel(product.dtype, product.lifts), gpu.limits(product.device).multiprocessors
-    tiles, most_tabled = (
-        product.vectors * (1 if product.lifts else layout.bands),
-        chosen.constants.MOST_TABLED,
-    )
+    tiles = product.vectors * (1 if product.lifts else layout.bands)
+    most_tabled = chosen.constants.MOST_TABLED
     steps = cdiv(product.skipped + product.width, block)
     cut = best_cut(tiles, steps, multiprocessors * warps, 1 if product.lifts else 3, 3)
     busy = min(warps, cdiv(tiles * cut[0], multiprocessors))

@@ -97,7 +97,6 @@ def lookup(header: Tensor, slots: Tensor, rows: Tensor, indices: Tensor, wait: b
 
 
 def rewrite(header: Tensor, slots: Tensor, rows: Tensor, action: int, first: Number, second: Number) -> None:
-    """Clear, scale or clamp."""
     if action == CLEAR:
         slots.zero_()
         header[_header.STORED] = 0
@@ -113,10 +112,8 @@ def rewrite(header: Tensor, slots: Tensor, rows: Tensor, action: int, first: Num
 
 
 def list_entries(header: Tensor, slots: Tensor, rows: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Write every key to ``keys``, beside its number in ``values`` or at the index of its row."""
     _loops().list_entries(*_Arrays.of(slots, rows), keys.numpy(), values.numpy())
 
 
 def fill(header: Tensor, slots: Tensor, rows: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Put such a list into empty slots."""
     _loops().fill(*_Arrays.of(slots, rows), keys.numpy(), values.numpy())

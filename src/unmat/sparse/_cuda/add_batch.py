@@ -4,11 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import GROUP_BYTES, MAX_TEAM
-from ..._runtime import gpu, streams
-from ..._runtime.launch import Kernel, Launch, per_shape
-from ..._runtime.memory import address
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, Launch, address, cdiv, gpu, kernel_variants, per_shape, streams
 from .._store import ACCEPTED, SUM
 from .._values import HELD_AS, Number
 from . import add_in_order, table

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import FLOAT_TYPES, Fields, Kernel
-from ..._runtime.registry import kernel_variants
+from ..._runtime import FLOAT_TYPES, Fields, Kernel, kernel_variants
 from .._values import HELD_AS
 from . import table
 

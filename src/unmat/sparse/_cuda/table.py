@@ -5,9 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu
-from ..._runtime.launch import Fields
-from ..._runtime.sizes import cdiv
+from ..._runtime import Fields, cdiv, gpu
 from .._values import HELD_AS, Number, rounded
 
 THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 8

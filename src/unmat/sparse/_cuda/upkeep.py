@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import Kernel, Launch
-from ..._runtime.registry import kernel_variants
+from ..._runtime import Kernel, Launch, kernel_variants
 from .._values import Number
 from . import table
 

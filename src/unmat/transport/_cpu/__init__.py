@@ -32,7 +32,6 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
 
 
 def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards) -> Tensor:
-    """Run Sinkhorn on a process's rows."""
     return reference.sinkhorn_of_shard(_soft_maximum(problem, settings), problem, start, settings, shards)
 
 

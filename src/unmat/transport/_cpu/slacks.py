@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..._runtime import cdiv
 from ..._runtime.cpu import jit, run_in_threads
-from ..._runtime.sizes import cdiv
 
 Array = NDArray[Any]
 

@@ -1,11 +1,14 @@
 """Transport on a GPU. Stored costs take one launch for each ε, which also tests convergence."""
 
+import itertools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import team_memory
-from ..._runtime.launch import FLOAT_TYPES, per_shape
-from ..._runtime.memory import address
+from ..._runtime import FLOAT_TYPES, Launch, address, allocator, per_shape
 from .._coupling import Coupling
 from .._points import fits_whole
 from .._problem import ROWS, Problem, Settings
@@ -14,18 +17,42 @@ from . import implicit, in_registers, one_pass, two_pass
 from .implicit import solve_shard
 from .implicit_plan import TensorCoreCoupling
 from .route_tokens import route
-from .state import stage_fields
-from .stored import Batch, Bound
+from .state import stopping_fields
+from .stored import Batch
 from .stored_plan import KernelCoupling
 
 __all__ = ["coupling", "route", "solve", "solve_shard"]
 
 
 @per_shape
-def _bind(quadratic: bool, balanced: bool, *fields: object) -> Bound:
-    batch = Batch._make(fields)
+def _choose(batch: Batch, quadratic: bool, balanced: bool) -> Launch:
     small = in_registers.bind(batch) if balanced and not quadratic else None
     return small or (None if quadratic else one_pass.bind(batch)) or two_pass.bind(batch, quadratic)
+
+
+@per_shape
+def _bind(settings: Settings, *sizes: Any) -> Callable[..., Tensor]:
+    """Return the solve, for the addresses of the costs, the weights and the start."""
+    batch, stopping = Batch(len(settings.epsilons) == 1, *sizes), stopping_fields(settings)
+    (count, n, m), bound = batch.shape, _choose(batch, settings.quadratic, settings.relax is None)
+    launch = bound.with_fields(**stopping, **next(settings.stages())._asdict(), workspace=0, mailboxes=0)
+    new_result, words = (
+        allocator((count, n + m + 2), torch.float64, batch.device),
+        count * bound.fields["words"],
+    )
+    new_workspace = team_memory(words, count, bound.fields["team"], batch.device)
+
+    def solve_stored(**fields: int) -> Tensor:
+        fields["result"] = (result := new_result()).data_ptr()
+        if words:
+            workspace, fields["mailboxes"] = new_workspace()
+            fields["workspace"] = workspace.data_ptr()
+        launch(**fields)
+        for stage in () if batch.one_launch else itertools.islice(settings.stages(), 1, None):
+            launch(**fields, **stage._asdict())
+        return result
+
+    return solve_stored
 
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
@@ -38,20 +65,9 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
         cost, dtype, real = Tiles(problem, settings).costs(ROWS), torch.float64, problem.dtype
     elif dtype not in FLOAT_TYPES:
         cost = cost.to(dtype := torch.float32 if dtype.itemsize <= 2 else torch.float64)
-    (count, n, m), costs, stages = (shape := cost.shape), cost.data_ptr(), stage_fields(settings)
-    launch, words, team, new_doubles = _bind(
-        settings.quadratic, settings.relax is None,
-        shape, cost.stride(), not costs & 15, dtype, real, len(stages) == 1, cost.device,
-    )  # fmt: skip
-    result, workspace, mailboxes = new_doubles(count, n + m + 2), None, 0
-    if words:
-        workspace, mailboxes = team_memory(result, count * words, count, team)
-    for stage in stages:
-        launch(
-            **stage, costs=costs, a=address(a), b=address(b), start=address(start),
-            result=result.data_ptr(), workspace=address(workspace), mailboxes=mailboxes,
-        )  # fmt: skip
-    return result
+    costs = cost.data_ptr()
+    solve_stored = _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)
+    return solve_stored(costs=costs, a=address(a), b=address(b), start=address(start))
 
 
 def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:

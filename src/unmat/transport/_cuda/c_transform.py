@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core.costs import unit_vectors
-from ..._runtime.launch import FLOAT_TYPES, Kernel
-from ..._runtime.memory import address, contiguous
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import FLOAT_TYPES, Kernel, address, cdiv, contiguous, kernel_variants
 from .._coupling import Field, Transform
 from .._problem import COLUMNS, ROWS, Problem, Settings
 
@@ -36,11 +33,8 @@ def c_transform(
             name: part if part is None else part.double().contiguous()
             for name, part in zip(arrays, parts, strict=True)
         }
-    others, potentials, by_own = (
-        contiguous(None if others is None else others.mT),
-        potentials.contiguous(),
-        own.stride(),
-    )
+    others, potentials = contiguous(None if others is None else others.mT), potentials.contiguous()
+    by_own = own.stride()
     (variant := kernel(own.dtype)).bind(own.device, cdiv(batch * count, 4), 128)(
         chosen=chosen.data_ptr(), chosen_batch_stride=chosen.stride(0), chosen_line_stride=chosen.stride(1),
         own=own.data_ptr(), batch_stride=by_own[0], line_stride=by_own[1], entry_stride=by_own[2],

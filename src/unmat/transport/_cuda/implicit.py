@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
-from ..._runtime import gpu, launch
-from ..._runtime.memory import address, allocate
+from ..._runtime import address, allocate, gpu, launch
 from .. import _tile_totals
 from .._points import fits_whole
 from .._problem import COLUMNS, ROWS, Problem, Settings, Stage, may_wait
@@ -88,11 +87,8 @@ def _run(
 ) -> Tensor:
     (batch, n, m), device, threads = problem.shape, problem.first.device, update_potentials.THREADS
     of_rows, of_columns = passes = _passes(problem, settings, real)
-    packed, source, lines = (
-        of_rows.packed,
-        SOURCES[settings.quadratic],
-        max(n if shards is None else shards.rows, m),
-    )
+    packed, source = of_rows.packed, SOURCES[settings.quadratic]
+    lines = max(n if shards is None else shards.rows, m)
     team = max(1, min(gpu.limits(device).multiprocessors // batch, lines // threads, MAX_TEAM))
     # One plane serves the early rounds: with a tolerance, until the error nears its rounding.
     coarse_rounds = settings.max_iterations * 3 // 4 if packed.kind.format == "split" else 0
@@ -103,11 +99,8 @@ def _run(
     partial_words = source.PARTIAL_VALUES * max(of_rows.pieces * n, of_columns.pieces * m)
     partial_words += -partial_words % 4  # which keeps both sides aligned
 
-    result, padded, size = (
-        torch.empty(batch, n + m + 2, dtype=torch.float64, device=device),
-        sum(packed.padded),
-        real.itemsize,
-    )
+    result, padded = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device), sum(packed.padded)
+    size = real.itemsize
     # Each side has its own partial totals, since its pass reads its last.
     shared = (
         2 * size * padded,

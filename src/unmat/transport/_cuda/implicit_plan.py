@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu, launch
-from ..._runtime.sizes import cdiv, next_power_of_two
+from ..._runtime import cdiv, gpu, launch, next_power_of_two
 from .._coupling import Coupling, Field, Totals
 from .._points import Points
 from .._problem import COLUMNS, ROWS, Problem, Settings, may_wait
@@ -99,11 +98,8 @@ class TensorCoreCoupling(Coupling):
         from .implicit_plan_triton import weigh_lines
 
         planes, quadratic, batch = self.planes, self.settings.quadratic, len(self.packed)
-        lines, length, width = (
-            planes.counts[side],
-            planes.counts[1 - side],
-            0 if values is None else values.shape[2],
-        )
+        lines, length = planes.counts[side], planes.counts[1 - side]
+        width = 0 if values is None else values.shape[2]
         shape, chunk = _shape_for(planes.kind, width, self.limits)
         chunks = max(1, cdiv(width, chunk))
         bundles = batch * chunks * cdiv(lines, shape.rows)
@@ -161,10 +157,8 @@ class TensorCoreCoupling(Coupling):
         from .implicit_plan_triton import draw_columns
 
         planes, (tops, plain, _) = self.planes, self._weigh(ROWS, True, None, None)[0].unbind(1)
-        goals, drawn = (
-            torch.stack([tops, plain * shares], 1).to(self.real),
-            torch.empty_like(shares, dtype=torch.int64),
-        )
+        goals = torch.stack([tops, plain * shares], 1).to(self.real)
+        drawn = torch.empty_like(shares, dtype=torch.int64)
         shape, _ = _shape_for(planes.kind, 0, self.limits)
         with launch.on_device(planes.device):
             launch.bind_triton(

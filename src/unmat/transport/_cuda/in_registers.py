@@ -2,10 +2,8 @@
 
 import torch
 
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv, next_power_of_two
-from .stored import Batch, Bound
+from ..._runtime import Kernel, Launch, cdiv, kernel_variants, next_power_of_two
+from .stored import Batch
 
 # Within a warp, small tiles are quicker to start. Beyond it, large ones need fewer exchanges.
 _MOST_THREADS = {4: 32, 8: 256}
@@ -19,7 +17,7 @@ def kernel(cost: torch.dtype, tile: int) -> Kernel:
     return Kernel(__file__, "sinkhorn_in_registers", COST=cost, TILE=tile)
 
 
-def bind(batch: Batch) -> Bound | None:
+def bind(batch: Batch) -> Launch | None:
     """Give each thread a square tile, or return None if the kernel cannot take the batch."""
     count, n, m = batch.shape
     for tile, most in _MOST_THREADS.items() if batch.one_launch and batch.cost != torch.float64 else ():

@@ -3,10 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from .pack_points import ONE_STEP_DEPTHS, Buffers, Kind, PackedPoints
 
 
@@ -40,11 +37,8 @@ class HopperPass:
     """The log-sum-exp of each of a side's lines."""
 
     def __init__(self, packed: PackedPoints, side: int) -> None:
-        self.packed, self.side, self.kernel = (
-            packed,
-            side,
-            kernel(packed.kind.format == "split", packed.kind.step),
-        )
+        self.packed, self.side = packed, side
+        self.kernel = kernel(packed.kind.format == "split", packed.kind.step)
         self.bundles = packed.batch * cdiv(packed.counts[side], self.kernel.constants.LINES)
         tiles = cdiv(packed.counts[1 - side], self.kernel.constants.TILE_LINES)
         self.pieces = _quickest_pieces(self.bundles, tiles, gpu.limits(packed.device).multiprocessors)

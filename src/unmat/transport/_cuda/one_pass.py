@@ -2,15 +2,11 @@
 
 import torch
 
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv, next_power_of_two
-from ..._runtime.source import Constants
+from ..._runtime import Constants, Kernel, Launch, cdiv, gpu, kernel_variants, next_power_of_two
 from .._problem import ROWS
 from . import stored
 from .state import PRECISIONS
-from .stored import Batch, Bound, SharedMemory
+from .stored import Batch, SharedMemory
 
 _BIASES_AT = Constants("transport/_cuda/one_pass.cu").BIASES_AT
 
@@ -25,7 +21,7 @@ def kernel(cost: torch.dtype, real: torch.dtype, width: int) -> Kernel:
     return Kernel(__file__, "sinkhorn_one_pass", COST=cost, REAL=real, WIDTH=width)
 
 
-def bind(batch: Batch) -> Bound | None:
+def bind(batch: Batch) -> Launch | None:
     """Give each row a group of lanes, or return None if the kernel cannot read the rows well."""
     (count, n, m), team, real = batch.shape, batch.team, batch.real.itemsize
     for width in _widths(batch.cost):

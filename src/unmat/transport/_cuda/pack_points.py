@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
-from ..._runtime import gpu
-from ..._runtime.launch import FLOAT_TYPES, Fields, Kernel
-from ..._runtime.memory import Region, address, allocate
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv
+from ..._runtime import FLOAT_TYPES, Fields, Kernel, Region, address, allocate, cdiv, gpu, kernel_variants
 from .._points import product_factor
 from .._problem import ROWS, Problem, Settings
 

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..._runtime import gpu, launch
-from ..._runtime.sizes import cdiv
-from ..._runtime.tuning import read_table
+from ..._runtime import cdiv, gpu, launch, read_table
 from .pack_points import Buffers, Kind, PackedPoints
 
 

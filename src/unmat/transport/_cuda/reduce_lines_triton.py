@@ -8,7 +8,7 @@ took from the first. Counts of padded lines come in units of ``PAD``, which prov
 import triton
 import triton.language as tl
 
-from ..._runtime.source import Constants
+from ..._runtime import Constants
 from . import pack_points
 
 _MODES = Constants("transport/_cuda/operands.cuh")

@@ -4,11 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import GROUP_BYTES, MAX_TEAM, team_memory
-from ..._runtime import gpu
-from ..._runtime.launch import Kernel
-from ..._runtime.memory import address, contiguous
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv, next_power_of_two
+from ..._runtime import Kernel, address, cdiv, contiguous, gpu, kernel_variants, next_power_of_two
 
 _THREADS = 512
 
@@ -20,23 +16,16 @@ def kernel() -> Kernel:
 
 def route(logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: float) -> Tensor:
     (batch, tokens, experts), device = logits.shape, logits.device
-    scores, mask, lanes = (
-        logits.float().contiguous(),
-        contiguous(mask),
-        min(32, next_power_of_two(experts // 8)),
-    )
+    scores, mask = logits.float().contiguous(), contiguous(mask)
+    lanes = min(32, next_power_of_two(experts // 8))
     team = max(
         1, min(gpu.limits(device).multiprocessors // batch, tokens * lanes // (2 * _THREADS), MAX_TEAM)
     )
-    max_lanes, threads = (
-        cdiv(tokens * top_k, experts),
-        max(32, min(_THREADS, next_power_of_two(tokens * lanes))),
-    )
-    words, chosen = (
-        tokens + experts * (max_lanes + 4),
-        logits.new_empty(batch, tokens, top_k, dtype=torch.int64),
-    )
-    workspace, mailboxes = team_memory(chosen, batch * words, batch, team)
+    max_lanes = cdiv(tokens * top_k, experts)
+    threads = max(32, min(_THREADS, next_power_of_two(tokens * lanes)))
+    words = tokens + experts * (max_lanes + 4)
+    chosen = logits.new_empty(batch, tokens, top_k, dtype=torch.int64)
+    workspace, mailboxes = team_memory(batch * words, batch, team, device)()
     kernel().bind(device, batch * team, threads, GROUP_BYTES + 4 * experts, cooperative=team > 1)(
         scores=scores.data_ptr(), mask=address(mask), chosen=chosen.data_ptr(), workspace=workspace.data_ptr(),
         mailboxes=mailboxes, words=words, tokens=tokens, experts=experts, top_k=top_k, team=team,

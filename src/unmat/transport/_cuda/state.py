@@ -1,11 +1,8 @@
 """The constants and fields of ``state.cuh``, and of the two methods."""
 
-import functools
-
 import torch
 
-from ..._runtime.launch import FLOAT_TYPES, Fields
-from ..._runtime.source import Constants
+from ..._runtime import FLOAT_TYPES, Constants, Fields
 from .._problem import Settings
 
 # By whether the method is dual ascent
@@ -21,10 +18,3 @@ def stopping_fields(settings: Settings) -> Fields:
     return dict(
         last_round=settings.max_iterations, tolerance=tolerance, inverse_relax=1 / relax if relax else 0.0
     )
-
-
-@functools.lru_cache(64)
-def stage_fields(settings: Settings) -> list[Fields]:
-    """Return those of the launch for each ε."""
-    stopping = stopping_fields(settings)
-    return [stopping | stage._asdict() for stage in settings.stages()]

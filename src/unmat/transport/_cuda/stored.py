@@ -1,15 +1,11 @@
 """How a batch of stored costs is laid out on a GPU: its teams, and what stays in shared memory."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..._core._cuda.groups import MAX_TEAM
-from ..._runtime import gpu
-from ..._runtime.launch import Fields, Kernel, Launch
-from ..._runtime.sizes import cdiv, next_power_of_two
+from ..._runtime import Fields, Kernel, Launch, cdiv, gpu, next_power_of_two
 from .._problem import COLUMNS, ROWS
 from .state import SOURCES
 
@@ -17,15 +13,6 @@ MAX_THREADS = 512
 _MAX_PIECES = 128  # one thread merges a line's pieces
 _SOLO_COSTS = 1 << 15  # A team's barriers cost more than one block's pass over this many.
 _COSTS_PER_MEMBER = 1 << 12
-
-
-class Bound(NamedTuple):
-    """A launch, its words of workspace and its blocks for each problem, and the allocator of its result."""
-
-    launch: Launch
-    words: int
-    team: int
-    new_doubles: Callable[..., Tensor]
 
 
 class SharedMemory:
@@ -46,12 +33,12 @@ class SharedMemory:
 class Batch(NamedTuple):
     """What a launch depends on."""
 
+    one_launch: bool
     shape: tuple[int, int, int]
     strides: tuple[int, int, int]
     starts_aligned: bool
     cost: torch.dtype
     real: torch.dtype
-    one_launch: bool
     device: torch.device
 
     @property
@@ -87,17 +74,14 @@ class Batch(NamedTuple):
             row_lanes=row_lanes, row_pieces=row_pieces, col_lanes=col_lanes, col_pieces=col_pieces,
         )  # fmt: skip
 
-    def bind(self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int, fields: Fields) -> Bound:
+    def bind(self, kernel: Kernel, blocks: int, threads: int, shared_bytes: int, fields: Fields) -> Launch:
         """Add the matrix's own fields."""
         (_, n, m), (batch_stride, row_stride, col_stride), team = self.shape, self.strides, fields["team"]
-        launch = kernel.bind(
+        return kernel.bind(
             self.device, blocks, threads, shared_bytes, cooperative=team > 1, **fields,
             rows=n, cols=m, batch_stride=batch_stride, row_stride=row_stride, col_stride=col_stride,
             aligned=self.starts_aligned and col_stride == 1 and not (batch_stride | row_stride | m) & 3,
         )  # fmt: skip
-        return Bound(
-            launch, fields["words"], team, torch.empty(0, dtype=torch.float64, device=self.device).new_empty
-        )
 
 
 def block_threads(wanted: int) -> int:

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._runtime.launch import FLOAT_TYPES, Kernel
-from ..._runtime.memory import address, contiguous
-from ..._runtime.registry import kernel_variants
-from ..._runtime.sizes import cdiv, next_power_of_two
+from ..._runtime import FLOAT_TYPES, Kernel, address, cdiv, contiguous, kernel_variants, next_power_of_two
 from .._coupling import Field, TiledCoupling, Totals
 from .._problem import COLUMNS, ROWS
 from .c_transform import c_transform
@@ -37,11 +34,8 @@ class KernelCoupling(TiledCoupling):
         own, biases, row_terms, col_terms, scale = map(
             contiguous, (self.row_numbers(), self.bias(COLUMNS), *terms, scale)
         )
-        sums, lanes, strides = (
-            self.packed.new_empty(batch, n),
-            min(32, next_power_of_two(m // 16)),
-            cost.stride(),
-        )
+        sums, lanes = self.packed.new_empty(batch, n), min(32, next_power_of_two(m // 16))
+        strides = cost.stride()
         kernel(cost.dtype).bind(cost.device, cdiv(batch * n * lanes, _THREADS), _THREADS)(
             costs=cost.data_ptr(), batch_stride=strides[0], row_stride=strides[1], col_stride=strides[2],
             own=address(own), biases=address(biases), row_terms=address(row_terms), col_terms=address(col_terms),

@@ -2,9 +2,7 @@
 
 import torch
 
-from ..._runtime.launch import Kernel
-from ..._runtime.registry import kernel_variants
-from ..._runtime.source import Constants
+from ..._runtime import Constants, Kernel, kernel_variants
 from .state import METHODS
 
 THREADS = Constants("transport/_cuda/update_potentials.cu").THREADS

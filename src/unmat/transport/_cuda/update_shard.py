@@ -5,8 +5,7 @@ import math
 import torch
 
 from ..._core._cuda.groups import GROUP_BYTES
-from ..._runtime.launch import Fields, Kernel
-from ..._runtime.registry import kernel_variants
+from ..._runtime import Fields, Kernel, kernel_variants
 from .._problem import COLUMNS, Settings
 from .._shards import REACH, Shards, needs_new_shifts
 from . import update_potentials
@@ -37,10 +36,8 @@ class JoinedColumns:
     def update(self, fields: Fields) -> None:
         """End a round, after the columns' pass. ``fields`` are those of ``update_potentials``, but for the side."""
         packed, is_new = self._packed, needs_new_shifts(fields["first_round"], self._settings)
-        chosen, shape = (
-            kernel(packed.kind.real),
-            (packed.batch * self.team, update_potentials.THREADS, GROUP_BYTES),
-        )
+        chosen = kernel(packed.kind.real)
+        shape = packed.batch * self.team, update_potentials.THREADS, GROUP_BYTES
 
         def take(step: int, cooperative: bool = False) -> None:
             launch = chosen.bind(packed.device, *shape, cooperative=cooperative, **fields, step=step)

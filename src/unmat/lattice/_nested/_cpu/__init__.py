@@ -23,7 +23,6 @@ def _codebook_units(code: Code) -> tuple[float, ...]:
 
 
 def nearest_points(x: Tensor) -> Tensor:
-    """Return the lattice point that is nearest to each block."""
     x = _widened(x)
     points = torch.empty_like(x)
     task = functools.partial(loops.nearest_points, x.numpy(), points.numpy(), (0,) * x.shape[1])
@@ -32,7 +31,6 @@ def nearest_points(x: Tensor) -> Tensor:
 
 
 def encode(x: Tensor, code: Code) -> Tensor:
-    """Return codes [count, levels + 1]."""
     codes = x.new_zeros(len(x), code.levels + 1, dtype=code.index_dtype)
     settings = code.q, code.units, code.reach, LARGEST, (0,) * code.dimension
     task = functools.partial(loops.encode, _widened(x).numpy(), codes.numpy(), *settings)
@@ -41,7 +39,6 @@ def encode(x: Tensor, code: Code) -> Tensor:
 
 
 def decode(codes: Tensor, codebook: Tensor, code: Code, dtype: torch.dtype) -> Tensor:
-    """Return the vectors [..., K] of codes [..., blocks, levels + 1]."""
     shape = *codes.shape[:-2], codes.shape[-2] * code.dimension
     x = codes.new_zeros(shape, dtype=torch.promote_types(dtype, torch.float32))
     flat, blocks = codes.view(-1, code.levels + 1).numpy(), x.view(-1, code.dimension).numpy()
@@ -52,7 +49,6 @@ def decode(codes: Tensor, codebook: Tensor, code: Code, dtype: torch.dtype) -> T
 
 
 def dot(queries: Tensor, codes: Tensor, codebook: Tensor, code: Code, pairing: Pairing) -> Tensor:
-    """Return the products of floats [..., K], or of other codes, with the vectors of the codes."""
     if not queries.is_floating_point():
         queries = decode(queries, codebook, code, torch.float32)
     left, blocks = _widened(queries).view(-1, code.dimension), codes.shape[-2]

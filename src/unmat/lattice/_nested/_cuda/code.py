@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...._runtime.launch import Fields
+from ...._runtime import Fields
 from ..code import Code
 
 FEW_THREADS, THREADS, LOOKUP_BYTES = 128, 512, 96 * 1024

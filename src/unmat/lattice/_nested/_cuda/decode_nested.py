@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...._runtime import gpu
-from ...._runtime.launch import Kernel
-from ...._runtime.registry import kernel_variants
-from ...._runtime.sizes import cdiv
+from ...._runtime import Kernel, cdiv, gpu, kernel_variants
 from ..code import Code
 from .code import FEW_THREADS, SAMPLE, THREADS, code_defines, codebook_bytes, is_worth_copying, unit_fields
 

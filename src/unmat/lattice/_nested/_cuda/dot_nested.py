@@ -4,10 +4,7 @@ import torch
 from torch import Tensor
 
 from ...._core._cuda.groups import GROUP_BYTES
-from ...._runtime import gpu
-from ...._runtime.launch import Kernel, Launch, per_shape
-from ...._runtime.registry import kernel_variants
-from ...._runtime.sizes import cdiv
+from ...._runtime import Kernel, Launch, cdiv, gpu, kernel_variants, per_shape
 from ..code import Code
 from ..pairing import Pairing
 from . import code as shared

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...._runtime.launch import Kernel
-from ...._runtime.registry import kernel_variants
-from ...._runtime.sizes import cdiv
+from ...._runtime import Kernel, cdiv, kernel_variants
 from ..code import Code
 from .code import FEW_THREADS, SAMPLE, code_defines, unit_fields
 
