@@ -1,5 +1,9 @@
 import os
 
+# The workers already fill the cores. Threads that spin between operations would slow each other tenfold.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 import torch
 

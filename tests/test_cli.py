@@ -1,3 +1,4 @@
+import importlib.util
 import pickle
 import re
 import subprocess
@@ -13,8 +14,11 @@ from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 from unmat._core import progress
+from unmat._runtime import nvrtc, registry
 from unmat.assignment import _cpu, solve
-from unmat.cli import main
+from unmat.cli import _compile, main
+
+from . import shim
 
 A, B = np.random.default_rng(0).normal(size=(2, 30, 5))
 
@@ -163,3 +167,58 @@ def test_doctor_names_each_backend(capsys, monkeypatch):
     monkeypatch.setenv("UNMAT_BACKEND", "nonsense")
     assert main(["doctor"]) == 1
     assert "FAILS: UNMAT_BACKEND must be" in capsys.readouterr().out
+
+
+def test_compile_fills_the_cache_that_launches_read_with_no_gpu(tmp_path, monkeypatch, capsys):
+    shim.require(importlib.util.find_spec("cuda"), "cuda-bindings")
+    few = [
+        kernel
+        for kernel in registry.kernels(only_usual=True)
+        if kernel.name in ("transpose", "arrange_vectors")
+    ]
+    monkeypatch.setenv("UNMAT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(registry, "kernels", lambda only_usual: few)
+    monkeypatch.setattr(_compile, "run_cpu_loops", lambda dtype: None)
+    assert main(["compile", "--arch", "80", "90"]) == 0
+    assert f"8 CUDA modules for sm_80, sm_90 are in {tmp_path}" in capsys.readouterr().out
+    monkeypatch.setattr(nvrtc, "compile_source", None)
+    assert all(kernel.name.encode() in nvrtc.cached_cubin(kernel.source(), 90) for kernel in few)
+
+
+@pytest.mark.parametrize(
+    ("arch", "folder", "fault"),
+    [("75", ".", "80 or more"), ("990", ".", "sm_990"), ("90", "file", "Cannot fill")],
+)
+def test_compile_refuses_what_it_could_not_cache(tmp_path, monkeypatch, capsys, arch, folder, fault):
+    shim.require(importlib.util.find_spec("cuda"), "cuda-bindings")
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("UNMAT_CACHE_DIR", str(tmp_path / folder))
+    assert main(["compile", "--arch", arch]) == 2
+    assert fault in capsys.readouterr().err
+
+
+def test_compile_leaves_numba_nothing_to_do_for_the_operators():
+    program = """
+import gc, numba, torch
+from tests.contract.operators import CASES
+from unmat.cli._compile import run_cpu_loops
+
+def compiled():
+    loops = [item for item in gc.get_objects() if isinstance(item, numba.core.dispatcher.Dispatcher)]
+    return {(loop.__qualname__, kind) for loop in loops if "unmat" in loop.__module__ for kind in loop.signatures}
+
+run_cpu_loops(torch.float32)
+before = compiled()
+for case in CASES.values():
+    case.call("cpu")(*case.inputs("cpu"))
+assert before and compiled() == before, compiled() - before
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
+
+
+def test_the_switch_silences_progress(monkeypatch):
+    for quiet in ("0", "1"):
+        monkeypatch.setenv("UNMAT_QUIET", quiet)
+        threads = threading.active_count()
+        with progress.showing_progress("waiting", "rows"):
+            assert threading.active_count() - threads == (quiet == "0")  # the one that prints

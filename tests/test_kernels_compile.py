@@ -21,23 +21,30 @@ LOGS = ROOT / "build" / "nvrtc"
 KERNELS = registry.kernels()
 
 
-def _covering(kernels):
-    """Keep few variants of each file, among which every macro still takes all its values."""
-    for _, variants in itertools.groupby(kernels, lambda kernel: kernel.path):
-        variants = list(variants)
-        left = {pair for kernel in variants for pair in kernel.defines.items()} or {None}
-        while left:
-            yield (best := max(variants, key=lambda kernel: len(left & kernel.defines.items())))
-            left -= {*best.defines.items(), None}
+def _covering(variants):
+    """Keep few of a file's variants, among which every macro still takes all its values."""
+    left = {None, *(pair for kernel in variants for pair in kernel.defines.items())}
+    while left:
+        yield (best := max(variants, key=lambda kernel: len(left & kernel.defines.items())))
+        left -= {*best.defines.items(), None}
 
 
-# The other cards take the same source as each other, so one variant of each file stands for the rest.
-PORTABLE = [kernel for kernel in KERNELS if not kernel.needs_hopper]
-SAMPLE = {kernel.path: kernel for kernel in reversed(PORTABLE)}.values()
-if os.environ.get("UNMAT_TEST_ALL_VARIANTS"):
-    CASES = [(kernel, card) for card in CARDS for kernel in (KERNELS if card == 90 else PORTABLE)]
-else:
-    CASES = [(kernel, card) for card in CARDS for kernel in (_covering(KERNELS) if card == 90 else SAMPLE)]
+def _cases(variants):
+    """Deal those out to the cards that run them, until each card has one."""
+    if os.environ.get("UNMAT_TEST_ALL_VARIANTS"):
+        return [(kernel, card) for kernel in variants for card in ([90] if kernel.needs_hopper else CARDS)]
+    on_hopper = [kernel for kernel in variants if kernel.needs_hopper]
+    portable = [kernel for kernel in variants if not kernel.needs_hopper]
+    cases = [(kernel, 90) for kernel in _covering(on_hopper)] if on_hopper else []
+    if chosen := portable and list(_covering(portable)):
+        dealt = zip(itertools.cycle(chosen), itertools.cycle(CARDS))
+        cases += itertools.islice(dealt, max(len(chosen), len(CARDS)))
+    return cases
+
+
+CASES = [
+    case for _, one in itertools.groupby(KERNELS, lambda kernel: kernel.path) for case in _cases(list(one))
+]
 
 
 def test_every_kernel_is_registered_by_the_launcher_beside_it():

@@ -36,7 +36,7 @@ class Compiler:
         patch, run = pytest.MonkeyPatch(), JITFunction.run
         take_cpu_calls(patch)
         patch.setattr(gpu, "limits", lambda device: limits)
-        patch.setattr(launch.Launch, "__call__", lambda *_, **__: None)
+        patch.setattr(launch.Launch, "queue", lambda *_: None)
         patch.setattr(gpu, "clear_words", lambda *_: None)
 
         def compile_only(function, *arguments, warmup, **options):

@@ -5,7 +5,7 @@ import torch
 
 from unmat._runtime import gpu, launch
 from unmat.lattice import LatticeMatrix, _cpu, _ops, inner_products, matmul, quantize
-from unmat.lattice._cuda import cublas, gemm_sm90, prepare
+from unmat.lattice._cuda import cublas, gemm_sm90, prepare_vectors
 
 from .oracle import assert_near, codebook, dense, random_matrix
 
@@ -205,7 +205,7 @@ def test_blocks_that_share_a_vector_give_the_bits_of_one_block(
     x[0, 0], x[1, -1], x[3, -1] = 300, 300, torch.nan  # which only the first or last block sees
     found = []
     for size in (cluster, 1):
-        monkeypatch.setattr(prepare, "_cluster", lambda *_, size=size: size)
+        monkeypatch.setattr(prepare_vectors, "_cluster", lambda *_, size=size: size)
         launch.forget_shapes()
         found.append(matmul(x, w))
     assert_near(found[0][:3], x[:3].double() @ dense(w).T)

@@ -29,13 +29,13 @@ place = places(_needs_hopper, "shim", "cuda")
 @pytest.fixture
 def launches(place, monkeypatch):
     """The names of the kernels that the test has launched."""
-    names, start = [], launch.Launch.__call__
+    names, start = [], launch.Launch.queue
 
-    def recorded(bound, **fields):
+    def recorded(bound, fields):
         names.append(bound.kernel.name)
-        start(bound, **fields)
+        start(bound, fields)
 
-    monkeypatch.setattr(launch.Launch, "__call__", recorded)
+    monkeypatch.setattr(launch.Launch, "queue", recorded)
     return names
 
 

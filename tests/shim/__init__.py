@@ -121,7 +121,7 @@ class Reply:
 def install(monkeypatch, backwards):
     """Send launches to the host, and fill fresh memory with junk, as a GPU's may hold."""
 
-    def launch_on_host(bound, **fields):
+    def launch_on_host(bound, fields):
         kernel, (blocks, _, shared_bytes) = bound.kernel, bound.shape
         assert shared_bytes <= (HOPPER_SHARED_BYTES if kernel.needs_hopper else LIMITS.shared_bytes)
         assert not bound.cooperative or blocks <= LIMITS.multiprocessors
@@ -140,7 +140,7 @@ def install(monkeypatch, backwards):
 
     monkeypatch.setattr(torch, "empty", with_junk(torch.empty))
     monkeypatch.setattr(torch.Tensor, "new_empty", with_junk(torch.Tensor.new_empty), raising=False)
-    monkeypatch.setattr(launch.Launch, "__call__", launch_on_host)
+    monkeypatch.setattr(launch.Launch, "queue", launch_on_host)
     monkeypatch.setattr(launch.Kernel, "load", lambda kernel, device: None)
     monkeypatch.setattr(gpu, "clear_words", lambda device, at, count: ctypes.memset(at, 0, 4 * count))
     monkeypatch.setattr(gpu, "limits", lambda device: LIMITS)

@@ -143,3 +143,9 @@ def test_work_is_queued_on_the_current_stream_without_waiting(size):
             torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     torch.testing.assert_close((loss, gradient), (expected, expected_gradient))
+
+
+def test_the_kernels_take_a_schedule_from_the_dispatcher(kernel_solver):
+    cost, options = torch.rand(2, 5, 6, device=kernel_solver), {"epsilon": (1.0, 0.5), "tolerance": 1e-5}
+    found = sinkhorn(torch.nn.Parameter(cost, requires_grad=False), **options)  # no plain tensor
+    torch.testing.assert_close(found.plan(), sinkhorn(cost, **options, backend="reference").plan())

@@ -14,6 +14,8 @@ _Module = TypeVar("_Module")
 _VARIABLE = "UNMAT_BACKEND"
 _BY_DEVICE: dict[str, Implementation] = {"cuda": "cuda", "cpu": "cpu"}
 _NAMES = (None, "auto", "kernel", "reference")
+# Any call may find it changed, so it is part of the key of whatever keeps a choice.
+default_backend = functools.partial(os.environ.get, _VARIABLE)
 
 
 def check_backend(backend: str | None, name: str = "backend") -> None:
@@ -24,7 +26,7 @@ def check_backend(backend: str | None, name: str = "backend") -> None:
 
 def choose_implementation(backend: str | None, device: torch.device) -> Implementation:
     """Pick the code for tensors on ``device``. A CUDA tensor gets the reference only on request."""
-    name = (os.environ.get(_VARIABLE) or None) if backend is None else backend
+    name = (default_backend() or None) if backend is None else backend
     if name is not None:
         check_backend(name, _VARIABLE if backend is None else "backend")
     if name != "reference" and (implementation := _BY_DEVICE.get(device.type)):

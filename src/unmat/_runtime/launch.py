@@ -8,6 +8,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -114,6 +115,14 @@ class Kernel:
         return Launch(self, device, (blocks, threads, shared_bytes), cooperative, pdl, self._unset | fields)
 
 
+def load_meanwhile(device: torch.device, *kernels: Kernel) -> list[Future[Any]]:
+    """Start on those that are still to be compiled, each on a thread of its own."""
+    pool = ThreadPoolExecutor()
+    loads = [pool.submit(kernel.load, device) for kernel in kernels if device not in kernel._functions]
+    pool.shutdown(wait=False)
+    return loads
+
+
 class _Buffers(threading.local):
     """What a launch fills in, made once per thread: building it anew would double the cost."""
 
@@ -153,7 +162,10 @@ class Launch:
         return Launch(self.kernel, self.device, self.shape, self.cooperative, self.pdl, self.fields | fields)
 
     def __call__(self, **fields: Any) -> None:
-        """Queue the kernel."""
+        self.queue(fields)
+
+    def queue(self, fields: Fields) -> None:
+        """Launch with the rest of the fields. Calling does the same, for a third of a microsecond more."""
         kernel, device, fields = self.kernel, self.device, self.fields | fields
         function, context = kernel._functions.get(device) or kernel.load(device)
         driver, config, argument, pointers = _buffers().by_pdl[self.pdl]

@@ -27,7 +27,6 @@ def is_unrecorded(*tensors: Tensor | None) -> bool:
         if tensor is not None and (
             type(tensor) not in PLAIN_TENSORS
             or (tensor.requires_grad and torch.is_grad_enabled())
-            or tensor.is_meta
             or tensor.is_neg()
         ):
             return False

@@ -1,13 +1,13 @@
 """The registered operators. They take flat batches and return an ``Assignment``'s packed buffer."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.padding import PADDINGS
-from .._runtime import contiguous, define_op, per_shape
-from ._backend import AssignmentBackend, backend_for
+from .._runtime import contiguous, default_backend, define_op, per_shape
+from ._backend import backend_for
 from ._padding import AssignmentPadding
 from ._problem import Scaling, Shape, Solver, blank_result
 from ._result import packed_size
@@ -18,18 +18,19 @@ _OPTIONS = (
 
 
 @per_shape
-def _prepared(
-    backend: AssignmentBackend, shape: Shape, dtype: torch.dtype, device: torch.device, options: Any
-) -> Solver:
+def _prepared(shape: Shape, dtype: torch.dtype, device: torch.device, options: Any, _: object) -> Solver:
+    backend = backend_for(options[-1], device)
     if 0 in shape:
         return lambda *_: blank_result(*shape, device)._packed
-    return backend.prepare(shape, dtype, device, Scaling.of(dtype, *shape[1:], *options))
+    return backend.prepare(shape, dtype, device, Scaling.of(dtype, *shape[1:], *options[:-1]))
 
 
-def _solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None, *options: Any) -> Tensor:
-    device, shape = cost.device, cast(Shape, cost.shape)
-    solver = _prepared(backend_for(options[-1], device), shape, cost.dtype, device, options[:-1])
-    return solver(cost, contiguous(row_mask), contiguous(col_mask))
+def _solve(cost: Any, row_mask: Tensor | None, col_mask: Tensor | None, *options: Any) -> Tensor:
+    if row_mask is not None or col_mask is not None:
+        row_mask, col_mask = contiguous(row_mask), contiguous(col_mask)
+    return _prepared(cost.shape, cost.dtype, cost.device, options, default_backend())(
+        cost, row_mask, col_mask
+    )
 
 
 def _solve_implicit(q: Tensor, k: Tensor, metric: str, *options: Any) -> Tensor:

@@ -1,12 +1,27 @@
 """What each implementation of the lattice matrix offers."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .._runtime import Implementation, chooser
 from ._format import Rotation
+
+Product = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of x, codes, scales and a bias
+
+
+class Sizes(NamedTuple):
+    """Of a product x Wᵀ."""
+
+    batch_shape: tuple[int, ...]
+    vectors: int
+    rows: int
+    bits: int
+    dtype: torch.dtype
+    rotation: Rotation
+    device: torch.device
 
 
 class LatticeBackend(Protocol):
@@ -21,10 +36,8 @@ class LatticeBackend(Protocol):
     def decode(self, codes: Tensor, scales: Tensor | None, dtype: torch.dtype, /) -> Tensor:
         """Return the rotated weights [rows, 8 × blocks], or without ``scales`` their integers."""
 
-    def multiply(
-        self, x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None, /
-    ) -> Tensor:
-        """Return x Wᵀ + bias for x [..., features]. The scales may come as their bits. The bias has x's type."""
+    def prepare(self, sizes: Sizes, /) -> Product:
+        """Return x Wᵀ + bias for x [..., features]. The scales may be their bits. The bias has x's type."""
 
     def multiply_back(self, y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, /) -> Tensor:
         """Return y W for y [..., rows]."""

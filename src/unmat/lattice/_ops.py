@@ -1,28 +1,57 @@
 """The lattice matrix's operators. A matrix is passed as its codes, scales and rotation's fields."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import aligned, define_linear_op, define_op, is_unrecorded, without_autocast
+from .._runtime import (
+    aligned,
+    default_backend,
+    define_linear_op,
+    define_op,
+    is_unrecorded,
+    per_shape,
+    without_autocast,
+)
 from . import reference
-from ._backend import LatticeBackend, backend_for
+from ._backend import LatticeBackend, Product, Sizes, backend_for
 from ._format import BLOCK, Rotation
 
 _TILE_VALUES = 2**24
 
 
+@per_shape
+def _prepared(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, codes: torch.Size, *options: Any
+) -> Product | None:
+    """Return None if there is nothing to multiply."""
+    features, seed, mixes, backend, _ = options
+    prepare, batch_shape = backend_for(backend, device).prepare, tuple(shape[:-1])
+    sizes = Sizes(
+        batch_shape,
+        math.prod(batch_shape),
+        codes[0],
+        codes[2],
+        dtype,
+        Rotation(features, seed, mixes),
+        device,
+    )
+    return prepare(sizes) if shape.numel() and codes.numel() and device.type != "meta" else None
+
+
 def _product(x: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
     """The scales may come as their bits, since PyTorch 2.11 cannot view those as floats under ``vmap``."""
     features, seed, mixes, transposed, backend = options
-    chosen, rotation = backend_for(backend, x.device), Rotation(features, seed, mixes)
-    if not x.numel() or not codes.numel():
-        return _fake_product(x, codes, scales, *options).zero_()
     x, codes, scales = x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous()
-    if transposed:
-        return chosen.multiply_back(x, codes, scales.view(torch.float32), rotation)
-    return chosen.multiply(x, codes, scales, rotation, None)
+    if transposed and x.numel() and codes.numel():
+        rotation = Rotation(features, seed, mixes)
+        return backend_for(backend, x.device).multiply_back(x, codes, scales.view(torch.float32), rotation)
+    product = _prepared(
+        x.shape, x.dtype, x.device, codes.shape, features, seed, mixes, backend, default_backend()
+    )
+    return product(x, codes, scales, None) if product else _fake_product(x, codes, scales, *options).zero_()
 
 
 def _fake_product(x: Tensor, codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
@@ -59,20 +88,24 @@ multiply = define_linear_op(
 
 
 def coded_linear(
-    x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None, backend: str | None
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    features: int,
+    seed: int,
+    bias: Tensor | None,
+    backend: str | None,
 ) -> Tensor:
     """Return x Wᵀ + bias. Where nothing records the call, the product's kernel adds the bias."""
-    bias = bias if bias is None or bias.dtype is x.dtype else bias.to(x.dtype)
-    if is_unrecorded(x, codes, bias) and x.numel() and codes.numel():
-        device = x.device
-        if bias is None or (
-            bias.shape == (codes.shape[0],) and bias.device == device and bias.is_contiguous()
+    dtype, device, shape = x.dtype, x.device, codes.shape
+    bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
+    if is_unrecorded(x, bias) and type(codes) is Tensor:
+        product = _prepared(x.shape, dtype, device, shape, features, seed, True, backend, default_backend())
+        if product and (
+            bias is None or (bias.shape == (shape[0],) and bias.device == device and bias.is_contiguous())
         ):
-            x = x.detach() if x.requires_grad else x
-            return backend_for(backend, device).multiply(
-                x, aligned(codes), scales.contiguous(), rotation, bias
-            )
-    y = multiply(x, codes, scales, *rotation, False, backend)
+            return product(x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous(), bias)
+    y = multiply(x, codes, scales, features, seed, True, False, backend)
     return y if bias is None else y + bias
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._core.batches import any_batch
 from .._core.hadamard import transform
 from . import _beam
+from ._backend import Product, Sizes
 from ._format import BLOCK, Rotation, centre, codewords
 
 _PIECE_VALUES = 2**22
@@ -68,6 +69,10 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
     rotated = rotate(x.double(), rotation)
     y = torch.cat([rotated @ decode(*piece, torch.float64).T for piece in _pieces(codes, scales)], 1)
     return (y if bias is None else y + bias).to(x.dtype)
+
+
+def prepare(sizes: Sizes) -> Product:
+    return lambda x, codes, scales, bias: multiply(x, codes, scales, sizes.rotation, bias)
 
 
 @any_batch

@@ -105,9 +105,7 @@ class LatticeLinear(ConvertedLinear):
         check_same_device("input", input, "the layer", device := codes.device)
         if is_autocasting(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device.type))
-        return coded_linear(
-            input, codes, scales, Rotation(self.in_features, self._seeds[0], True), bias, self._backend
-        )
+        return coded_linear(input, codes, scales, self.in_features, self._seeds[0], bias, self._backend)
 
     @property
     def matrix(self) -> LatticeMatrix:

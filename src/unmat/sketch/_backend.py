@@ -1,20 +1,19 @@
 """What each implementation of the sketches offers."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from torch import Tensor
 
 from .._runtime import Implementation, chooser
-from ._layout import Layout
+from ._layout import Product
 
 
 class SketchBackend(Protocol):
     """Its tensors are not empty."""
 
-    def multiply(
-        self, x: Tensor, recipe: Tensor, layout: Layout, offset: int, width: int, lifts: bool, /
-    ) -> Tensor:
-        """Take [..., width] to [..., sketch_dim] by the columns from ``offset``, or back if it ``lifts``."""
+    def prepare(self, product: Product, /) -> Callable[[Tensor, Tensor, int], Tensor]:
+        """Do all that depends only on the sizes. The result takes x, the recipe and the offset."""
 
 
 @chooser

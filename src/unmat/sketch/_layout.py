@@ -1,6 +1,7 @@
 """What fixes a sketch's matrix, beside its seed. All of it is stored data: a change needs a new version."""
 
 import functools
+import math
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -50,6 +51,33 @@ class Layout(NamedTuple):
     def bands(self) -> int:
         """The near-equal bands that the rows of an SRHT or a sparse sketch form."""
         return 1 << max(self.stratum_bits - BLOCK_BITS, 0) if self.kind == SRHT else self.nonzeros
+
+
+class Product(NamedTuple):
+    """From [..., width] to [..., sketch_dim] by some columns of a matrix, or back if it ``lifts``."""
+
+    layout: Layout
+    lifts: bool
+    batch_shape: tuple[int, ...]
+    skipped: int  # The columns start so many places past a multiple of 1,024.
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def vectors(self) -> int:
+        """How many there are."""
+        return math.prod(self.batch_shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's."""
+        return *self.batch_shape, self.width if self.lifts else self.layout.sketch_dim
+
+    @property
+    def real_bytes(self) -> int:
+        """The size of a sum."""
+        return max(self.dtype.itemsize, 4)
 
 
 @functools.cache

@@ -1,22 +1,33 @@
 """The product with a sketch's matrix or its transpose, as a differentiable operator."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime import define_linear_op, without_autocast
+from .._runtime import default_backend, define_linear_op, per_shape, without_autocast
 from ._backend import backend_for
-from ._layout import Layout
+from ._layout import BLOCK_BITS, Layout, Product
+
+
+@per_shape
+def _prepared(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, *options: Any
+) -> Callable[..., Tensor]:
+    kind, input_dim, sketch_dim, skipped, width, lifts, backend, _ = options
+    layout, prepare = Layout(kind, input_dim, sketch_dim), backend_for(backend, device).prepare
+    product = Product(layout, lifts, tuple(shape[:-1]), skipped, width, dtype, device)
+    return prepare(product) if shape.numel() and width else lambda x, *_: x.new_zeros(product.shape)
 
 
 def _run(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
-    kind, input_dim, sketch_dim, offset, width, transposed, backend = options
-    multiply = backend_for(backend, x.device).multiply
-    if not x.numel() or not width:
-        return _fake(x, recipe, *options).zero_()
-    x = x.detach() if x.requires_grad else x
-    return multiply(x, recipe, Layout(kind, input_dim, sketch_dim), offset, width, transposed)
+    kind, input_dim, sketch_dim, offset, width, lifts, backend = options
+    multiply = _prepared(
+        x.shape, x.dtype, x.device,
+        kind, input_dim, sketch_dim, offset % (1 << BLOCK_BITS), width, lifts, backend, default_backend(),
+    )  # fmt: skip
+    return multiply(x.detach() if x.requires_grad else x, recipe, offset)
 
 
 def _fake(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:

@@ -3,7 +3,8 @@
 A seed gives each kind numbered streams of 64-bit words, and an entry is a few bits of one word.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from ._layout import (
     SPARSE_SIGN,
     SRHT,
     Layout,
+    Product,
     normal_quantiles,
 )
 
@@ -134,7 +136,6 @@ def lift(y: Tensor, seed: Tensor, layout: Layout, offset: int, width: int) -> Te
     return (result * layout.scale).to(y.dtype)
 
 
-@any_batch
-def multiply(x: Tensor, recipe: Tensor, layout: Layout, offset: int, width: int, lifts: bool) -> Tensor:
-    seed = recipe[SEED_AT]
-    return lift(x, seed, layout, offset, width) if lifts else project(x, seed, layout, offset)
+def prepare(product: Product) -> Callable[[Tensor, Tensor, int], Tensor]:
+    multiply = functools.partial(lift, width=product.width) if product.lifts else project
+    return any_batch(lambda x, recipe, offset: multiply(x, recipe[SEED_AT], product.layout, offset))

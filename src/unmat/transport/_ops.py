@@ -28,6 +28,8 @@ def _solve(
     *options: Any,
 ) -> Tensor:
     problem, settings = Problem(first, second, a, b), Settings._make(options)
+    if type(settings.epsilons) is not tuple:  # The dispatcher makes it a list, which no cache takes.
+        settings = settings._replace(epsilons=tuple(settings.epsilons))
     solve = backend_for(settings.backend, first.device).solve
     is_empty = not first.numel() if second is None else 0 in problem.shape
     return _solve_empty(problem, settings) if is_empty else solve(problem, start, settings)

@@ -38,6 +38,8 @@ DEVICE Arrays arrays_of(const ImplicitArgs& all) {
   return arrays;
 }
 
+#if ADVANCES
+
 extern "C" __global__ void __launch_bounds__(512, 1) advance_lists(const __grid_constant__ ImplicitArgs all) {
   Team team(all.list.team_blocks, all.list.mailboxes);
   const Problem problem(team, all.list.args, 0, nullptr);
@@ -47,6 +49,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) advance_lists(const __grid_
   team.sync();
   if (team.rank() == 0) *all.progress = market.now;
 }
+
+#else
 
 // One block per row of the tile.
 extern "C" __global__ void __launch_bounds__(512, 2) relist_from_tile(const __grid_constant__ ImplicitArgs all) {
@@ -95,3 +99,5 @@ extern "C" __global__ void __launch_bounds__(128, 4) relist_from_screen(const __
   const bool crowded = best.bound == best.least && dropped <= best.least + width;
   screen.unsure[k] = crowded || !(best_listed - bound <= width);
 }
+
+#endif

@@ -9,6 +9,7 @@ from ..._core import progress
 from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
 from ..._core.costs import TILE_ELEMENTS, PointCosts
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants
+from ..._runtime.launch import load_meanwhile
 from .._problem import Scaling, failure
 from .._result import Assignment, Status, packed_size
 from . import lists
@@ -21,7 +22,8 @@ MIN_SCREENED_COSTS = 1 << 25
 
 @kernel_variants([("advance_lists",), ("relist_from_tile",), ("relist_from_screen",)])
 def kernel(name: str) -> Kernel:
-    return solver_kernel(__file__, name, torch.float64)
+    """The solver and the makers of its lists are modules of their own, which can compile side by side."""
+    return solver_kernel(__file__, name, torch.float64, ADVANCES=name == "advance_lists")
 
 
 def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
@@ -47,11 +49,17 @@ class _ImplicitSolver:
             team_blocks=self.team, mailboxes=self.mailbox.data_ptr(),
             progress=self.progress.data_ptr(), quote=self.quote.data_ptr(),
         )  # fmt: skip
+        loading = load_meanwhile(self.device, kernel("advance_lists"), kernel("relist_from_tile"))
         # Screening knows nothing of a limit, and its error bound needs numbers in a sane range.
         self.screen = None
         if scaling.limit == math.inf and points.x.shape[2] > 0:
             screen = Screen(points, scaling.factor)
             self.screen = screen if 1e-250 < float(screen.unit) < 1e250 else None
+        if loading and self.screen is not None and n * m >= MIN_SCREENED_COSTS:
+            self.screen.set_prices(self.quote.zero_())
+            self.screen(self.queue[:1].zero_())  # Triton compiles too.
+        for load in loading:
+            load.result()
 
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)

@@ -48,11 +48,11 @@ def prepare(
             cost = contiguous_copy(cost) if n <= m else contiguous_copy(cost.mT).mT
             batch_stride, row_stride, col_stride = cost.stride()
         packed, (workspace, mailboxes) = new_result(), new_workspace()
-        launch(
-            cost=cost.data_ptr(), batch_stride=batch_stride, row_stride=row_stride, col_stride=col_stride,
-            row_mask=address(row_mask), col_mask=address(col_mask), result=packed.data_ptr(),
-            workspace=workspace.data_ptr(), mailboxes=mailboxes,
-        )  # fmt: skip
+        launch.queue({
+            "batch_stride": batch_stride, "row_stride": row_stride, "col_stride": col_stride,
+            "row_mask": address(row_mask), "col_mask": address(col_mask), "result": packed.data_ptr(),
+            "cost": cost.data_ptr(), "workspace": workspace.data_ptr(), "mailboxes": mailboxes,
+        })  # fmt: skip
         return packed
 
     return solve

@@ -37,10 +37,11 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
 
     def solve(cost: Tensor, row_mask: Tensor | None, col_mask: Tensor | None) -> Tensor:
         packed, (batch_stride, row_stride, col_stride) = new_result(), cost.stride()
-        launch(
-            cost=cost.data_ptr(), batch_stride=batch_stride, row_stride=row_stride, col_stride=col_stride,
-            row_mask=address(row_mask), col_mask=address(col_mask), result=packed.data_ptr(),
-        )  # fmt: skip
+        launch.queue({
+            "batch_stride": batch_stride, "row_stride": row_stride, "col_stride": col_stride,
+            "cost": cost.data_ptr(), "result": packed.data_ptr(),
+            "row_mask": address(row_mask), "col_mask": address(col_mask),
+        })  # fmt: skip
         return packed
 
     return solve

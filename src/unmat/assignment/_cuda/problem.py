@@ -9,9 +9,9 @@ ELEMENTS = (*FLOAT_TYPES, torch.int32, torch.int64)
 VARIANTS = [(dtype,) for dtype in ELEMENTS]
 
 
-def solver_kernel(launcher: str, name: str, dtype: torch.dtype) -> Kernel:
+def solver_kernel(launcher: str, name: str, dtype: torch.dtype, **defines: object) -> Kernel:
     """Return a solver for costs of ``dtype``."""
-    return Kernel(launcher, name, ELEMENT=dtype, IS_INTEGER=not dtype.is_floating_point)
+    return Kernel(launcher, name, ELEMENT=dtype, IS_INTEGER=not dtype.is_floating_point, **defines)
 
 
 def problem_fields(shape: Shape, scaling: Scaling, shared_bytes: int) -> Fields:

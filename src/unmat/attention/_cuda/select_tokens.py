@@ -85,9 +85,10 @@ def selector(
             scratch = new_scratch()
             own.update(maxima=scratch.data_ptr() if first else 0, spill=scratch.data_ptr() + maxima_bytes)
             if first:
-                first(**index, maxima=own["maxima"], tables=own["spill"])
+                first.queue(index | {"maxima": own["maxima"], "tables": own["spill"]})
         selection = indices, lengths = Selection(new_indices(), new_lengths())
-        launch(**index, **own, indices=indices.data_ptr(), lengths=lengths.data_ptr())
+        index["indices"], index["lengths"] = indices.data_ptr(), lengths.data_ptr()
+        launch.queue(index | own if own else index)
         return selection
 
     return select

@@ -13,6 +13,7 @@ from ..._core.batches import any_batch
 from ..._runtime import cdiv, product_dtype, without_autocast
 from ..._runtime.cpu import run_in_threads
 from .. import _beam
+from .._backend import Product, Sizes
 from .._format import BLOCK, Rotation, digits_from_zero
 from ..reference import CANCELLATION, NEAR_OVERFLOW
 from . import loops
@@ -101,6 +102,10 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
         wide = wide.double()
     y = (_in_one_loop if is_few else _by_tiles)(rotate(wide, rotation), codes, scales)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def prepare(sizes: Sizes) -> Product:
+    return lambda x, codes, scales, bias: multiply(x, codes, scales, sizes.rotation, bias)
 
 
 @any_batch

@@ -3,7 +3,8 @@
 import torch
 
 from ..._runtime import Kernel, Launch, gpu, kernel_variants
-from .codebook import HALVES, Sizes, spreading_bytes
+from .._backend import Sizes
+from .codebook import HALVES, spreading_bytes
 from .rotate_vectors import rotation_fields
 
 

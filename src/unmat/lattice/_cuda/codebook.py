@@ -1,28 +1,13 @@
 """What the launches of the kernels that read codes share."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._runtime import cdiv, gpu
-from .._format import Rotation, digits_from_zero
+from .._format import digits_from_zero
 
 HALVES = (torch.float16, torch.bfloat16)
-Product = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of x, the codes, the scales and a bias
-
-
-class Sizes(NamedTuple):
-    """Of a product x Wᵀ."""
-
-    batch_shape: tuple[int, ...]
-    vectors: int
-    rows: int
-    bits: int
-    dtype: torch.dtype
-    rotation: Rotation
-    device: torch.device
 
 
 def code_defines(bits: int) -> dict[str, Any]:

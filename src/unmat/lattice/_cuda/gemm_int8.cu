@@ -14,7 +14,7 @@ struct MultiplyArgs {
   const float* scales;
   const Element* bias;  // or null
   Element* y;
-  Pair* digits;  // from prepare.cu, unless the block makes its OWN_DIGITS
+  Pair* digits;  // from prepare_vectors.cu, unless the block makes its OWN_DIGITS
   const Summary* summaries;
   i64 rows;
   i64 span;  // rows for a block

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..._core.batches import as_vectors
 from ..._runtime import Kernel, address, allocator, cdiv, gpu, kernel_variants, read_table
+from .._backend import Product, Sizes
 from .._format import SEGMENT
-from . import prepare
-from .codebook import HALVES, Product, Sizes, code_defines, piece_blocks
+from . import prepare_vectors
+from .codebook import HALVES, code_defines, piece_blocks
 from .rotate_vectors import rotation_fields
 
 _MAX_WIDTH = 120_000  # Beyond it, a sum could overflow 32 bits.
@@ -45,7 +46,7 @@ def _variants(kinds: list[tuple[torch.dtype, int]], heights: tuple[int, ...]) ->
 
 
 @kernel_variants(
-    _variants([(one, 4) for one in (*HALVES, torch.float)], HEIGHTS), _variants(prepare.SAMPLE, (64,))
+    _variants([(one, 4) for one in (*HALVES, torch.float)], HEIGHTS), _variants(prepare_vectors.SAMPLE, (64,))
 )
 def kernel(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape) -> Kernel:
     """It takes so many tiles of 8 digits. With 0, it has one and makes the digits itself."""
@@ -74,7 +75,7 @@ def bind(sizes: Sizes) -> Product | None:
     batches, batch_bytes = cdiv(vectors * digits, columns), columns * segments * SEGMENT
     shape = tuned_shape(bits, column_tiles, rows * batches / limits.multiprocessors)
     fixed_bytes = _FIXED_BYTES + (
-        0 if column_tiles else batch_bytes + vectors * segments * prepare.STAGED_SEGMENT_BYTES
+        0 if column_tiles else batch_bytes + vectors * segments * prepare_vectors.STAGED_SEGMENT_BYTES
     )
     group_rows = 16 * shape.row_tiles
     most_groups = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns + 8) - 4) // group_rows
@@ -86,7 +87,7 @@ def bind(sizes: Sizes) -> Product | None:
         rotation_fields(rotation), vectors=vectors, columns=columns, batch_pairs=batch_bytes // _PAIR_BYTES
     )
     common["pdl"] = limits.capability >= gpu.HOPPER
-    first = prepare.bind(sizes, batches * batch_bytes, **common) if column_tiles else None
+    first = prepare_vectors.bind(sizes, batches * batch_bytes, **common) if column_tiles else None
     launch = kernel(dtype, bits, column_tiles, shape._replace(lead=0)).bind(
         device, batches * cdiv(rows, span), shape.threads, fixed_bytes + 4 * columns * (span + 4) + 8 * span,
         **common, rows=rows, span=span, batches=batches, lead=1024 * shape.lead,
@@ -101,10 +102,10 @@ def bind(sizes: Sizes) -> Product | None:
             summaries = (digits := scratch.data_ptr()) + first.summaries_at
             stage = first.stage_at and digits + first.stage_at
             first.launch(x=x.data_ptr(), x_stride=stride, digits=digits, summaries=summaries, stage=stage)
-        launch(
-            x=x.data_ptr(), x_stride=stride, digits=digits, summaries=summaries,
-            codes=codes.data_ptr(), scales=scales.data_ptr(), bias=address(bias), y=y.data_ptr(),
-        )  # fmt: skip
+        launch.queue({
+            "x": x.data_ptr(), "x_stride": stride, "digits": digits, "summaries": summaries,
+            "codes": codes.data_ptr(), "scales": scales.data_ptr(), "bias": address(bias), "y": y.data_ptr(),
+        })  # fmt: skip
         return y
 
     return multiply

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ..._core.batches import as_vectors
 from ..._runtime import Kernel, address, allocator, cdiv, gpu, kernel_variants, read_table
+from .._backend import Product, Sizes
 from .._format import BLOCK
 from . import arrange_sm90
-from .codebook import HALVES, Product, Sizes, code_defines
+from .codebook import HALVES, code_defines
 
 TILE, _PIECE = 64, 4  # A lane takes a piece of adjacent blocks of a row at once.
 _TILE_BYTES, _CODEBOOK_BYTES = 2 * TILE * TILE, 256 * 32 * 4

@@ -11,7 +11,17 @@ from torch import Tensor
 from ..._core.batches import any_batch
 from ..._runtime import cdiv, product_dtype, without_autocast
 from ..._runtime.cpu import run_in_threads
-from .._layout import GAUSSIAN, HIGH_STREAM, RADEMACHER, SEED_AT, SPARSE_SIGN, SRHT, Layout, normal_quantiles
+from .._layout import (
+    GAUSSIAN,
+    HIGH_STREAM,
+    RADEMACHER,
+    SEED_AT,
+    SPARSE_SIGN,
+    SRHT,
+    Layout,
+    Product,
+    normal_quantiles,
+)
 from . import loops as loops
 
 _CPU = torch.device("cpu")
@@ -170,7 +180,6 @@ def lift(y: Tensor, seed: Tensor, layout: Layout, offset: int, width: int) -> Te
     return x
 
 
-@any_batch
-def multiply(x: Tensor, recipe: Tensor, layout: Layout, offset: int, width: int, lifts: bool) -> Tensor:
-    seed = recipe[SEED_AT]
-    return lift(x, seed, layout, offset, width) if lifts else project(x, seed, layout, offset)
+def prepare(product: Product) -> Callable[[Tensor, Tensor, int], Tensor]:
+    multiply = functools.partial(lift, width=product.width) if product.lifts else project
+    return any_batch(lambda x, recipe, offset: multiply(x, recipe[SEED_AT], product.layout, offset))

@@ -5,8 +5,8 @@ import itertools
 import torch
 
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants
-from .._layout import GAUSSIAN, RADEMACHER
-from .product import DTYPES, Bound, Product, best_cut, kind_defines, needs_tf32
+from .._layout import GAUSSIAN, RADEMACHER, Product
+from .product import DTYPES, Bound, best_cut, bind_pieces, kind_defines, needs_tf32
 
 _KINDS = list(itertools.product((GAUSSIAN, RADEMACHER), DTYPES))
 
@@ -43,4 +43,4 @@ def bind(product: Product) -> Bound:
     tiles = cdiv(lines, warps * warp_lines) * cdiv(product.vectors, 8 * octets)
     cut = best_cut(tiles, cdiv(depths, stage_depth), workers, 2, 3)
     shape = min(tiles * cut[0], workers), 32 * warps, shared_bytes
-    return product.bind(chosen, shape, cut, tiles * warps, warp_lines * 8 * octets)
+    return bind_pieces(product, chosen, shape, cut, tiles * warps, warp_lines * 8 * octets)

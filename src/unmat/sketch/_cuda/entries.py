@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..._core.batches import any_batch
 from ..._runtime import Kernel, cdiv, kernel_variants, without_autocast
-from .._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout
-from .product import Product, kind_defines, matrix_fields, needs_tf32
+from .._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout, Product
+from .product import kind_defines, matrix_fields, needs_tf32, seed_address
 
 _MOST_SPARSE_ROWS = 2048  # Past this, multiplying by the zeros costs more than Tensor Cores save.
 _TILE_BYTES, _TILE_ROWS = 2**24, 2048
@@ -71,8 +71,9 @@ def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
 
 
 @any_batch
-def multiply(source: Tensor, seed: int, layout: Layout, offset: int, width: int, lifts: bool) -> Tensor:
-    """Take the backend's product, for the seed at this address."""
+def multiply(source: Tensor, recipe: Tensor, offset: int, product: Product) -> Tensor:
+    """Take the backend's product."""
+    layout, width, lifts, seed = product.layout, product.width, product.lifts, seed_address(recipe)
     height = min(layout.sketch_dim, _TILE_ROWS)
     target = source.new_empty(len(source), width if lifts else layout.sketch_dim)
     rows = _cuts(layout.sketch_dim, height)

@@ -3,9 +3,10 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..._runtime import Fields, Kernel, Launch, cdiv
-from .._layout import GAUSSIAN, Layout, normal_quantiles
+from .._layout import GAUSSIAN, SEED_AT, Layout, Product, normal_quantiles
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -18,40 +19,16 @@ class Bound(NamedTuple):
     parts: int
 
 
-class Product(NamedTuple):
-    """A product's sizes. Its columns start ``skipped`` places past a multiple of 1,024."""
-
-    layout: Layout
-    dtype: torch.dtype
-    lifts: bool
-    vectors: int
-    skipped: int
-    width: int
-    device: torch.device
-
-    @property
-    def real_bytes(self) -> int:
-        """The size of a sum."""
-        return max(self.dtype.itemsize, 4)
-
-    def bind(
-        self,
-        kernel: Kernel,
-        shape: tuple[int, int, int],
-        cut: tuple[int, int],
-        tiles: int,
-        sums: int,
-        **own: int,
-    ) -> Bound:
-        """Each of ``tiles`` is ``cut`` in pieces with a span of steps, and has so many ``sums`` to add up."""
-        fields = dict(
-            matrix_fields(self.layout), width=self.width, vectors=self.vectors, pieces=cut[0], span=cut[1]
-        )
-        parts = tiles * cut[0] if cut[0] > 1 else 0
-        size = parts * sums * self.real_bytes
-        return Bound(
-            kernel.bind(self.device, *shape, blocks=shape[0], **fields, **own), size + -size % 256, parts
-        )
+def bind_pieces(
+    product: Product, kernel: Kernel, shape: tuple[int, int, int], cut: tuple[int, int],
+    tiles: int, sums: int, **own: int,
+) -> Bound:  # fmt: skip
+    """Each of ``tiles`` is ``cut`` in pieces with a span of steps, and has so many ``sums`` to add up."""
+    own.update(width=product.width, vectors=product.vectors, pieces=cut[0], span=cut[1], blocks=shape[0])
+    size = (parts := tiles * cut[0] if cut[0] > 1 else 0) * sums * product.real_bytes
+    return Bound(
+        kernel.bind(product.device, *shape, **matrix_fields(product.layout), **own), size + -size % 256, parts
+    )
 
 
 def matrix_fields(layout: Layout) -> Fields:
@@ -83,3 +60,8 @@ def best_cut(tiles: int, steps: int, workers: int, overhead: int, most_rounds: i
     counts = [1, *(max(1, rounds * workers // tiles) for rounds in range(1, most_rounds + 1))]
     span = min((max(cdiv(steps, count), min(overhead, steps)) for count in counts), key=duration)
     return cdiv(steps, span), span
+
+
+def seed_address(recipe: Tensor) -> int:
+    """The kernels read the seed there, so that a captured call follows a reload."""
+    return recipe.data_ptr() + 8 * SEED_AT * recipe.stride()[0]

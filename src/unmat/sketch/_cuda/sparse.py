@@ -3,7 +3,8 @@
 import torch
 
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants
-from .product import DTYPES, Bound, Product, best_cut
+from .._layout import Product
+from .product import DTYPES, Bound, best_cut, bind_pieces
 
 _WARPS, _STEP, _LEAST_SLOTS = 24, 128, 512
 _LIFT_THREADS, _LIFT_VECTORS = 256, 32
@@ -23,7 +24,7 @@ def bind(product: Product) -> Bound:
         across = cdiv(product.width, _LIFT_THREADS)
         span = max(1, min(_LIFT_VECTORS, across * product.vectors // (8 * multiprocessors)))
         shape = across * cdiv(product.vectors, span), _LIFT_THREADS, 128
-        return product.bind(kernel(product.dtype, True, 1, 9), shape, (1, span), 0, 0, slots=0)
+        return bind_pieces(product, kernel(product.dtype, True, 1, 9), shape, (1, span), 0, 0, slots=0)
     bands, real_bytes = product.layout.bands, product.real_bytes
     height, most_slots = cdiv(product.layout.sketch_dim, bands), shared_bytes // (8 * real_bytes)
     wanted = max(_LEAST_SLOTS, height + -height % 4)
@@ -36,4 +37,4 @@ def bind(product: Product) -> Bound:
     warps = min(most_warps, cdiv(tiles * cut[0], multiprocessors))
     shape = min(multiprocessors, cdiv(tiles * cut[0], warps)), 32 * warps, warps * room
     chosen = kernel(product.dtype, False, together, 9 if slots == _LEAST_SLOTS else 13)
-    return product.bind(chosen, shape, cut, tiles, slots * together, slots=slots)
+    return bind_pieces(product, chosen, shape, cut, tiles, slots * together, slots=slots)

@@ -4,8 +4,8 @@ import torch
 
 from ..._core._cuda.hadamard_low import PADDED_BLOCK
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants
-from .._layout import BLOCK_BITS
-from .product import DTYPES, Bound, Product, best_cut
+from .._layout import BLOCK_BITS, Product
+from .product import DTYPES, Bound, best_cut, bind_pieces
 
 
 @kernel_variants(
@@ -29,4 +29,4 @@ def bind(product: Product) -> Bound:
     shape = blocks, 32 * warps, warps * PADDED_BLOCK * product.real_bytes + 2 * block + 256 * most_tabled
     tabled = steps if layout.bands == 1 and steps <= most_tabled and product.vectors >= 4 * blocks else 0
     own = dict(shuffled_bits=min(layout.order_bits, BLOCK_BITS), tabled=tabled, busy_warps=busy)
-    return product.bind(chosen, shape, cut, 0 if product.lifts else tiles, block, **own)
+    return bind_pieces(product, chosen, shape, cut, 0 if product.lifts else tiles, block, **own)

@@ -51,13 +51,17 @@ def add(
         notes, places = header.new_empty(_SORT_WORDS * length), header.new_empty(length, dtype=torch.int32)
     elif has_rows or length > launch.shape[0] * launch.shape[1]:
         notes = header.new_empty(length)
-    fields.update(values=values.data_ptr(), value_stride=strides[0], column_stride=strides[-1])
-    fields.update(clamps=floor is not None, floor=0 if floor is None else table.bits_of(floor, dtype))
+    fields["values"], fields["value_stride"], fields["column_stride"] = (
+        values.data_ptr(),
+        strides[0],
+        strides[-1],
+    )
+    fields["clamps"], fields["floor"] = (0, 0) if floor is None else (1, table.bits_of(floor, dtype))
     reply = streams.reply() if wait else None
-    launch(
-        **fields, **table.index_fields(indices), reduce=reduce, notes=address(notes), places=address(places),
-        verdict=reply.expect(device) if reply else 0,
-    )  # fmt: skip
+    launch.queue({
+        **fields, **table.index_fields(indices), "reduce": reduce, "notes": address(notes),
+        "places": address(places), "verdict": reply.expect(device) if reply else 0,
+    })  # fmt: skip
     if places is not None:
         del notes
         add_in_order.add(values.dtype, places, fields)

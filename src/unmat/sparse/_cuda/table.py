@@ -14,17 +14,19 @@ HELD = [(dtype,) for dtype in dict.fromkeys(HELD_AS.values())]
 
 def table_fields(header: Tensor, slots: Tensor, rows: Tensor) -> Fields:
     """Return those of ``table.cuh``."""
-    sizes = dict(buckets=slots.shape[0], width=rows.shape[1])
-    return dict(sizes, header=header.data_ptr(), slots=slots.data_ptr(), rows=rows.data_ptr())
+    return {
+        "header": header.data_ptr(), "slots": slots.data_ptr(), "rows": rows.data_ptr(),
+        "buckets": slots.shape[0], "width": rows.shape[1],
+    }  # fmt: skip
 
 
 def index_fields(indices: Tensor) -> Fields:
     """Return those of a batch's indices."""
     (dimensions, length), (dimension_stride, index_stride) = indices.shape, indices.stride()
-    return dict(
-        indices=indices.data_ptr(), index_bytes=indices.itemsize, dimensions=dimensions, length=length,
-        dimension_stride=dimension_stride, index_stride=index_stride,
-    )  # fmt: skip
+    return {
+        "indices": indices.data_ptr(), "index_bytes": indices.itemsize, "dimensions": dimensions,
+        "length": length, "dimension_stride": dimension_stride, "index_stride": index_stride,
+    }  # fmt: skip
 
 
 def bits_of(number: Number, dtype: torch.dtype) -> int:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import team_memory
-from ..._runtime import FLOAT_TYPES, Launch, address, allocator, per_shape
+from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, per_shape
 from .._coupling import Coupling
 from .._points import fits_whole
 from .._problem import ROWS, Problem, Settings
@@ -31,25 +31,26 @@ def _choose(batch: Batch, quadratic: bool, balanced: bool) -> Launch:
 
 
 @per_shape
-def _bind(settings: Settings, *sizes: Any) -> Callable[..., Tensor]:
+def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
     """Return the solve, for the addresses of the costs, the weights and the start."""
     batch, stopping = Batch(len(settings.epsilons) == 1, *sizes), stopping_fields(settings)
     (count, n, m), bound = batch.shape, _choose(batch, settings.quadratic, settings.relax is None)
-    launch = bound.with_fields(**stopping, **next(settings.stages())._asdict(), workspace=0, mailboxes=0)
+    unused = dict.fromkeys(("a", "b", "start", "workspace", "mailboxes"), 0)
+    launch = bound.with_fields(**stopping, **next(settings.stages())._asdict(), **unused)
     new_result, words = (
         allocator((count, n + m + 2), torch.float64, batch.device),
         count * bound.fields["words"],
     )
     new_workspace = team_memory(words, count, bound.fields["team"], batch.device)
 
-    def solve_stored(**fields: int) -> Tensor:
+    def solve_stored(fields: Fields) -> Tensor:
         fields["result"] = (result := new_result()).data_ptr()
         if words:
             workspace, fields["mailboxes"] = new_workspace()
             fields["workspace"] = workspace.data_ptr()
-        launch(**fields)
+        launch.queue(fields)
         for stage in () if batch.one_launch else itertools.islice(settings.stages(), 1, None):
-            launch(**fields, **stage._asdict())
+            launch.queue(fields | stage._asdict())
         return result
 
     return solve_stored
@@ -65,9 +66,10 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
         cost, dtype, real = Tiles(problem, settings).costs(ROWS), torch.float64, problem.dtype
     elif dtype not in FLOAT_TYPES:
         cost = cost.to(dtype := torch.float32 if dtype.itemsize <= 2 else torch.float64)
-    costs = cost.data_ptr()
-    solve_stored = _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)
-    return solve_stored(costs=costs, a=address(a), b=address(b), start=address(start))
+    fields = {"costs": (costs := cost.data_ptr())}
+    if a is not None or start is not None:
+        fields.update(a=address(a), b=address(b), start=address(start))
+    return _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)(fields)
 
 
 def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._runtime import Kernel, Launch, cdiv, gpu, kernel_variants, next_power_of_two
+from .._backend import Sizes
 from .._format import SEGMENT
-from .codebook import HALVES, Sizes, code_defines, piece_blocks, spreading_bytes
+from .codebook import HALVES, code_defines, piece_blocks, spreading_bytes
 
 STAGED_SEGMENT_BYTES, _SUMMARY_BYTES, _FIXED_BYTES = 4 * SEGMENT, 32, 256
 SAMPLE = list(zip((torch.half, torch.float, torch.half, torch.bfloat16), (1, 2, 3, 4), strict=True))
