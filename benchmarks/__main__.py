@@ -21,6 +21,7 @@ FAMILIES = (
     "sketch",
     "lattice",
     "distributed",
+    "calls",
 )
 
 

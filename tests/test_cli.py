@@ -205,7 +205,7 @@ from unmat.cli._compile import run_cpu_loops
 
 def compiled():
     loops = [item for item in gc.get_objects() if isinstance(item, numba.core.dispatcher.Dispatcher)]
-    return {(loop.__qualname__, kind) for loop in loops if "unmat" in loop.__module__ for kind in loop.signatures}
+    return {(one.__name__, kind) for one in loops if "unmat" in one.__module__ for kind in one.signatures}
 
 run_cpu_loops(torch.float32)
 before = compiled()

@@ -26,6 +26,6 @@ def any_batch(function: _Map[_Rest]) -> _Map[_Rest]:
 
 
 def as_vectors(x: Tensor) -> tuple[Tensor, int]:
-    """Return [..., n] as kernels read it, each vector in one run, and the stride between them. No view is made."""
+    """Return [..., n] as kernels read it, each vector in one run, and the stride between them."""
     strides = x.stride()
     return (x, strides[0]) if len(strides) == 2 and strides[1] == 1 else (x.contiguous(), x.shape[-1])

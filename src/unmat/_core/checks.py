@@ -110,6 +110,8 @@ def checked_number(
 
 def checked_count(name: str, value: int, need: str, low: int, high: int) -> int:
     """Return ``value`` as an integer from ``low`` to ``high``; ``need`` words that range."""
+    if type(value) is int and low <= value <= high:
+        return value
     if not isinstance(value, (int, Integral)) or isinstance(value, bool):
         raise TypeError(f"{name} must be {need}; got {type(value).__name__}.")
     if not low <= value <= high:

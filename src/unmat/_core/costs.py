@@ -1,6 +1,5 @@
 """Costs between two sets of vectors, a tile at a time, in float64."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
@@ -68,23 +67,30 @@ def _on_sphere(x: Tensor, spare_axis: int) -> Tensor:
     return torch.cat([unit, spare], -1).mul_(math.sqrt(0.5))
 
 
-def exact_centre(sides: Sequence[Tensor], masks: Sequence[Tensor | None]) -> Tensor:
+def exact_centre(points: Tensor, mask: Tensor | None) -> Tensor:
     """Return a point [B, 1, D] that can be subtracted from all the unmasked ones without rounding.
 
     The difference of two numbers within a factor of two is exact (Sterbenz's lemma). A coordinate that
     ranges wider is left where it is: about the mean, one far point would round the near ones away.
     """
-    lows, highs = zip(*map(_extremes, sides, masks), strict=True)
-    low, high = functools.reduce(torch.minimum, lows), functools.reduce(torch.maximum, highs)
+    if mask is None:
+        low, high = points.aminmax(dim=1, keepdim=True)
+    else:
+        low = points.where(mask[..., None], math.inf).amin(1, keepdim=True)
+        high = points.where(mask[..., None], -math.inf).amax(1, keepdim=True)
     ratio = high / low
     return torch.where(ratio.clamp(0.5, 2) == ratio, low, 0)
 
 
-def _extremes(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    if mask is None:
-        return x.aminmax(dim=1, keepdim=True)
-    kept = mask[..., None]
-    return x.where(kept, math.inf).amin(1, keepdim=True), x.where(kept, -math.inf).amax(1, keepdim=True)
+def _spanning(sides: Sequence[Tensor], masks: Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
+    """Join two sets of points and their masks. With no mask, their extremes stand for them."""
+    if all(mask is None for mask in masks):
+        return torch.cat([end for side in sides for end in side.aminmax(dim=1, keepdim=True)], 1), None
+    whole = [
+        x.new_ones(x.shape[:2], dtype=torch.bool) if m is None else m
+        for x, m in zip(sides, masks, strict=True)
+    ]
+    return torch.cat(list(sides), 1), torch.cat(whole, 1)
 
 
 def squared_distances(parts: Sequence[Tensor], share: float, backend: str | None) -> Tensor:
@@ -117,7 +123,7 @@ class PointCosts(NamedTuple):
             x = _on_sphere(x, 0)
             y = _on_sphere(y, 1)
         if metric != "dot":
-            centre = exact_centre((x, y), (q_mask, k_mask))
+            centre = exact_centre(*_spanning((x, y), (q_mask, k_mask)))
             x, y = x.sub_(centre), y.sub_(centre)
         x, y = (side.nan_to_num_(math.nan, math.nan, math.nan) for side in (x, y))
         return cls(x, y, x.square().sum(-1), y.square().sum(-1), metric != "dot")

@@ -23,7 +23,7 @@ def report(done: int, total: int) -> None:
 def showing_progress(activity: str, unit: str) -> Iterator[None]:
     """Show the time taken, and the count of ``unit`` where the work inside reports one.
 
-    Under ``UNMAT_QUIET`` it shows nothing. Nor does it inside another such block, which its reports do not reach.
+    It shows nothing under ``UNMAT_QUIET``, or inside another such block, which its reports do not reach.
     """
     if listener.get() is not None or os.environ.get("UNMAT_QUIET", "0") not in ("", "0"):
         token = listener.set(lambda done, total: None)

@@ -52,7 +52,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """Return a maker of uninitialised tensors. It allocates as compiled graphs do, in half of the usual time."""
+    """Return a maker of uninitialised tensors. It allocates as compiled graphs do, in half the time."""
     shape, index = tuple(shape), device.index
     strides = torch.empty(shape, dtype=dtype, device="meta").stride()
     usual = functools.partial(torch.empty, shape, dtype=dtype, device=device)

@@ -30,7 +30,8 @@ def checked_floats(name: str, tensor: Tensor, form: str, sizes: tuple[int | None
 def checked_keys(name: str, keys: Tensor) -> Tensor:
     """Return keys [B, Hkv, N, D] that an index can be made of."""
     keys = checked_floats(name, keys, "[B, Hkv, N, D]", (None,) * 4)
-    if 0 in keys.shape[1:] or keys.shape[2] > MAX_TOKENS or keys.shape[3] > MAX_DIMENSIONS:
+    _, kv_heads, tokens, dimensions = keys.shape
+    if not (kv_heads and 0 < tokens <= MAX_TOKENS and 0 < dimensions <= MAX_DIMENSIONS):
         raise ValueError(
             f"{name} must be [B, Hkv, N, D] with no size 0 but B, N up to 2^30 and D up to {MAX_DIMENSIONS}; "
             f"got shape {tuple(keys.shape)}."

@@ -20,29 +20,18 @@ from ._state import Budget, Codebook
 Step = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 _NAMES = ("pq_group_factor", "pq_bits")
+_COUNT_NAMES = ("sink_size", "window_size", "heavy_size", "init_offset")
 
 
-def _checked(
-    query: Tensor,
-    key: Tensor,
-    weight: torch.dtype,
-    sink: int,
-    window: int,
-    heavy: int,
-    offset: int,
-) -> tuple[Tensor, Tensor, Budget]:
+def _checked(query: Tensor, key: Tensor, weight: torch.dtype, *counts: int) -> tuple[Tensor, Tensor, Budget]:
     key = checked_keys("key", key)
-    batch, kv_heads, _, dimensions = key.shape
+    batch, kv_heads, tokens, dimensions = key.shape
     query = checked_floats("query", query, "[B, H, 1, D]", (batch, None, 1, dimensions))
     check_heads(query, kv_heads, "key", key.device)
     if not isinstance(weight, torch.dtype) or weight.is_complex:
         raise TypeError(f"weight_list_dtype must be a real torch.dtype; got {weight!r}.")
-    sizes = (
-        checked_tokens("heavy_size", heavy),
-        checked_tokens("sink_size", sink),
-        checked_tokens("window_size", window),
-    )
-    return query, key, Budget(*sizes, False, min(checked_tokens("init_offset", offset), key.shape[2]))
+    sink, window, heavy, offset = map(checked_tokens, _COUNT_NAMES, counts)
+    return query, key, Budget(heavy, sink, window, False, min(offset, tokens))
 
 
 def _checked_state(

@@ -1,7 +1,7 @@
 """The indexer and sparse attention in plain PyTorch.
 
 Products are written as elementwise sums, which autocast and TF32 leave alone. The steps that
-``cpu.py`` replaces are arguments.
+``_cpu`` replaces are arguments.
 """
 
 import math

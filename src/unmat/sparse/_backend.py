@@ -15,7 +15,7 @@ class TableBackend(Protocol):
         self, header: Tensor, slots: Tensor, rows: Tensor, indices: Tensor, values: Tensor,
         reduce: int, floor: Number | None, ordered: bool, wait: bool, /,
     ) -> int:  # fmt: skip
-        """Apply a batch or reject it. Without ``wait``, the verdict goes to the header and not to the caller."""
+        """Apply a batch or reject it. Without ``wait``, the verdict goes to the header instead."""
 
     def lookup(
         self, header: Tensor, slots: Tensor, rows: Tensor, indices: Tensor, wait: bool, /

@@ -55,8 +55,7 @@ def checked_settings(
 ) -> Settings:
     """Check the options that every solver has."""
     wide = problem.dtype is torch.float64
-    if type(max_iterations) is not int or not 0 < max_iterations <= MAX_ITERATIONS:
-        max_iterations = checked_count("max_iterations", max_iterations, "from 1 to 2**30", 1, MAX_ITERATIONS)
+    max_iterations = checked_count("max_iterations", max_iterations, "from 1 to 2**30", 1, MAX_ITERATIONS)
     if type(epsilon) is not float and isinstance(epsilon, Tensor):  # The second test is slow.
         raise TypeError(
             "epsilon must be a number or a sequence of them; got a Tensor. Pass epsilon.tolist()."

@@ -48,18 +48,15 @@ class Points(NamedTuple):
         vectors[:, : q.shape[1]], vectors[:, q.shape[1] :] = q, k
         sides = problem.live()
         live = None if sides is None else torch.cat(sides, 1)[:, :, None]
-        if live is not None:
-            vectors.masked_fill_(~live, 0)
+        if metric == "sqeuclidean" and vectors.shape[1] and not about_mean:
+            vectors -= exact_centre(vectors, None if live is None else live[:, :, 0])
+        vectors = vectors if live is None else vectors.where(live, 0)
         if metric == "cosine":
             vectors = unit_vectors(vectors)
-        elif metric == "sqeuclidean" and vectors.shape[1]:
-            if about_mean:
-                count = vectors.shape[1] if live is None else live.sum(1, keepdim=True).clamp_(min=1)
-                vectors -= vectors.sum(1, keepdim=True) / count
-            else:
-                vectors -= exact_centre([vectors], [None if live is None else live[:, :, 0]])
-            if live is not None:
-                vectors *= live
+        elif metric == "sqeuclidean" and about_mean:
+            count = vectors.shape[1] if live is None else live.sum(1, keepdim=True).clamp_(min=1)
+            vectors -= vectors.sum(1, keepdim=True) / count
+            vectors = vectors if live is None else vectors.mul_(live)
         return cls(vectors, q.shape[1], product_factor(settings), metric)
 
     def split(self, of_both: Tensor) -> tuple[Tensor, Tensor]:

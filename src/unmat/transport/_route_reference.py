@@ -1,4 +1,4 @@
-"""Balanced routing in plain PyTorch. ``kernels/route.cu`` takes the same steps.
+"""Balanced routing in plain PyTorch. ``_cuda/route_tokens.cu`` takes the same steps.
 
 Tokens choose their best experts by score minus price. First the prices follow the loads. Then
 overloaded experts shed the tokens that lose least by moving, until none is overloaded.

@@ -1,4 +1,4 @@
-"""The CPU's twin of ``kernels/distances.cu``."""
+"""The CPU's twin of ``_cuda/distances.cu``."""
 
 from typing import Any
 

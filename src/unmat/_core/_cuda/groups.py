@@ -15,7 +15,7 @@ GROUP_BYTES, MAX_TEAM, MAILBOX_WORDS = _SOURCE.GROUP_BYTES, _SOURCE.MAX_TEAM, _S
 def team_memory(
     words: int, problems: int, team: int, device: torch.device
 ) -> Callable[[], tuple[Tensor, int]]:
-    """Return the maker of a workspace of 8-byte ``words``, and of the address of zeroed mailboxes after it."""
+    """Return the maker of a workspace of 8-byte ``words``, and the address of zeroed mailboxes after it."""
     start, mailbox_words = words + -words % 32, problems * MAILBOX_WORDS * (team > 1)
     new_words = allocator([start + mailbox_words], torch.int64, device)
 

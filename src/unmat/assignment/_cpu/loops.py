@@ -1,4 +1,4 @@
-"""The inner loops of the CPU's candidate-list solver. ``_cpu_lists.py`` names the arrays."""
+"""The inner loops of the CPU's candidate-list solver. ``lists.py`` names the arrays."""
 
 import numpy as np
 
@@ -83,7 +83,7 @@ def relist(
 ) -> None:
     """List the best columns of ``rows``, whose costs are at ``places`` in ``tile``, and bound the rest.
 
-    Offers within ``width`` of the best are ties. As in ``kernels/shortlist.cuh``, an offer's key is the
+    Offers within ``width`` of the best are ties. As in ``_cuda/shortlist.cuh``, an offer's key is the
     leading bits of its excess, then its position, scrambled so that equal rows get different lists.
     """
     size, m = listed.shape[1], len(quotes)

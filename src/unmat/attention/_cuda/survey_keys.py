@@ -18,7 +18,7 @@ def kernel(scoring: table.Scoring, threads: int, heads: int, spills: bool) -> Ke
 def bind(
     scoring: table.Scoring, rows: int, capacity: int, device: torch.device, **fields: Any
 ) -> tuple[Launch, int]:
-    """Return the launch for ``rows`` KV heads, and the bytes of its tables if they spill from shared memory."""
+    """Return the launch for ``rows`` KV heads, and the bytes of tables that spill from shared memory."""
     limits = gpu.limits(device)
     heads = 4 if scoring.group > 1 and scoring.table_bytes(4) <= limits.shared_bytes else 1
     tables, size = rows * cdiv(scoring.group, heads), scoring.table_bytes(heads)

@@ -135,7 +135,7 @@ def distances(
     start: int,
     stop: int,
 ) -> None:
-    """The twin of ``kernels/distances.cu``, for these rows."""
+    """The twin of ``_cuda/distances_from_cosines.cu``, for these rows."""
     tile, units = np.empty((_STRIP, rotated.shape[1])), np.empty(_STRIP)
     for top in range(start, stop, _STRIP):
         rows, is_decoded = slice(top, min(top + _STRIP, stop)), np.zeros(_STRIP, np.bool_)

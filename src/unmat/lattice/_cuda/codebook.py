@@ -27,7 +27,7 @@ def piece_blocks(bits: int) -> int:
 def spreading_bytes(limits: gpu.Limits, blocks: int) -> int:
     """Return the shared memory that leaves a multiprocessor room for only its share of a few blocks.
 
-    With programmatic dependent launch, they would otherwise all crowd onto those that the last kernel left idle.
+    With programmatic dependent launch, they would otherwise crowd onto those that the last kernel left idle.
     """
     share = cdiv(blocks, limits.multiprocessors)
     return 0 if limits.capability < gpu.HOPPER or share > 2 else limits.shared_bytes // (share + 1) + 1024

@@ -21,8 +21,9 @@ def distances(
     (queries, rows), (_, blocks, bits) = cosines.shape, codes.shape
     result, rotated = cosines.new_empty(queries, rows), rotate(units, rotation)
     source = kernel(bits).constants
-    kernel(bits).bind(codes.device, cdiv(rows, source.THREADS) * cdiv(queries, source.QUERIES), source.THREADS)(
-        cosines=cosines.data_ptr(), distances=result.data_ptr(), is_cosine=is_cosine, cancellation=CANCELLATION,
+    grid = cdiv(rows, source.THREADS) * cdiv(queries, source.QUERIES)
+    kernel(bits).bind(codes.device, grid, source.THREADS, is_cosine=is_cosine)(
+        cosines=cosines.data_ptr(), distances=result.data_ptr(), cancellation=CANCELLATION,
         queries=queries, rotated=rotated.data_ptr(), query_lengths=query_lengths.data_ptr(), blocks=blocks,
         rows=rows, codes=codes.data_ptr(), scales=scales.data_ptr(), row_lengths=lengths.data_ptr(),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The product with many half-precision vectors on Hopper, which decodes the matrix into registers for wgmma."""
+"""The product with many half-precision vectors on Hopper, which decodes into wgmma's registers."""
 
 from typing import NamedTuple
 
@@ -74,9 +74,10 @@ def bind(sizes: Sizes) -> Product | None:
     down, across = cdiv(rows, shape.rows), cdiv(vectors, TILE * shape.column_tiles)
     arrange = arrange_sm90.bind(sizes, k_tiles, shape.column_tiles)
     stage_bytes = shape.column_tiles * _TILE_BYTES
+    shared_bytes = _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16)
     launch = kernel(dtype, bits, shape).bind(
-        device, down * across, shape.threads, _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16),
-        pdl=True, vectors=vectors, rows=rows, pieces=rotation.width // BLOCK // _PIECE, row_blocks=down,
+        device, down * across, shape.threads, shared_bytes, pdl=True,
+        vectors=vectors, rows=rows, pieces=rotation.width // BLOCK // _PIECE, row_blocks=down,
     )  # fmt: skip
     new_result, tile_bytes = allocator((*batch_shape, rows), dtype, device), across * k_tiles * stage_bytes
     new_scratch = allocator([tile_bytes + 4 * vectors], torch.uint8, device)

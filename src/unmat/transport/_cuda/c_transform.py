@@ -39,10 +39,11 @@ def c_transform(
         chosen=chosen.data_ptr(), chosen_batch_stride=chosen.stride(0), chosen_line_stride=chosen.stride(1),
         own=own.data_ptr(), batch_stride=by_own[0], line_stride=by_own[1], entry_stride=by_own[2],
         others=address(others), potentials=potentials.data_ptr(), weights=address(weights),
-        **{name: address(part) for name, part in arrays.items()}, minima=minima.data_ptr(), means=means.data_ptr(),
-        problems=batch, lines=count, length=length, depth=own.shape[2], epsilon=settings.epsilon,
+        **{name: address(part) for name, part in arrays.items()}, minima=minima.data_ptr(),
+        means=means.data_ptr(), problems=batch, lines=count, length=length, depth=own.shape[2],
         metric=getattr(variant.constants, settings.metric.upper() or "STORED"), quadratic=settings.quadratic,
         sign=-1 if settings.maximize else 1, cost_factor=0 if field is None else field.cost,
+        epsilon=settings.epsilon,
         rank=0 if field is None or field.factors is None else field.factors[ROWS].shape[2],
     )  # fmt: skip
     return Transform(minima, means if field is None or field.terms is None else means + field.terms[ROWS])

@@ -124,11 +124,12 @@ class TensorCoreCoupling(Coupling):
         totals = self.biases.new_empty(batch, pieces, 3, lines)
         with launch.on_device(planes.device):
             launch.bind_triton(
-                weigh_lines, planes.device, (bundles * pieces,), **planes.triton_arguments(side), **shape.options(),
+                weigh_lines, planes.device, (bundles * pieces,), **planes.triton_arguments(side),
                 biases=self.biases, factors=self._factors(0 if field is None else field.cost), terms=terms,
-                field_factors=field_factors, values=padded_values, totals=totals, results=results, pieces=pieces,
-                field_steps=field_steps, chunks=chunks, QUADRATIC=quadratic, OF_PLAN=quadratic and of_plan,
-                CHUNK=chunk, PRECISION=precisions.get(planes.kind.format, "ieee"),
+                field_factors=field_factors, field_steps=field_steps, values=padded_values, chunks=chunks,
+                totals=totals, results=results, pieces=pieces, **shape.options(), CHUNK=chunk,
+                QUADRATIC=quadratic, OF_PLAN=quadratic and of_plan,
+                PRECISION=precisions.get(planes.kind.format, "ieee"),
             )()  # fmt: skip
         if pieces > 1:
             tops = totals[:, :, 0].amax(1, keepdim=True)
@@ -163,7 +164,7 @@ class TensorCoreCoupling(Coupling):
         with launch.on_device(planes.device):
             launch.bind_triton(
                 draw_columns, planes.device, (len(drawn) * cdiv(planes.counts[ROWS], shape.rows),),
-                **planes.triton_arguments(ROWS), **shape.options(), biases=self.biases, factors=self._factors(0),
-                goals=goals, drawn=drawn, QUADRATIC=self.settings.quadratic,
+                **planes.triton_arguments(ROWS), **shape.options(), biases=self.biases,
+                factors=self._factors(0), goals=goals, drawn=drawn, QUADRATIC=self.settings.quadratic,
             )()  # fmt: skip
         return torch.where(self.mass(ROWS) + 0 * self.potentials[ROWS] > 0, drawn, -1)

@@ -83,7 +83,8 @@ class PackedPoints:
         self.points, self.offsets, self.scales, workspace, mailboxes = regions
         if team > 1:
             mailboxes.clear()
-        kernel(q.dtype).bind(device, batch * team, _THREADS, GROUP_BYTES + 24 * _THREADS, cooperative=team > 1)(
+        shape = batch * team, _THREADS, GROUP_BYTES + 24 * _THREADS
+        kernel(q.dtype).bind(device, *shape, cooperative=team > 1)(
             q=q.data_ptr(), k=k.data_ptr(), a=address(a), b=address(b), planes=self.points.address,
             offsets=self.offsets.address, scales=self.scales.address, workspace=workspace.address,
             mailboxes=mailboxes.address, team=team, rows=n, cols=m, depth=depth, in_tiles=in_tiles,

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
         return lines * kind.step_bytes() + 4096 <= limits.shared_bytes
 
     def pieces(self, bundles: int, length: int, limits: gpu.Limits) -> int:
-        """Return how many pieces to cut a line into, so that ``bundles`` of lines fill the GPU. None is empty."""
+        """Cut a line into pieces, none of them empty, so that ``bundles`` of lines fill the GPU."""
         tiles = cdiv(length, self.cols)
         return cdiv(
             tiles,

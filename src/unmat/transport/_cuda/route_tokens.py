@@ -27,8 +27,8 @@ def route(logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: floa
     chosen = logits.new_empty(batch, tokens, top_k, dtype=torch.int64)
     workspace, mailboxes = team_memory(batch * words, batch, team, device)()
     kernel().bind(device, batch * team, threads, GROUP_BYTES + 4 * experts, cooperative=team > 1)(
-        scores=scores.data_ptr(), mask=address(mask), chosen=chosen.data_ptr(), workspace=workspace.data_ptr(),
-        mailboxes=mailboxes, words=words, tokens=tokens, experts=experts, top_k=top_k, team=team,
-        lanes=lanes, max_lanes=max_lanes, capacity_factor=capacity_factor,
+        scores=scores.data_ptr(), mask=address(mask), chosen=chosen.data_ptr(), team=team,
+        workspace=workspace.data_ptr(), mailboxes=mailboxes, words=words, tokens=tokens, experts=experts,
+        top_k=top_k, lanes=lanes, max_lanes=max_lanes, capacity_factor=capacity_factor,
     )  # fmt: skip
     return chosen

@@ -38,8 +38,9 @@ class KernelCoupling(TiledCoupling):
         strides = cost.stride()
         kernel(cost.dtype).bind(cost.device, cdiv(batch * n * lanes, _THREADS), _THREADS)(
             costs=cost.data_ptr(), batch_stride=strides[0], row_stride=strides[1], col_stride=strides[2],
-            own=address(own), biases=address(biases), row_terms=address(row_terms), col_terms=address(col_terms),
-            scales=address(scale), matrix=address(matrix), wide=matrix is not None and matrix.dtype == torch.float64,
+            own=address(own), biases=address(biases), scales=address(scale),
+            row_terms=address(row_terms), col_terms=address(col_terms),
+            matrix=address(matrix), wide=matrix is not None and matrix.dtype == torch.float64,
             sums=sums.data_ptr(), problems=batch, rows=n, cols=m, lanes=lanes, epsilon=settings.epsilon,
             quadratic=settings.quadratic, of_plan=of_plan, cost_factor=0 if field is None else field.cost,
         )  # fmt: skip

@@ -34,7 +34,7 @@ class JoinedColumns:
         self._shifts, self._terms = errors.new_zeros(2, packed.batch, packed.counts[COLUMNS])
 
     def update(self, fields: Fields) -> None:
-        """End a round, after the columns' pass. ``fields`` are those of ``update_potentials``, but for the side."""
+        """End a round, after the columns' pass. ``fields`` are ``update_potentials``'s, but for the side."""
         packed, is_new = self._packed, needs_new_shifts(fields["first_round"], self._settings)
         chosen = kernel(packed.kind.real)
         shape = packed.batch * self.team, update_potentials.THREADS, GROUP_BYTES

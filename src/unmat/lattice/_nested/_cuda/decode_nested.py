@@ -18,7 +18,8 @@ def decode(codes: Tensor, codebook: Tensor, code: Code, dtype: torch.dtype) -> T
     count, most = x.numel() // code.dimension, 4 * gpu.limits(x.device).multiprocessors
     copies = count >= most * THREADS and is_worth_copying(code, count / most)
     blocks, threads = (most, THREADS) if copies else (cdiv(count, FEW_THREADS), FEW_THREADS)
-    kernel(dtype, code._replace(scale=1.0), copies).bind(x.device, blocks, threads, copies * codebook_bytes(code))(
+    chosen = kernel(dtype, code._replace(scale=1.0), copies)
+    chosen.bind(x.device, blocks, threads, copies * codebook_bytes(code))(
         **unit_fields(code), codebook=codebook.data_ptr(), codes=codes.data_ptr(), x=x.data_ptr(),
         total=count, threads=blocks * threads,
     )  # fmt: skip

@@ -52,7 +52,7 @@ def bind(device: torch.device, dtype: torch.dtype, code: Code, pairing: Pairing,
     return kernel(dtype, code._replace(scale=1.0), lookup, in_flight).bind(
         device, places * tiles * parts, threads, GROUP_BYTES + shared_bytes,
         pdl=parts == 1 and limits.capability >= gpu.HOPPER, **shared.unit_fields(code),
-        **{f"{name}_{field}": value for name, axis in axes.items() for field, value in axis._asdict().items()},
+        **{f"{name}_{part}": value for name, axis in axes.items() for part, value in axis._asdict().items()},
         blocks=blocks, lanes=lanes, tiles=tiles, parts=parts,
     )  # fmt: skip
 
