@@ -20,10 +20,12 @@ from unmat._runtime import backend, gpu, launch, source, streams, tma
 HEADER, SCHEDULER = (Path(__file__).with_name(name) for name in ("cuda_on_host.h", "scheduler.cpp"))
 BUILD = Path(__file__).parents[2] / "build" / "shim"
 FLAGS = (
-    *("-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none", "-Wno-psabi", "-pipe"),
+    *("-std=c++17", "-O1", "-fPIC", "-fno-strict-aliasing", "-fcf-protection=none", "-Wno-psabi", "-mf16c"),
     *("-fsanitize=alignment,integer-divide-by-zero,shift-exponent", "-fsanitize-undefined-trap-on-error"),
 )
-FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory"}
+# Turns the head of a kernel into its declaration, a way in that takes bytes, and the head again.
+_WITH_ENTRY = r'\g<0>; extern "C" void enter_\1(const \2* bytes) { \1(*bytes); } void \g<0>'
+FAILURES = {1: "left threads waiting at a barrier", 2: "wrote past its shared memory", 3: "is too large"}
 LIMITS = gpu.Limits(capability=90, multiprocessors=6, shared_bytes=99 * 1024)
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -80,11 +82,7 @@ def _scheduler():
 
 @functools.cache
 def build(text):
-    entries = [
-        f'extern "C" void enter_{name}(const void* bytes) {{ {name}(*static_cast<const {args}*>(bytes)); }}'
-        for name, args in source.ENTRY.findall(text)
-    ]
-    folder, text = _scheduler()[1], "\n".join([f'#include "{HEADER.name}"', text, *entries])
+    folder, text = _scheduler()[1], f'#include "{HEADER.name}"\n{source.ENTRY.sub(_WITH_ENTRY, text)}'
     options = f"-I{folder}", f"-I{HEADER.parent}", "-fvisibility-inlines-hidden", "-shared", "-xc++"
     return ctypes.CDLL(_compile(folder / f"{_digest(text)}.so", text, *options))
 
@@ -122,12 +120,12 @@ def install(monkeypatch, backwards):
     """Send launches to the host, and fill fresh memory with junk, as a GPU's may hold."""
 
     def launch_on_host(bound, fields):
-        kernel, (blocks, _, shared_bytes) = bound.kernel, bound.shape
+        kernel, (blocks, threads, shared_bytes, cooperative, _) = bound.kernel, bound.shape
         assert shared_bytes <= (HOPPER_SHARED_BYTES if kernel.needs_hopper else LIMITS.shared_bytes)
-        assert not bound.cooperative or blocks <= LIMITS.multiprocessors
+        assert not cooperative or blocks <= LIMITS.multiprocessors
         argument = kernel.layout.pack(*(bound.fields | fields).values())
-        together = blocks if bound.cooperative else int(kernel.defines.get("CLUSTER", 1))
-        run(_source_of(kernel), kernel.name, argument, *bound.shape, together, backwards)
+        together = blocks if cooperative else int(kernel.defines.get("CLUSTER", 1))
+        run(_source_of(kernel), kernel.name, argument, blocks, threads, shared_bytes, together, backwards)
 
     def with_junk(allocate):
         def allocate_junk(*size, **options):

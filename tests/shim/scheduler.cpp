@@ -1,8 +1,6 @@
 // Every thread is a fiber, which runs until it meets a barrier or a warp operation. Running them first to last,
 // or last to first, turns a missing barrier into a wrong answer. It is built once, for all the kernels.
-#include <algorithm>
 #include <chrono>
-#include <deque>
 #include <vector>
 
 #include "cuda_on_host.h"
@@ -25,8 +23,9 @@ switch_stack:
 
 namespace host {
 
-enum Outcome { FINISHED, DEADLOCK, SHARED_OVERRUN };
-constexpr size_t STACK_BYTES = 1 << 15, GUARD_BYTES = 4096;
+enum Outcome { FINISHED, DEADLOCK, SHARED_OVERRUN, TOO_MANY_THREADS };
+// Stacks that lay a power of two apart would all share a few lines of the cache.
+constexpr size_t STACK_BYTES = (1 << 15) + 3 * 64, GUARD_BYTES = 4096, MOST_FIBERS = 8 * 1024;
 
 long long nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
@@ -34,8 +33,8 @@ struct Fiber;
 
 // Threads that have exited do not count.
 struct Barrier {
-  int live = 0;
-  std::vector<Fiber*> waiting;
+  Fiber* first;
+  int size, live, waiting = 0;
 };
 
 struct Warp {
@@ -55,10 +54,16 @@ struct Fiber {
   unsigned thread, block_index;
   Block* block;
   int turn;
+  Barrier* waits_at;
   Warp& warp() { return block->warps[thread / 32]; }
 };
 
-static std::deque<Fiber*> ready;
+// A double-ended queue. Its 16-bit positions wrap around by themselves.
+static struct {
+  Fiber* fibers[1 << 16];
+  uint16_t front, back;
+} ready;
+
 static Fiber* current;
 static void* scheduler;
 static void (*kernel)(const void*);
@@ -67,28 +72,35 @@ static Barrier cluster_barrier;  // of all the blocks that run together
 static bool backwards;
 static long live_fibers, idle_turns;
 
-static void suspend() { switch_stack(&current->stack, scheduler); }
+static void run_next(void** save) {
+  if (ready.front == ready.back || idle_turns >= 100000) return switch_stack(save, scheduler);
+  current = ready.fibers[ready.front++];
+  threadIdx.x = current->thread;
+  blockIdx.x = current->block_index;
+  if (save != &current->stack) switch_stack(save, current->stack);
+}
+
+static void suspend() { run_next(&current->stack); }
 char* shared_memory(int blocks_on) { return current->block[blocks_on].shared.data(); }
 
 void yield() {
-  ready.push_back(current);
+  ready.fibers[ready.back++] = current;
   ++idle_turns;
   suspend();
 }
 
 // The released threads run next, so that a warp gets as far ahead of the others as it can.
 static void open_if_full(Barrier& barrier) {
-  auto& fibers = barrier.waiting;
-  if (int(fibers.size()) < barrier.live) return;
-  std::sort(fibers.begin(), fibers.end());
-  if (backwards) ready.insert(ready.begin(), fibers.rbegin(), fibers.rend());
-  else ready.insert(ready.begin(), fibers.begin(), fibers.end());
-  fibers.clear();
-  idle_turns = 0;
+  if (barrier.waiting < barrier.live) return;
+  for (int k = 0; k < barrier.size; ++k) {
+    Fiber& fiber = barrier.first[backwards ? k : barrier.size - 1 - k];
+    if (fiber.waits_at == &barrier) fiber.waits_at = nullptr, ready.fibers[--ready.front] = &fiber;
+  }
+  barrier.waiting = idle_turns = 0;
 }
 
 static void wait(Barrier& barrier) {
-  barrier.waiting.push_back(current);
+  current->waits_at = &barrier, ++barrier.waiting;
   open_if_full(barrier);
   suspend();
 }
@@ -120,30 +132,24 @@ static Outcome run_blocks(unsigned first, unsigned count, size_t shared_bytes) {
   const unsigned threads = blockDim.x;
   std::vector<Block> blocks(count);
   std::vector<Fiber> fibers(count * threads);
-  static std::vector<char> stacks;
-  stacks.resize(std::max(stacks.size(), fibers.size() * STACK_BYTES));
+  static char* stacks = new char[MOST_FIBERS * STACK_BYTES];  // Only the pages in use take memory.
+  if (fibers.size() > MOST_FIBERS) return TOO_MANY_THREADS;
   for (Block& block : blocks) {
     block.warps.resize(threads / 32);
     block.shared.assign(shared_bytes + GUARD_BYTES, char(0xff));  // NaN as a float, -1 as an integer
   }
   for (unsigned k = 0; k < fibers.size(); ++k) {
-    void** top = reinterpret_cast<void**>(stacks.data() + (k + 1) * STACK_BYTES);
+    void** top = reinterpret_cast<void**>(stacks + (k + 1) * STACK_BYTES);
     top[-2] = reinterpret_cast<void*>(fiber_main);
-    fibers[k] = {top - 8, k % threads, first + k / threads, &blocks[k / threads], 0};
-    ++fibers[k].block->barrier.live;
-    ++fibers[k].warp().barrier.live;
-    backwards ? ready.push_front(&fibers[k]) : ready.push_back(&fibers[k]);
+    Fiber& fiber = fibers[k] = {top - 8, k % threads, first + k / threads, &blocks[k / threads]};
+    if (fiber.thread == 0) fiber.block->barrier = {&fiber, int(threads), int(threads)};
+    if (fiber.thread % 32 == 0) fiber.warp().barrier = {&fiber, 32, 32};
+    ready.fibers[backwards ? --ready.front : ready.back++] = &fiber;
   }
-  live_fibers = fibers.size();
-  cluster_barrier = {int(live_fibers)};
-  for (idle_turns = 0; !ready.empty() && idle_turns < 100000;) {
-    current = ready.front();
-    ready.pop_front();
-    threadIdx.x = current->thread;
-    blockIdx.x = current->block_index;
-    switch_stack(&scheduler, current->stack);
-  }
-  ready.clear();
+  live_fibers = fibers.size(), idle_turns = 0;
+  cluster_barrier = {fibers.data(), int(live_fibers), int(live_fibers)};
+  run_next(&scheduler);
+  ready.front = ready.back;
   for (Block& block : blocks)
     for (size_t k = shared_bytes; k < block.shared.size(); ++k)
       if (block.shared[k] != char(0xff)) return SHARED_OVERRUN;

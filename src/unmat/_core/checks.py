@@ -11,13 +11,8 @@ from torch.compiler import is_dynamo_compiling
 Device = torch.device | str | int | None
 
 FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
-_REAL_DTYPES = frozenset(
-    (
-        *FLOATS,
-        *(torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64),
-    )
-)
+_INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64
+_REAL_DTYPES = FLOATS | {*_INTEGERS, torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64}
 
 
 def check_dense(name: str, value: object) -> None:
@@ -81,11 +76,8 @@ def checked_mask(
     if mask.shape == shape:
         return mask
     pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if (
-        not 0 < mask.dim() <= len(shape)
-        or mask.shape[-1] != shape[-1]
-        or any(a not in (1, b) for a, b in pairs)
-    ):
+    fits = 0 < mask.dim() <= len(shape) and mask.shape[-1] == shape[-1]
+    if not fits or any(a not in (1, b) for a, b in pairs):
         raise ValueError(f"{name} must have shape {tuple(shape)}; got {tuple(mask.shape)}.")
     return mask.expand(shape)
 

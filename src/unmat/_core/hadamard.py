@@ -8,11 +8,6 @@ from ._backend import backend_for
 MAX_LENGTH = 2**20
 
 
-def _run(x: Tensor, backend: str | None) -> Tensor:
-    transform = backend_for(backend, x.device).hadamard
-    return transform(x) if x.numel() else x.new_empty(x.shape)
-
-
 def _fake(x: Tensor, backend: str | None) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -21,11 +16,8 @@ def _batched(_: object, dims: tuple[int, None], x: Tensor, backend: str | None) 
     return transform(x.movedim(dims[0], 0), backend), 0
 
 
-# Takes floats [..., n], where n is a power of two up to MAX_LENGTH.
-transform = define_linear_op(
-    "_hadamard(Tensor x, str? backend) -> Tensor",
-    _run,
-    _fake,
-    vmap=_batched,
-    adjoint=lambda backend: (backend,),
-)
+@define_linear_op("_hadamard(Tensor x, str? backend) -> Tensor", _fake, _batched)
+def transform(x: Tensor, backend: str | None) -> Tensor:
+    """Take floats [..., n], where n is a power of two up to ``MAX_LENGTH``."""
+    hadamard = backend_for(backend, x.device).hadamard
+    return hadamard(x) if x.numel() else x.new_empty(x.shape)

@@ -10,37 +10,28 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from . import gpu, source
 from .nvrtc import cached_cubin, checked, compile_source, cuda_binding
+from .ops import Function
 from .torch_compat import current_raw_stream
 
-FLOAT_TYPES = {
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-}
-C_TYPES = FLOAT_TYPES | {
-    torch.int8: "signed char",
-    torch.int16: "short",
-    torch.int32: "int",
-    torch.int64: "i64",
-}
+FLOAT_TYPES = {torch.half: "Half", torch.bfloat16: "BFloat16", torch.float: "float", torch.double: "double"}
+C_TYPES = FLOAT_TYPES | {torch.int8: "signed char", torch.short: "short", torch.int: "int", torch.long: "i64"}
 LOGS = os.environ.get("UNMAT_LOG_KERNELS", "0") not in ("", "0")
 
 Fields = dict[str, Any]  # Each is an integer or address, a float, or the bytes of a tensor map.
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Shape = tuple[int, int, int, int, int]  # blocks, threads, shared bytes, cooperative and pdl
 _SHAPE_CACHES: list[Any] = []
 
 
-def per_shape(function: _Function) -> _Function:
+def per_shape(function: Function) -> Function:
     """Keep what ``function`` works out from sizes and a device, since many kernels take only microseconds."""
     _SHAPE_CACHES.append(functools.lru_cache(4096)(function))
-    return cast(_Function, _SHAPE_CACHES[-1])
+    return cast(Function, _SHAPE_CACHES[-1])
 
 
 def forget_shapes() -> None:
@@ -68,9 +59,7 @@ class Kernel:
 
     def __init__(self, launcher: str, name: str, sm90: bool = False, /, **defines: object) -> None:
         file = Path(launcher).with_suffix(".cu")
-        self.path = (
-            file.relative_to(source.PACKAGE) if file.is_relative_to(source.PACKAGE) else file
-        ).as_posix()
+        self.path = file.as_posix().removeprefix(f"{source.PACKAGE.as_posix()}/")
         self.name, self.needs_hopper = name, sm90 or file.stem.endswith("_sm90")
         self.defines = {macro: _spelt(value) for macro, value in defines.items()}
         self.constants = source.Constants(self.path, **self.defines)
@@ -112,7 +101,7 @@ class Kernel:
         ``cooperative`` blocks all run at once, so they can wait for each other. With ``pdl`` (programmatic
         dependent launch, from sm_90 on) the kernel may start before the last one ends.
         """
-        return Launch(self, device, (blocks, threads, shared_bytes), cooperative, pdl, self._unset | fields)
+        return Launch(self, device, (blocks, threads, shared_bytes, cooperative, pdl), self._unset | fields)
 
 
 def load_meanwhile(device: torch.device, *kernels: Kernel) -> list[Future[Any]]:
@@ -123,61 +112,60 @@ def load_meanwhile(device: torch.device, *kernels: Kernel) -> list[Future[Any]]:
     return loads
 
 
-class _Buffers(threading.local):
-    """What a launch fills in, made once per thread: building it anew would double the cost."""
+class _Argument(threading.local):
+    """A thread's room for a kernel's struct, and the list of its one address that the driver takes."""
 
     def __init__(self) -> None:
-        driver, argument = cuda_binding("driver"), ctypes.create_string_buffer(4096)  # a kernel's most
-        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-        cooperative, pdl = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-        cooperative.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        cooperative.value.cooperative = 1
-        pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        pdl.value.programmaticStreamSerializationAllowed = 1
-        self.by_pdl = []
-        for attribute in (cooperative, pdl):
-            config = driver.CUlaunchConfig()
-            config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-            config.attrs = [attribute]
-            self.by_pdl.append((driver, config, argument, ctypes.addressof(self._pointers)))
+        room = ctypes.create_string_buffer(4096)  # a kernel's most
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(room))
+        self.parts = room, ctypes.addressof(self._pointers)
 
 
-_buffers = functools.cache(_Buffers)
+_argument = _Argument()
 
 
-class Launch:
+@functools.lru_cache(4096)
+def _config(shape: Shape, stream: int) -> tuple[Any, Any]:
+    driver = cuda_binding("driver")
+    config, attribute, ids = driver.CUlaunchConfig(), driver.CUlaunchAttribute(), driver.CUlaunchAttributeID
+    config.gridDimX, config.blockDimX, config.sharedMemBytes, cooperative, pdl = shape
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    if cooperative:
+        attribute.id, attribute.value.cooperative = ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+    else:
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs, config.hStream = [attribute], cooperative or pdl, stream
+    return driver, config
+
+
+class Launch(NamedTuple):
     """A kernel with its shape, and the fields that are known so far, in the struct's order."""
 
-    __slots__ = ("cooperative", "device", "fields", "kernel", "pdl", "shape")
-
-    def __init__(
-        self, kernel: Kernel, device: torch.device, shape: tuple[int, int, int],
-        cooperative: int, pdl: int, fields: Fields,
-    ) -> None:  # fmt: skip
-        self.kernel, self.device, self.shape, self.fields = kernel, device, shape, fields
-        self.cooperative, self.pdl = cooperative, pdl
+    kernel: Kernel
+    device: torch.device
+    shape: Shape
+    fields: Fields
 
     def with_fields(self, **fields: Any) -> "Launch":
         """Return it with more of them known."""
-        return Launch(self.kernel, self.device, self.shape, self.cooperative, self.pdl, self.fields | fields)
+        return self._replace(fields=self.fields | fields)
 
     def __call__(self, **fields: Any) -> None:
         self.queue(fields)
 
     def queue(self, fields: Fields) -> None:
         """Launch with the rest of the fields. Calling does the same, for a third of a microsecond more."""
-        kernel, device, fields = self.kernel, self.device, self.fields | fields
+        (kernel, device, shape, known), (room, pointers) = self, _argument.parts
         function, context = kernel._functions.get(device) or kernel.load(device)
-        driver, config, argument, pointers = _buffers().by_pdl[self.pdl]
         try:
-            kernel.layout.pack_into(argument, 0, *fields.values())
+            kernel.layout.pack_into(room, 0, *(fields := known | fields).values())
         except struct.error as error:
             wrong = [name for name, value in fields.items() if value is None or name not in kernel._unset]
             raise TypeError(f"{kernel.name} has unknown or missing fields {wrong}: {error}.") from None
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = self.shape
-        config.numAttrs, config.hStream = self.cooperative or self.pdl, current_raw_stream(device.index)
+        driver, config = _config(shape, current_raw_stream(device.index))
         if LOGS:
-            _log(kernel, device, *self.shape, self.cooperative * " cooperative" + self.pdl * " pdl")
+            _log(kernel, device, *shape[:3], shape[3] * " cooperative" + shape[4] * " pdl")
         if driver.cuCtxGetCurrent()[1] == context:
             outcome = driver.cuLaunchKernelEx(config, function, pointers, 0)
         else:

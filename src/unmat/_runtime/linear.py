@@ -4,14 +4,15 @@ The derivative is the operator's own autograd kernel, as a built-in's is. ``regi
 work under ``torch.func``, and Dynamo drops the backward of an ``autograd.Function`` inside ``func.grad``.
 """
 
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from . import torch_compat
-from .ops import LIBRARY, PLAIN_TENSORS, define_op, is_watched
+from .ops import LIBRARY, PLAIN_TENSORS, Function, define_op, is_watched
 
 
 def may_be_differentiated(x: Tensor) -> bool:
@@ -34,22 +35,30 @@ def is_unrecorded(*tensors: Tensor | None) -> bool:
 
 
 def define_linear_op(
-    schema: str,
-    run: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    *,
-    vmap: Callable[..., tuple[Tensor, int]],
-    adjoint: Callable[..., tuple[Any, ...]],
-    copies_options: bool = True,
-) -> Callable[..., Tensor]:
-    """Register ``torch.ops.unmat.<name>(x, *options)``, and return the way to call it.
+    schema: str, fake: Callable[..., Tensor], vmap: Callable[..., Any], copies_options: bool = True
+) -> Callable[[Function], Function]:
+    """Register a function as ``torch.ops.unmat.<name>(x, *options)``.
 
-    ``adjoint(*options)`` gives the options with which the operator is its own transpose. Tensors among them
+    It is its own transpose, once any option named ``transposed`` is flipped. Tensors among the options
     are copied for the backward pass, unless they are too large for that and ``copies_options`` is off.
     """
-    name = schema.partition("(")[0]
-    plain_call = define_op(schema, run, fake)
-    op = getattr(torch.ops.unmat, name).default
+
+    def register(run: Function) -> Function:
+        plain_call = define_op(schema, fake)(run)
+        op = _with_derivatives(schema, copies_options)
+        torch.library.register_vmap(op, vmap, lib=LIBRARY)
+
+        def call(x: Tensor, *options: Any) -> Tensor:
+            return op(x, *options) if may_be_differentiated(x) else plain_call(x, *options)
+
+        return cast(Function, call)
+
+    return register
+
+
+def _with_derivatives(schema: str, copies_options: bool) -> Any:
+    name, *parts = re.split(r"\(|, ", schema)
+    op, flips = getattr(torch.ops.unmat, name).default, [part == "bool transposed" for part in parts[1:]]
 
     def below_autograd(keys: Any, *arguments: Any) -> Tensor:
         with torch_compat.dispatch_below_autograd():
@@ -66,7 +75,8 @@ def define_linear_op(
 
     # These two always dispatch: the batches of ``is_grads_batched`` look like plain tensors to Python.
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return op(gradient, *adjoint(*ctx.options)), None, None
+        options = [not option if flip else option for option, flip in zip(ctx.options, flips, strict=True)]
+        return op(gradient, *options), None, None
 
     def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
         return op(tangent, *ctx.options)
@@ -80,9 +90,5 @@ def define_linear_op(
         with torch_compat.allow_single_level_function():
             return function.apply(x, keys, options)
 
-    def call(x: Tensor, *options: Any) -> Tensor:
-        return op(x, *options) if may_be_differentiated(x) else plain_call(x, *options)
-
     LIBRARY.impl(name, with_autograd, "Autograd", with_keyset=True)
-    torch.library.register_vmap(op, vmap, lib=LIBRARY)
-    return call
+    return op

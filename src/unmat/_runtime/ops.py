@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,9 +13,7 @@ from .torch_compat import are_transforms_active, count_dispatch_modes, is_jit_tr
 
 LIBRARY = torch.library.Library("unmat", "FRAGMENT")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
-
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # While set, it gets each direct call instead: the operator's name, its function and the arguments.
 Interceptor = Callable[[str, Callable[..., Any], tuple[Any, ...]], Any]
@@ -27,22 +25,26 @@ def is_watched() -> bool:
     return is_compiling() or count_dispatch_modes() > 0 or are_transforms_active() or is_jit_tracing()
 
 
-def uncompiled(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def uncompiled(function: Function) -> Function:
     """Make a function break a compiled graph. ``compiler.disable`` would import the compiler at once."""
 
     @functools.wraps(function)
-    def call(*arguments: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+    def call(*arguments: Any, **options: Any) -> Any:
         return (torch.compiler.disable(function) if is_compiling() else function)(*arguments, **options)
 
-    return call
+    return cast(Function, call)
 
 
-def define_op(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Register ``torch.ops.unmat.<name>``, with no gradient of its own, and return the way to call it.
+def define_op(schema: str, fake: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Register a function as ``torch.ops.unmat.<name>``, with no gradient of its own.
 
-    The dispatcher costs about 5 µs, as much as a small kernel takes, so the returned function
+    The dispatcher costs about 5 µs, as much as a small kernel takes, so a call of the decorated function
     goes through it only when something traces or transforms the call.
     """
+    return functools.partial(_register, schema, fake)
+
+
+def _register(schema: str, fake: Callable[..., Any], run: Callable[..., Any]) -> Any:
     name = LIBRARY.define(schema)
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"unmat::{name}", fake, lib=LIBRARY)

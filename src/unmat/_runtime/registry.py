@@ -31,9 +31,5 @@ def kernels(only_usual: bool = False) -> list[Kernel]:
     """Return the variants of all the package's kernels, in the same order in every process."""
     for file in PACKAGE.rglob("*.cu"):
         importlib.import_module(".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts))
-    found = [
-        factory(*variant)
-        for factory, usual, rare in _REGISTERED
-        for variant in (usual if only_usual else usual + rare)
-    ]
+    found = [make(*one) for make, usual, rare in _REGISTERED for one in usual + ([] if only_usual else rare)]
     return sorted(dict.fromkeys(found), key=lambda kernel: kernel.path)

@@ -17,16 +17,11 @@ def tensor_map(device: torch.device, address: int, rows: int, columns: int, tile
     long, short = driver.cuuint64_t, driver.cuuint32_t
     with in_context(device):
         encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            2,
-            address,
-            [long(columns), long(rows)],
-            [long(2 * columns)],
-            [short(64), short(tile_rows)],
-            [short(1), short(1)],
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, address,
+            [long(columns), long(rows)], [long(2 * columns)], [short(64), short(tile_rows)], [short(1)] * 2,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
+        )  # fmt: skip
     return ctypes.string_at(checked(encoded).getPtr(), 128)

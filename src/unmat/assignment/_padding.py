@@ -45,11 +45,8 @@ class AssignmentPadding(Padding):
             return None
         if second:
             points = (second[0].dtype, first.shape[2], arguments[2])
-            return (
-                None
-                if n * m > MAX_WHOLE_COSTS
-                else (len(first), first.dtype, points, arguments[_MASKS + 2 :])
-            )
+            key = len(first), first.dtype, points, arguments[_MASKS + 2 :]
+            return None if n * m > MAX_WHOLE_COSTS else key
         # The largest integer that is solved exactly depends on the size, and only 64 bits can pass it.
         if first.dtype in (torch.int64, torch.uint64):
             return None

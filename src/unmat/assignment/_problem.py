@@ -47,9 +47,8 @@ class Scaling(NamedTuple):
 
 def blank_result(batch: int, n: int, m: int, device: torch.device) -> Assignment:
     """Return the result of empty problems: optimal, with nothing matched."""
-    result = Assignment(
-        torch.zeros(packed_size(batch, n, m), dtype=torch.int64, device=device), (batch,), n, m
-    )
+    packed = torch.zeros(packed_size(batch, n, m), dtype=torch.int64, device=device)
+    result = Assignment(packed, (batch,), n, m)
     result.columns.fill_(-1)
     result.rows.fill_(-1)
     return result

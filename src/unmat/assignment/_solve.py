@@ -100,9 +100,8 @@ def solve_implicit(
     q, k = checked_points(q, k, metric)
     batch_shape, n, m = q.shape[:-2], q.shape[-2], k.shape[-2]
     options = _checked_options("q", q, n, m, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
-    result = Assignment(
-        solve_implicit_op(_flat_batch(q), _flat_batch(k), metric, *options), batch_shape, n, m
-    )
+    packed = solve_implicit_op(_flat_batch(q), _flat_batch(k), metric, *options)
+    result = Assignment(packed, batch_shape, n, m)
     if check and (failed := _first_failure(result)):
         raise ValueError(
             f"q and k must be finite, with costs that fit in float64; got a NaN, infinite or overflowing "
@@ -162,11 +161,8 @@ def _flat_mask(name: str, mask: Tensor, size: int, data_name: str, data: Tensor)
 
 def _first_failure(result: Assignment) -> tuple[Status, list[int]] | None:
     status = result.status
-    if (
-        status.is_meta
-        or status.numel() == 0
-        or int(status.max() if status.dim() else status) < Status.INFEASIBLE
-    ):
+    has_values = not status.is_meta and status.numel()
+    if not has_values or int(status.max() if status.dim() else status) < Status.INFEASIBLE:
         return None
     index = (status >= Status.INFEASIBLE).nonzero()[0].tolist()
     return Status(int(status[tuple(index)])), index

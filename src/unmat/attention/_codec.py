@@ -20,9 +20,8 @@ class Codec(NamedTuple):
     def of(cls, centroids: torch.Size, dimensions: int) -> "Codec":
         """Read it off the shape of centroids [B, Hkv, m, 2^bits, size + augmented]."""
         _, _, subvectors, count, size = centroids
-        return cls(
-            subvectors, count.bit_length() - 1, dimensions // subvectors, size * subvectors > dimensions
-        )
+        bits, is_augmented = count.bit_length() - 1, size * subvectors > dimensions
+        return cls(subvectors, bits, dimensions // subvectors, is_augmented)
 
     @property
     def per_byte(self) -> int:

@@ -35,9 +35,8 @@ def read(path: saving.FilePath, device: torch.device) -> tuple[State, Codec, int
         seed, capacity = checked_seed(settings["seed"]), checked_tokens("capacity", settings["capacity"])
         (batch, kv_heads, subvectors, count, size), (_, length) = centroids.shape, mask.shape
         dimensions = subvectors * (size - (phi is not None))
-        codec = checked_codec(
-            dimensions, subvectors, count.bit_length() - 1, "euclidean" if phi is None else "ip"
-        )
+        metric = "euclidean" if phi is None else "ip"
+        codec = checked_codec(dimensions, subvectors, count.bit_length() - 1, metric)
         if (
             (centroids.dtype, codes.dtype, mask.dtype) != (torch.float32, torch.uint8, torch.bool)
             or (codes.shape, len(mask), count)

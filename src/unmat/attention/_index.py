@@ -80,9 +80,8 @@ class PQIndex:
         batch, _, tokens, dimensions = keys.shape
         codec, seed = checked_codec(dimensions, subvectors, bits, metric), checked_seed(seed)
         mask = None if mask is None else checked_mask("mask", mask, (batch, tokens), "keys", keys.device)
-        capacity = checked_tokens(
-            "capacity", min(tokens + _SPARE_TOKENS, MAX_TOKENS) if capacity is None else capacity
-        )
+        capacity = min(tokens + _SPARE_TOKENS, MAX_TOKENS) if capacity is None else capacity
+        capacity = checked_tokens("capacity", capacity)
         if capacity < tokens:
             raise ValueError(f"capacity must be at least the keys' {tokens} tokens; got {capacity}.")
         check_backend(backend)
@@ -136,17 +135,15 @@ class PQIndex:
 
     def _checked_keys(self, name: str, keys: Tensor) -> Tensor:
         (batch, kv_heads, _, _), codec = self._state.codes.shape, self._codec
-        keys = checked_floats(
-            name, keys, "[B, Hkv, N, D]", (batch, kv_heads, None, codec.subvectors * codec.size)
-        )
+        sizes = batch, kv_heads, None, codec.subvectors * codec.size
+        keys = checked_floats(name, keys, "[B, Hkv, N, D]", sizes)
         check_same_device(name, keys, "the index", self.device)
         return keys
 
     def _checked_query(self, query: Tensor) -> Tensor:
         batch, kv_heads, _, _ = (codes := self._state.codes).shape
-        query = checked_floats(
-            "query", query, "[B, H, D]", (batch, None, self._codec.subvectors * self._codec.size)
-        )
+        sizes = batch, None, self._codec.subvectors * self._codec.size
+        query = checked_floats("query", query, "[B, H, D]", sizes)
         check_heads(query, kv_heads, "the index", codes.device)
         return query
 
@@ -214,9 +211,8 @@ class PQIndex:
             raise ValueError(f"keys must have the index's {length} tokens or more; got {keys.shape[2]}.")
         if length:
             mask = self._state.mask(length)
-            self._overwrite(
-                _coded(keys[:, :, :length], mask, self._codec, self.capacity, self._seed, self._backend)
-            )
+            coded = _coded(keys[:, :, :length], mask, self._codec, self.capacity, self._seed, self._backend)
+            self._overwrite(coded)
 
     def _overwrite(self, state: State) -> None:
         for old, new in zip(self._state, state, strict=True):
@@ -240,9 +236,8 @@ class PQIndex:
         centroids, phi, codes, positions, counters = self._state
         with torch.inference_mode(False):
             counters = torch.cat([counters[:COUNTS], counters[COUNTS:][rows]])
-            state = State(
-                centroids[rows], None if phi is None else phi[rows], codes[rows], positions[rows], counters
-            )
+            phi = None if phi is None else phi[rows]
+            state = State(centroids[rows], phi, codes[rows], positions[rows], counters)
         if len(rows) == len(codes):
             self._overwrite(state)
         else:

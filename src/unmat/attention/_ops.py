@@ -9,15 +9,14 @@ from ._backend import backend_of
 from ._state import Budget, Selection, State
 
 
-def _append(*arguments: Any) -> None:
+@define_op(
+    "_attention_append(Tensor centroids, Tensor? phi, Tensor(a!) codes, Tensor(b!) positions, "
+    "Tensor(c!) counters, Tensor keys, Tensor? mask, str? backend) -> ()",
+    lambda *_: None,
+)
+def append(*arguments: Any) -> None:
     keys, mask, backend = arguments[5:]
     backend_of(backend, keys).append(State._make(arguments[:5]), keys, mask)
-
-
-def _select(*arguments: Any) -> Selection:
-    centroids, codes, positions, counters, query, true_keys, top_k, sink, window, shares, backend = arguments
-    state, budget = State(centroids, None, codes, positions, counters), Budget(top_k, sink, window, shares)
-    return backend_of(backend, query).select(state, query, budget, true_keys)
 
 
 def _fake_select(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -26,29 +25,25 @@ def _fake_select(*arguments: Any) -> tuple[Tensor, Tensor]:
     return counters.new_empty(size), counters.new_empty(size[:2])
 
 
-def _attend(*arguments: Any) -> Tensor:
+@define_op(
+    "_attention_select(Tensor centroids, Tensor codes, Tensor positions, Tensor counters, Tensor query, "
+    "Tensor? true_keys, SymInt top_k, SymInt sink, SymInt window, bool share_heads, str? backend) "
+    "-> (Tensor, Tensor)",
+    _fake_select,
+)
+def select(*arguments: Any) -> Selection:
+    centroids, codes, positions, counters, query, true_keys, top_k, sink, window, shares, backend = arguments
+    state, budget = State(centroids, None, codes, positions, counters), Budget(top_k, sink, window, shares)
+    return backend_of(backend, query).select(state, query, budget, true_keys)
+
+
+@define_op(
+    "_attention_attend(Tensor query, Tensor keys, Tensor values, Tensor indices, Tensor lengths, "
+    "Tensor? weights, float scale, str? backend) -> Tensor",
+    lambda query, *_: query.new_empty(query.shape),
+)
+def attend(*arguments: Any) -> Tensor:
     query, keys, values, indices, lengths, weights, scale, backend = arguments
     if not query.numel() or not indices.shape[2]:
         return query.new_zeros(query.shape)
     return backend_of(backend, query).attend(query, keys, values, Selection(indices, lengths), weights, scale)
-
-
-append = define_op(
-    "_attention_append(Tensor centroids, Tensor? phi, Tensor(a!) codes, Tensor(b!) positions, "
-    "Tensor(c!) counters, Tensor keys, Tensor? mask, str? backend) -> ()",
-    _append,
-    lambda *_: None,
-)
-select = define_op(
-    "_attention_select(Tensor centroids, Tensor codes, Tensor positions, Tensor counters, Tensor query, "
-    "Tensor? true_keys, SymInt top_k, SymInt sink, SymInt window, bool share_heads, str? backend) "
-    "-> (Tensor, Tensor)",
-    _select,
-    _fake_select,
-)
-attend = define_op(
-    "_attention_attend(Tensor query, Tensor keys, Tensor values, Tensor indices, Tensor lengths, "
-    "Tensor? weights, float scale, str? backend) -> Tensor",
-    _attend,
-    lambda query, *_: query.new_empty(query.shape),
-)

@@ -60,27 +60,20 @@ class State(NamedTuple):
     @classmethod
     def empty(cls, centroids: Tensor, phi: Tensor | None, codec: Codec, capacity: int) -> "State":
         """Return one with no tokens."""
-        batch, kv_heads = centroids.shape[:2]
+        (batch, kv_heads), rows = centroids.shape[:2], capacity + -capacity % 8
         with torch.inference_mode(False):  # or it could not be updated outside that mode
-            return cls(
-                centroids.clone(),
-                None if phi is None else phi.clone(),
-                centroids.new_zeros(
-                    batch, kv_heads, capacity + -capacity % 8, codec.width, dtype=torch.uint8
-                ),
-                centroids.new_zeros(batch, capacity, dtype=torch.int32),
-                centroids.new_zeros(COUNTS + batch, dtype=torch.int64),
-            )
+            codes = centroids.new_zeros(batch, kv_heads, rows, codec.width, dtype=torch.uint8)
+            positions = centroids.new_zeros(batch, capacity, dtype=torch.int32)
+            counters = centroids.new_zeros(COUNTS + batch, dtype=torch.int64)
+            return cls(centroids.clone(), None if phi is None else phi.clone(), codes, positions, counters)
 
     def is_real(self) -> Tensor:
         """Say which ranks [B, capacity] are in use."""
-        return (
-            torch.arange(self.positions.shape[1], device=self.positions.device) < self.counters[COUNTS:, None]
-        )
+        ranks = torch.arange(self.positions.shape[1], device=self.positions.device)
+        return ranks < self.counters[COUNTS:, None]
 
     def mask(self, length: int) -> Tensor:
         """Return [B, length], True at the real tokens."""
         places = torch.where(self.is_real(), self.positions.long(), length)
-        return self.positions.new_zeros(len(places), length + 1, dtype=torch.bool).scatter_(1, places, True)[
-            :, :-1
-        ]
+        mask = self.positions.new_zeros(len(places), length + 1, dtype=torch.bool)
+        return mask.scatter_(1, places, True)[:, :-1]

@@ -97,9 +97,8 @@ def select(
         (head, begin, end), positions = budget.contest(count), state.positions[row, :count].long()
         wanted = min(budget.top_k, end - begin)
         coded = score_codes(state.centroids[row], state.codes[row, :, begin:end], query[row], codec)
-        best = positions[
-            begin + best_of(coded, wanted if true_keys is None else min(2 * wanted, end - begin))
-        ]
+        candidates = wanted if true_keys is None else min(2 * wanted, end - begin)
+        best = positions[begin + best_of(coded, candidates)]
         if true_keys is not None:
             exact = (_gathered(true_keys[row], best) * query[row, :, None].float()).sum(-1)
             best = best.gather(1, best_of(exact, wanted))
@@ -131,9 +130,8 @@ def attend(
         logits = logits.masked_fill(weight == 0, -math.inf)
         shares = weight * (logits - logits.amax(1, keepdim=True).clamp(min=-3.4e38)).exp()
         mass = shares.sum(1, keepdim=True)
-        output[row] = (shares[..., None] * _gathered(values[row], tokens)).sum(1) / mass.masked_fill(
-            mass == 0, 1
-        )
+        total = (shares[..., None] * _gathered(values[row], tokens)).sum(1)
+        output[row] = total / mass.masked_fill(mass == 0, 1)
     return output
 
 

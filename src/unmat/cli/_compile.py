@@ -75,9 +75,6 @@ def run_compile(architectures: Sequence[int] | None) -> int:
         pool.shutdown(cancel_futures=True)
     targets = ", ".join(f"sm_{capability}" for capability in capabilities)
     print("The CPU's loops are in Numba's cache.")
-    print(
-        f"{len(jobs)} CUDA modules for {targets} are in {nvrtc.cache_folder()}."
-        if jobs
-        else "There is no GPU. To compile for one, pass --arch."
-    )
+    report = f"{len(jobs)} CUDA modules for {targets} are in {nvrtc.cache_folder()}."
+    print(report if jobs else "There is no GPU. To compile for one, pass --arch.")
     return 0

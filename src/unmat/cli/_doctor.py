@@ -81,9 +81,8 @@ def _nvrtc_version() -> str | None:
 
 def run_doctor() -> int:
     """Print the report. Returns 1 if something that this machine needs does not work."""
-    gpus = [
-        torch.device("cuda", i) for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [torch.device("cuda", index) for index in range(count)]
     compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
     parts = [
         ("unmat", __version__, True, ""),

@@ -27,18 +27,16 @@ def run_match(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         check_output(Path(arguments.output), [arguments.a, arguments.b, arguments.costs])
     try:
-        rows, columns, costs = (_match_vectors if arguments.costs is None else _match_costs)(
-            arguments, device
-        )
+        match = _match_vectors if arguments.costs is None else _match_costs
+        rows, columns, costs = match(arguments, device)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             f"{device} has too little free memory for this problem; try --device cpu."
         ) from error
     if arguments.output is not None:
         pairs = zip(rows.tolist(), columns.tolist(), costs.tolist(), strict=True)
-        write_output(
-            Path(arguments.output), "row,column,cost\n" + "".join(f"{i},{j},{c}\n" for i, j, c in pairs)
-        )
+        lines = "".join(f"{i},{j},{c}\n" for i, j, c in pairs)
+        write_output(Path(arguments.output), "row,column,cost\n" + lines)
         print(f"wrote   {arguments.output}")
     return 0
 
@@ -60,9 +58,8 @@ def _match_costs(arguments: argparse.Namespace, device: torch.device) -> tuple[T
         raise ValueError(f"{arguments.costs}: infeasible: every full matching uses an infinite cost")
     if result.status == Status.INVALID:
         floats = f"NaN or {'+' if arguments.maximize else '-'}inf"
-        fault = (
-            floats if cost.is_floating_point() else "integers too large to solve exactly; save it as float64"
-        )
+        integers = "integers too large to solve exactly; save it as float64"
+        fault = floats if cost.is_floating_point() else integers
         raise ValueError(f"{arguments.costs}: holds {fault}")
     rows, columns = _pairs(result)
     return rows, columns, (cost if cost.is_floating_point() else cost.long())[rows, columns]
@@ -118,9 +115,7 @@ def _solve_and_report(run: Callable[[], Assignment], device: torch.device) -> As
         print(f"pairs   {min(n, m):,} of {n:,} x {m:,}")
         print(f"total   {float(result.total):.16g}")
         print(f"gap     {float(result.gap):.3g}")
-        print(
-            f"device  {device}"
-            + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "")
-        )
+        card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        print(f"device  {device}{card}")
         print(f"time    {seconds:.3f} s, with loading or compiling the solver")
     return result

@@ -290,12 +290,8 @@ class ShardedAccumulator:
         def read_part() -> SparseAccumulator:
             part, state = SparseAccumulator.__new__(SparseAccumulator), read_file(path)
             is_own = owners_of(KeyLayout.tight(state.shape).decode(state.positions), ranks.size) == ranks.rank
-            part._restore(
-                state._replace(positions=state.positions[is_own], values=state.values[is_own]),
-                device,
-                backend,
-                None,
-            )
+            own = state._replace(positions=state.positions[is_own], values=state.values[is_own])
+            part._restore(own, device, backend, None)
             return part
 
         self = cls.__new__(cls)

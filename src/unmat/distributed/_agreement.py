@@ -70,12 +70,8 @@ class Agreement:
         if error is not None and not isinstance(error, Exception):
             return  # The process is being stopped.
         ranks, digest = self._ranks, hashlib.blake2b(json.dumps(self._same).encode(), digest_size=7).digest()
-        message = [
-            error is not None,
-            int.from_bytes(digest),
-            *self._own,
-            *[0] * (ranks.size + 1 - len(self._own)),
-        ]
+        padding = [0] * (ranks.size + 1 - len(self._own))
+        message = [error is not None, int.from_bytes(digest), *self._own, *padding]
         self._all = ranks.gathered(torch.tensor([message], device=ranks.device)).tolist()
         if any(message[0] for message in self._all):
             self._raise_failure(error)
@@ -86,13 +82,10 @@ class Agreement:
         """Gather JSON, since unpickling another process's bytes could run them."""
         ranks, data = self._ranks, json.dumps(own).encode()
         lengths = ranks.gathered(torch.tensor([len(data)], device=ranks.device)).tolist()
-        whole = bytes(
-            ranks.gathered(torch.tensor([*data], dtype=torch.uint8, device=ranks.device), lengths).tolist()
-        )
-        return [
-            whole[end - length : end].decode()
-            for length, end in zip(lengths, itertools.accumulate(lengths), strict=True)
-        ]
+        sent = torch.tensor([*data], dtype=torch.uint8, device=ranks.device)
+        whole = bytes(ranks.gathered(sent, lengths).tolist())
+        ends = itertools.accumulate(lengths)
+        return [whole[end - length : end].decode() for length, end in zip(lengths, ends, strict=True)]
 
     def _raise_failure(self, error: Exception | None) -> None:
         kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "RuntimeError")

@@ -23,9 +23,8 @@ class Route:
         """Share the sizes, and ``count``, through an agreement that must end before anything is sent."""
         owners = owners_of(indices, ranks.size)
         owners, self._order = owners.to(torch.uint8 if ranks.size < 256 else torch.int32).sort(stable=True)
-        starts = torch.searchsorted(
-            owners, torch.arange(ranks.size + 1, dtype=owners.dtype, device=owners.device)
-        )
+        numbers = torch.arange(ranks.size + 1, dtype=owners.dtype, device=owners.device)
+        starts = torch.searchsorted(owners, numbers)
         self._ranks, self._agreed, self._sent = ranks, agreed, starts.diff().tolist()
         agreed.share(count, self._sent)
 

@@ -26,10 +26,8 @@ class Ranks:
         self.group, self.rank, self.size = group, dist.get_rank(group), dist.get_world_size(group)
         self._carried = [part.split(":")[0] for part in dist.get_backend_config(group).split(",")]
         self.device = torch.device("cpu" if "cpu" in self._carried else self._carried[0])
-        if (
-            isinstance(place := getattr(data, "device", data), torch.device)
-            and place.type == self.device.type
-        ):
+        place = getattr(data, "device", data)
+        if isinstance(place, torch.device) and place.type == self.device.type:
             self.device = place
 
     def check_carries(self, name: str, device: torch.device) -> None:

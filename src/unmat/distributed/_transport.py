@@ -103,8 +103,7 @@ class _Read(torch.autograd.Function):
             *parts, values = inputs = ctx.saved_tensors
             agreed.same(requires_grad=wanted)
         with torch.no_grad(), without_autocast(upstream.device):
-            found = pull_back(
-                _coupling(Problem._make(parts), ctx.solution, True), values, what, upstream, wanted
-            )
+            coupling = _coupling(Problem._make(parts), ctx.solution, True)
+            found = pull_back(coupling, values, what, upstream, wanted)
         gradients = [found[at].to(inputs[at].dtype) if want else None for at, want in enumerate(wanted)]
         return *differentiable_once(gradients, inputs, upstream), None

@@ -115,6 +115,5 @@ def install(model: Any) -> None:
     """Give the model the implementation that matches its own."""
     config = model.config.get_text_config(decoder=True)
     if config._attn_implementation not in IMPLEMENTATIONS.values():
-        model.set_attn_implementation(
-            IMPLEMENTATIONS.get(config._attn_implementation, IMPLEMENTATIONS["sdpa"])
-        )
+        ours = IMPLEMENTATIONS.get(config._attn_implementation, IMPLEMENTATIONS["sdpa"])
+        model.set_attn_implementation(ours)

@@ -96,11 +96,8 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def is_sparse_for(self, tokens: int) -> bool:
         """A static layer is sparse at any length, so that it has one graph."""
-        return (
-            tokens == 1
-            and self.index is not None
-            and (self.options.static or self.length >= self.options.budget)
-        )
+        is_long = self.options.static or self.length >= self.options.budget
+        return tokens == 1 and self.index is not None and is_long
 
     def check_room(self, length: int) -> None:
         if self.options.static and length > self.options.capacity:
@@ -161,10 +158,8 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         if self._can_replay():
             purpose = options, scale, real is None, query.shape, current_stream(self.device)
             if self._graph is None or self._graph[0] != purpose:
-                self._graph = (
-                    purpose,
-                    StepGraph(functools.partial(self._decode, scale=scale), query, keys, real),
-                )
+                decode = functools.partial(self._decode, scale=scale)
+                self._graph = purpose, StepGraph(decode, query, keys, real)
             output = self._graph[1](query, keys, values, real)
         else:
             output = self._decode(query, keys, values, real, scale)
@@ -206,9 +201,8 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def retraining_length(self) -> int:
         """Return when the centroids are next due. They do not matter while the budget covers the context."""
-        return max(
-            int(_RETRAINING_GROWTH * self.trained_length), self.trained_length + 1, self.options.budget + 1
-        )
+        grown = int(_RETRAINING_GROWTH * self.trained_length)
+        return max(grown, self.trained_length + 1, self.options.budget + 1)
 
     def retrain_if_due(self, length: int) -> None:
         if self.index is not None and length >= self.retraining_length():

@@ -54,9 +54,8 @@ class _SoftmaxMatcher(nn.Module):
         queries, device = logits.shape[1], logits.device
         # An image without targets may give them any shape and dtype.
         labels = pad_sequence([t["class_labels"].long() for t in targets], True, -1).to(device)
-        boxes = pad_sequence([t["boxes"].reshape(-1, 4).to(dtype) for t in targets], True).to(device)[
-            :, :, None
-        ]
+        boxes = pad_sequence([t["boxes"].reshape(-1, 4).to(dtype) for t in targets], True)
+        boxes = boxes.to(device)[:, :, None]
 
         # [images, targets, queries]: the solver reads fastest along the long side.
         cost = (

@@ -51,6 +51,5 @@ def reindex(mask: Tensor | None, layer: SparseLayer) -> None:
     assert layer.index is not None
     length = int(layer.length)
     layer.index.crop(0)
-    layer.index.append(
-        layer.keys[:, :, :length], mask=None if mask is None else _shown(mask[:, 0, -1, :length])
-    )
+    shown = None if mask is None else _shown(mask[:, 0, -1, :length])
+    layer.index.append(layer.keys[:, :, :length], mask=shown)

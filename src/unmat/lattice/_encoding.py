@@ -30,9 +30,8 @@ class _Feedback:
 
     def __init__(self, gram: Tensor, rotation: Rotation, implementation: LatticeBackend) -> None:
         width, blocks = rotation.width, rotation.width // BLOCK
-        self.gram = implementation.rotate(
-            implementation.rotate(gram / gram.diagonal().mean(), rotation).T, rotation
-        )
+        half_rotated = implementation.rotate(gram / gram.diagonal().mean(), rotation)
+        self.gram = implementation.rotate(half_rotated.T, rotation)
         self.gram.diagonal().add_(_DAMPING)  # which also makes it definite, whatever channels are dead
         upper = torch.linalg.cholesky(self.gram.flip(0, 1)).flip(0, 1)
         columns = upper.reshape(width, blocks, BLOCK).transpose(0, 1)
@@ -47,9 +46,8 @@ class _Feedback:
             aims = torch.addmm(rows[:, panel], errors[:, :left], self.upper[:left, panel])
             for first in range(0, aims.shape[1], BLOCK):
                 block = slice(left + first, left + first + BLOCK)
-                codes.append(
-                    implementation.encode(_beam.targets(aims[:, first : first + BLOCK], shift), bits)
-                )
+                targets = _beam.targets(aims[:, first : first + BLOCK], shift)
+                codes.append(implementation.encode(targets, bits))
                 errors[:, block] -= implementation.decode(codes[-1][:, None], None, torch.float64)
                 aims.addmm_(errors[:, block], self.upper[block, panel])
         return torch.stack(codes, 1)
@@ -116,11 +114,9 @@ def encode(
         raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
     with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
         has_energy = gram is not None and bool(gram.trace() > 0)
-        feedback = (
-            _Feedback(gram.to(weight.device), rotation, implementation)
-            if gram is not None and has_energy
-            else None
-        )
+        feedback = None
+        if gram is not None and has_energy:
+            feedback = _Feedback(gram.to(weight.device), rotation, implementation)
         for top in range(0, len(weight), height):
             rows = slice(top, top + height)
             codes[rows], scales[rows] = _encode_rows(weight[rows], bits, rotation, feedback, implementation)

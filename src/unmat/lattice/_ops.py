@@ -29,29 +29,9 @@ def _prepared(
     """Return None if there is nothing to multiply."""
     features, seed, mixes, backend, _ = options
     prepare, batch_shape = backend_for(backend, device).prepare, tuple(shape[:-1])
-    sizes = Sizes(
-        batch_shape,
-        math.prod(batch_shape),
-        codes[0],
-        codes[2],
-        dtype,
-        Rotation(features, seed, mixes),
-        device,
-    )
+    rotation = Rotation(features, seed, mixes)
+    sizes = Sizes(batch_shape, math.prod(batch_shape), codes[0], codes[2], dtype, rotation, device)
     return prepare(sizes) if shape.numel() and codes.numel() and device.type != "meta" else None
-
-
-def _product(x: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
-    """The scales may come as their bits, since PyTorch 2.11 cannot view those as floats under ``vmap``."""
-    features, seed, mixes, transposed, backend = options
-    x, codes, scales = x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous()
-    if transposed and x.numel() and codes.numel():
-        rotation = Rotation(features, seed, mixes)
-        return backend_for(backend, x.device).multiply_back(x, codes, scales.view(torch.float32), rotation)
-    product = _prepared(
-        x.shape, x.dtype, x.device, codes.shape, features, seed, mixes, backend, default_backend()
-    )
-    return product(x, codes, scales, None) if product else _fake_product(x, codes, scales, *options).zero_()
 
 
 def _fake_product(x: Tensor, codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
@@ -71,20 +51,24 @@ def _batched(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor,
         return torch.stack([multiply(*member, *options) for member in zip(*members, strict=True)]), 0
 
 
-def _adjoint(*options: Any) -> tuple[Any, ...]:
-    *same, transposed, backend = options
-    return *same, not transposed, backend
-
-
-multiply = define_linear_op(
+@define_linear_op(
     "_lattice_multiply(Tensor x, Tensor codes, Tensor scales, SymInt features, SymInt seed, bool mixes, "
     "bool transposed, str? backend) -> Tensor",
-    _product,
     _fake_product,
-    vmap=_batched,
-    adjoint=_adjoint,
+    _batched,
     copies_options=False,
 )
+def multiply(x: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
+    """The scales may come as their bits, since PyTorch 2.11 cannot view those as floats under ``vmap``."""
+    features, seed, mixes, transposed, backend = options
+    x, codes, scales = x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous()
+    if transposed and x.numel() and codes.numel():
+        rotation = Rotation(features, seed, mixes)
+        return backend_for(backend, x.device).multiply_back(x, codes, scales.view(torch.float32), rotation)
+    product = _prepared(
+        x.shape, x.dtype, x.device, codes.shape, features, seed, mixes, backend, default_backend()
+    )
+    return product(x, codes, scales, None) if product else _fake_product(x, codes, scales, *options).zero_()
 
 
 def coded_linear(
@@ -109,14 +93,16 @@ def coded_linear(
     return y if bias is None else y + bias
 
 
-def _dequantize(codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
+@define_op(
+    "_lattice_dequantize(Tensor codes, Tensor scales, SymInt features, SymInt seed, bool mixes, "
+    "ScalarType dtype, str? backend) -> Tensor",
+    lambda codes, scales, features, *options: codes.new_empty(codes.shape[0], features, dtype=options[2]),
+)
+def dequantize(codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
     seed, mixes, dtype, backend = options
     implementation, rotation = backend_for(backend, codes.device), Rotation(features, seed, mixes)
-    codes, scales, weight = (
-        aligned(codes),
-        scales.contiguous(),
-        codes.new_empty(len(codes), features, dtype=dtype),
-    )
+    codes, scales = aligned(codes), scales.contiguous()
+    weight = codes.new_empty(len(codes), features, dtype=dtype)
     height, working = max(1, _TILE_VALUES // max(1, features)), torch.promote_types(dtype, torch.float32)
     with without_autocast(codes.device):
         for top in range(0, len(codes) if features else 0, height):
@@ -127,32 +113,19 @@ def _dequantize(codes: Tensor, scales: Tensor, features: int, *options: Any) -> 
     return weight
 
 
-dequantize = define_op(
-    "_lattice_dequantize(Tensor codes, Tensor scales, SymInt features, SymInt seed, bool mixes, "
-    "ScalarType dtype, str? backend) -> Tensor",
-    _dequantize,
-    lambda codes, scales, features, seed, mixes, dtype, _: codes.new_empty(
-        codes.shape[0], features, dtype=dtype
-    ),
+@define_op(
+    "_lattice_distances(Tensor cosines, Tensor units, Tensor query_lengths, Tensor codes, Tensor scales, "
+    "Tensor lengths, SymInt features, SymInt seed, bool mixes, bool is_cosine, str? backend) -> Tensor",
+    lambda cosines, *_: cosines.new_empty(cosines.shape),
 )
-
-
-def _distances(*arguments: Any) -> Tensor:
+def distances(*arguments: Any) -> Tensor:
     cosines, units, query_lengths, codes, scales, lengths = (part.contiguous() for part in arguments[:6])
     features, seed, mixes, is_cosine, backend = arguments[6:]
     if cosines.dtype == torch.float64 or not cosines.numel() or not features:
         return reference.from_cosines(cosines, query_lengths, lengths, is_cosine)
-    distances, rotation = backend_for(backend, codes.device).distances, Rotation(features, seed, mixes)
+    measure, rotation = backend_for(backend, codes.device).distances, Rotation(features, seed, mixes)
     with without_autocast(codes.device):
-        return distances(cosines, units, query_lengths, codes, scales, lengths, rotation, is_cosine)
-
-
-distances = define_op(
-    "_lattice_distances(Tensor cosines, Tensor units, Tensor query_lengths, Tensor codes, Tensor scales, "
-    "Tensor lengths, SymInt features, SymInt seed, bool mixes, bool is_cosine, str? backend) -> Tensor",
-    _distances,
-    lambda cosines, *_: cosines.new_empty(cosines.shape),
-)
+        return measure(cosines, units, query_lengths, codes, scales, lengths, rotation, is_cosine)
 
 
 def _padding(implementation: LatticeBackend, codes: Tensor, rotation: Rotation) -> Tensor:
@@ -163,28 +136,26 @@ def _padding(implementation: LatticeBackend, codes: Tensor, rotation: Rotation) 
     return unrotated[:, rotation.features - rotation.width :]
 
 
-def _inner_products(
+@define_op(
+    "_lattice_inner_products(Tensor a, Tensor b, SymInt features, bool mixes, Tensor a_scales, "
+    "Tensor b_scales, str? backend) -> Tensor",
+    lambda a, b, features, mixes, a_scales, *_: a_scales.new_empty(a.shape[0], b.shape[0]),
+)
+def inner_products(
     a: Tensor, b: Tensor, features: int, mixes: bool, a_scales: Tensor, b_scales: Tensor, backend: str | None
 ) -> Tensor:
     implementation, rotation = backend_for(backend, a.device), Rotation(features, 0, mixes)
     if not a.numel() or not b.numel():
         return a_scales.new_zeros(len(a), len(b))
+    if is_swapped := len(b) < len(a):
+        a, b, a_scales, b_scales = b, a, b_scales, a_scales
     a, b = aligned(a), aligned(b)
     with without_autocast(a.device):
-        if len(b) < len(a):
-            return _inner_products(b, a, features, mixes, b_scales, a_scales, backend).T.contiguous()
         products = implementation.integer_products(a, b)
         if features < rotation.width:
             left, right = (_padding(implementation, codes, rotation).double() for codes in (a, b))
             height = max(1, _TILE_VALUES // len(b))
             for some, rows in zip(products.split(height), left.split(height), strict=True):
                 some -= rows @ right.T
-    return products.mul_(a_scales[:, None]).mul_(b_scales)
-
-
-inner_products = define_op(
-    "_lattice_inner_products(Tensor a, Tensor b, SymInt features, bool mixes, Tensor a_scales, "
-    "Tensor b_scales, str? backend) -> Tensor",
-    _inner_products,
-    lambda a, b, features, mixes, a_scales, *_: a_scales.new_empty(a.shape[0], b.shape[0]),
-)
+    products.mul_(a_scales[:, None]).mul_(b_scales)
+    return products.T.contiguous() if is_swapped else products

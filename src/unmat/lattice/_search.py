@@ -52,10 +52,8 @@ def _nearest(
         codes, scales, own = w._codes[rows], w._scales[rows], lengths[rows]
         unit_scales = scales / own.masked_fill(own == 0, 1)
         if queries.dtype == torch.float64:  # A matrix's scales are float32.
-            cosines = (
-                _ops.multiply(units, codes, torch.ones_like(scales), *w._rotation, False, backend)
-                * unit_scales
-            )
+            cosines = _ops.multiply(units, codes, torch.ones_like(scales), *w._rotation, False, backend)
+            cosines = cosines * unit_scales
         else:
             cosines = _ops.multiply(units.float(), codes, unit_scales.float(), *w._rotation, False, backend)
         of_queries = cosines.detach(), units.detach(), query_lengths.detach()

@@ -30,11 +30,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 def _described(layer: ConvertedLinear) -> dict[str, Any]:
     kind = next(name for name, kind in _KINDS.items() if isinstance(layer, kind))
-    return {
-        "kind": kind,
-        "in_features": layer.in_features,
-        "out_features": layer.out_features,
-    } | layer._settings()
+    sizes = {"in_features": layer.in_features, "out_features": layer.out_features}
+    return {"kind": kind, **sizes, **layer._settings()}
 
 
 def save_model(model: nn.Module, path: FilePath) -> None:

@@ -58,19 +58,17 @@ def product(x: Tensor, down: Tensor, up: Tensor, bias: Tensor | None, backend: s
     return linear(linear(x, down), up, bias)
 
 
-def _run(x: Tensor, factors: Sequence[Tensor], bias: Tensor | None, backend: str | None) -> Tensor:
-    s1, u2, u1, s2 = factors
-    with torch.no_grad(), without_autocast(x.device):
-        return product(x, viewed(s1, u2), viewed(u1, s2).T, bias, backend).contiguous()
-
-
 def _fake(x: Tensor, factors: Sequence[Tensor], bias: Tensor | None, backend: str | None) -> Tensor:
     return x.new_empty(*x.shape[:-1], factors[-1].shape[1])
 
 
-_sketched_linear = define_op(
-    "_sketched_linear(Tensor x, Tensor[] factors, Tensor? bias, str? backend) -> Tensor", _run, _fake
-)
+@define_op("_sketched_linear(Tensor x, Tensor[] factors, Tensor? bias, str? backend) -> Tensor", _fake)
+def _sketched_linear(
+    x: Tensor, factors: Sequence[Tensor], bias: Tensor | None, backend: str | None
+) -> Tensor:
+    s1, u2, u1, s2 = factors
+    with torch.no_grad(), without_autocast(x.device):
+        return product(x, viewed(s1, u2), viewed(u1, s2).T, bias, backend).contiguous()
 
 
 def compiled_inference(

@@ -154,9 +154,8 @@ class LatticeLinear(ConvertedLinear):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # The three only mean something together, and PyTorch would load each that fits, converting its type.
         *_, errors = rest
-        codes, scales, extra = (
-            state_dict.get(prefix + key) for key in ("codes", "scale_bits", "_extra_state")
-        )
+        keys = "codes", "scale_bits", "_extra_state"
+        codes, scales, extra = (state_dict.get(prefix + key) for key in keys)
         try:
             if any(part is not None for part in (codes, scales, extra)):
                 for found, own in ((codes, self.codes), (scales, self.scale_bits)):

@@ -127,10 +127,8 @@ class SKLinear(ConvertedLinear):
             check_floats("input", input)
         self._check_features(input)
         factors, bias = (self.s1, self.u2, self.u1, self.s2), self.bias
-        if (
-            is_compiling()
-            and (y := _products.compiled_inference(input, factors, bias, self._backend)) is not None
-        ):
+        y = _products.compiled_inference(input, factors, bias, self._backend) if is_compiling() else None
+        if y is not None:
             return y
         return _products.product(input, *self._views.of(*factors), bias, self._backend)
 

@@ -6,13 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import (
-    Device,
-    check_float_dtype,
-    check_floats,
-    checked_count,
-    checked_seed,
-)
+from .._core.checks import Device, check_float_dtype, check_floats, checked_count, checked_seed
 from .._core.rng import signed
 from .._runtime import Backend, check_backend
 from . import _layout, reference
@@ -132,9 +126,8 @@ class _Sketch(nn.Module):
         recipe = self.recipe
         super()._apply(fn, recurse)
         device = self.recipe.device
-        self._first_seed = (
-            self._first_seed if recipe.is_meta or device.type != "meta" else int(recipe[SEED_AT])
-        )
+        if device.type == "meta" and not recipe.is_meta:
+            self._first_seed = int(recipe[SEED_AT])
         self.recipe = self._first_recipe(device) if recipe.is_meta else recipe.to(device)
         return self
 

@@ -21,15 +21,6 @@ def _prepared(
     return prepare(product) if shape.numel() and width else lambda x, *_: x.new_zeros(product.shape)
 
 
-def _run(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
-    kind, input_dim, sketch_dim, offset, width, lifts, backend = options
-    multiply = _prepared(
-        x.shape, x.dtype, x.device,
-        kind, input_dim, sketch_dim, offset % (1 << BLOCK_BITS), width, lifts, backend, default_backend(),
-    )  # fmt: skip
-    return multiply(x.detach() if x.requires_grad else x, recipe, offset)
-
-
 def _fake(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
     _, _, sketch_dim, _, width, transposed, _ = options
     return x.new_empty(*x.shape[:-1], width if transposed else sketch_dim)
@@ -46,17 +37,17 @@ def _batched(
         return torch.stack([multiply(*pair, *options) for pair in zip(inputs, recipes, strict=True)]), 0
 
 
-def _adjoint(*options: Any) -> tuple[Any, ...]:
-    *same, transposed, backend = options
-    return *same, not transposed, backend
-
-
-# Multiplies by ``width`` columns from ``offset``, or by their transpose.
-multiply = define_linear_op(
+@define_linear_op(
     "_sketch_multiply(Tensor x, Tensor recipe, int kind, SymInt input_dim, SymInt sketch_dim, SymInt offset, "
     "SymInt width, bool transposed, str? backend) -> Tensor",
-    _run,
     _fake,
-    vmap=_batched,
-    adjoint=_adjoint,
+    _batched,
 )
+def multiply(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
+    """Multiply by ``width`` columns from ``offset``, or by their transpose."""
+    kind, input_dim, sketch_dim, offset, width, lifts, backend = options
+    product = _prepared(
+        x.shape, x.dtype, x.device,
+        kind, input_dim, sketch_dim, offset % (1 << BLOCK_BITS), width, lifts, backend, default_backend(),
+    )  # fmt: skip
+    return product(x.detach() if x.requires_grad else x, recipe, offset)

@@ -61,13 +61,9 @@ class CooStore:
         keys, entry = self.layout.encode(indices).unique(return_inverse=True)
         if reduce == SUM:
             return self.layout.decode(keys), _summed_in_order(values, entry, len(keys))
-        extremes = values.new_zeros(len(keys), values.shape[1]).scatter_reduce(
-            0,
-            entry[:, None].expand_as(values),
-            values,
-            "amin" if reduce == MIN else "amax",
-            include_self=False,
-        )
+        places, kind = entry[:, None].expand_as(values), "amin" if reduce == MIN else "amax"
+        extremes = values.new_zeros(len(keys), values.shape[1])
+        extremes = extremes.scatter_reduce(0, places, values, kind, include_self=False)
         return self.layout.decode(keys), extremes
 
     def try_add(

@@ -61,9 +61,8 @@ class Diagnosis:
 
 
 def _working_dtype(tensor: Tensor) -> torch.dtype:
-    is_cast = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32) and torch.is_autocast_enabled(
-        "cuda"
-    )
+    is_castable = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    is_cast = is_castable and torch.is_autocast_enabled("cuda")
     return torch.get_autocast_dtype("cuda") if is_cast else tensor.dtype
 
 

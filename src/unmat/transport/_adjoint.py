@@ -53,9 +53,8 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
     size = dot(residual, direction)
     waits = may_wait(residual.device, settings)
     tolerance = 0 if settings.tolerance is None else min(settings.tolerance, DEFAULT_TOLERANCE)
-    enough = torch.maximum(
-        tolerance**2 * size, (8 * rounding) ** 2 * dot(right[COLUMNS], right[COLUMNS] * inverse)
-    )
+    noise = (8 * rounding) ** 2 * dot(right[COLUMNS], right[COLUMNS] * inverse)
+    enough = torch.maximum(tolerance**2 * size, noise)
     damped = diagonal * (1 + 8 * rounding)
     for at in range(_most_steps(settings, min(coupling.shards.rows, coupling.problem.shape[2]), waits)):
         running = size > enough

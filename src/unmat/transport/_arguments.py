@@ -119,9 +119,8 @@ def _detach_padding(weights: Tensor, lines: Tensor, other_weights: Tensor | None
     if other_weights is None:
         sizes = torch.linalg.vector_norm(lines.detach(), dim=-1, dtype=torch.float64).square()
     else:
-        sizes = (
-            torch.where((other_weights != 0)[..., None, :], lines.detach(), math.inf).amin(-1).abs().double()
-        )
+        live = torch.where((other_weights != 0)[..., None, :], lines.detach(), math.inf)
+        sizes = live.amin(-1).abs().double()
     largest = torch.finfo(torch.promote_types(weights.dtype, torch.float32)).max / 16
     return torch.where((weights != 0) | (sizes < largest), weights, weights.detach())
 

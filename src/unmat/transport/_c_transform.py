@@ -58,17 +58,12 @@ def _by_tiles(
     if side == COLUMNS and not coupling.shards.is_alone:
         own_tops, tops = tops, coupling.shards.greatest(tops.nan_to_num(0))
         drop = (own_tops - tops) / epsilon
-        parts = (
-            totals * drop.exp(),
-            shortfalls * drop.exp() + masses * drop.expm1(),
-            weighted * drop.exp(),
-            masses,
-        )
+        shrink = drop.exp()
+        parts = totals * shrink, shortfalls * shrink + masses * drop.expm1(), weighted * shrink, masses
         totals, shortfalls, weighted, masses = coupling.shards.total(torch.stack(parts))
     if not coupling.settings.quadratic:
-        tops += epsilon * torch.where(
-            2 * totals > masses, (shortfalls / masses).log1p(), (totals / masses).log()
-        )
+        logs = torch.where(2 * totals > masses, (shortfalls / masses).log1p(), (totals / masses).log())
+        tops += epsilon * logs
     is_alone = (totals == 0) & ~tops.isnan() | (masses == 0)
     minima.scatter_(1, places, torch.where(is_alone, math.inf, -tops))
     means.scatter_(1, places, torch.where(is_alone, 0, weighted / totals))

@@ -121,9 +121,8 @@ class Coupling(abc.ABC):
     def kept_share(self, side: int) -> Tensor:
         """Return how much of each line's weight is transported."""
         relax = self.settings.relax
-        return (
-            torch.ones_like(self.weights[side]) if relax is None else (-self.potentials[side] / relax).exp()
-        )
+        potential = self.potentials[side]
+        return torch.ones_like(potential) if relax is None else (-potential / relax).exp()
 
     def mass(self, side: int) -> Tensor:
         """Return what each line should sum to."""
@@ -137,9 +136,8 @@ class Coupling(abc.ABC):
         """Return what a side's lines add to the negated costs: -inf for those with no mass."""
         values, settings = self.potentials[side], self.settings
         if self.problem.a is None and settings.relax is None:  # the same, in one operation
-            return (
-                values if settings.quadratic else values - settings.epsilon * math.log(values.shape[1] or 1)
-            )
+            shift = settings.epsilon * math.log(values.shape[1] or 1)
+            return values if settings.quadratic else values - shift
         weights = self.weights[side]
         if not settings.quadratic:
             values = values + settings.epsilon * weights.log()
@@ -198,9 +196,8 @@ class TiledCoupling(Coupling):
         if points is None or points.metric != "sqeuclidean":
             return super().point_gradient(side, of_plan, field)
         far, others = FarLines(self.tiles, side), points.split(points.vectors)[1 - side]
-        sums, products = self._total(
-            side, far.summing(self._weighted(of_plan, field), self.add_differences), others
-        )
+        weighted = far.summing(self._weighted(of_plan, field), self.add_differences)
+        sums, products = self._total(side, weighted, others)
         assert products is not None
         return far.mended(points.gradient(self.problem, side, sums, products), points.factor)
 
@@ -225,9 +222,8 @@ class TiledCoupling(Coupling):
         return matrix
 
     def slopes(self) -> Callable[[int, Tensor], Tensor]:
-        if self.problem.second is not None and not fits_whole(
-            self.problem.shape, self.problem.first.shape[2]
-        ):
+        first, second, _, _ = self.problem
+        if second is not None and not fits_whole(self.problem.shape, first.shape[2]):
             return super().slopes()
         # Scaled to the size of a plan of mass 1, they are within float32's range at any ε.
         unit = self.weights[ROWS].sum(1).clamp_(min=1e-300) if not self.settings.quadratic else 1
@@ -249,9 +245,8 @@ class TiledCoupling(Coupling):
             # A parallel running sum is not exactly flat across zeros, so they are ruled out by name.
             passed = (running >= shares[window][:, :, None] * totals) & (tile > 0)
             first = passed.byte().argmax(2)
-            columns[window] = torch.where(
-                totals[:, :, 0] > 0, torch.where(passed.any(2), first, tile.argmax(2)), -1
-            )
+            drawn = torch.where(passed.any(2), first, tile.argmax(2))
+            columns[window] = torch.where(totals[:, :, 0] > 0, drawn, -1)
         return columns
 
 

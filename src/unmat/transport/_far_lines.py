@@ -20,11 +20,8 @@ class FarLines:
         self.tiles, self.side, self.vectors = tiles, side, tiles.points.split(tiles.points.vectors)
         self.far = tiles.points.split(tiles.norms)[side] > _FAR * tiles.resolution
         # A GPU is not asked whether there are any.
-        self.sums = (
-            None
-            if self.far.is_cpu and not self.far.any()
-            else self.vectors[side].new_zeros(self.vectors[side].shape)
-        )
+        has_none = self.far.is_cpu and not self.far.any()
+        self.sums = None if has_none else self.vectors[side].new_zeros(self.vectors[side].shape)
 
     def summing(
         self, weighted: Iterator[tuple[Window, Tensor]], add: Callable[..., None]

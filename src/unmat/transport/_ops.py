@@ -17,9 +17,17 @@ from ._padding import TransportPadding
 from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings, pack
 
 _PARTS = len(Problem._fields)
+_READING = f"{PROBLEM_SCHEMA}, Tensor packed, Tensor? values, str what"
+PADDINGS["_transport_solve"] = TransportPadding
 
 
-def _solve(
+def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
+    batch, n, m = Problem(first, second, None, None).shape
+    return first.new_empty(batch, n + m + 2, dtype=torch.float64)
+
+
+@define_op(f"_transport_solve({PROBLEM_SCHEMA}, Tensor? start, {SETTINGS_SCHEMA}) -> Tensor", _fake_solve)
+def solve_op(
     first: Tensor,
     second: Tensor | None,
     a: Tensor | None,
@@ -43,11 +51,6 @@ def _solve_empty(problem: Problem, settings: Settings) -> Tensor:
     return pack(lost, lost[:, :0], error, torch.zeros_like(error))
 
 
-def _fake_solve(first: Tensor, second: Tensor | None, *_: object) -> Tensor:
-    batch, n, m = Problem(first, second, None, None).shape
-    return first.new_empty(batch, n + m + 2, dtype=torch.float64)
-
-
 def coupling_for(
     problem: Problem, packed: Tensor, settings: Settings, what: str, is_backward: bool = False
 ) -> Coupling:
@@ -56,14 +59,6 @@ def coupling_for(
         return TiledCoupling(problem, packed, settings)
     what = "gradient" if is_backward and what == "objective" else what
     return backend_for(settings.backend, packed.device).coupling(problem, packed, settings, what)
-
-
-def _read(*arguments: Any) -> Tensor:
-    problem, (packed, values, what, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
-    if 0 in problem.shape and what != "objective":
-        return _fake_read(*arguments).zero_()
-    with without_autocast(packed.device):
-        return _readings.read(coupling_for(problem, packed, Settings._make(options), what), values, what)
 
 
 def _fake_read(*arguments: Any) -> Tensor:
@@ -76,7 +71,26 @@ def _fake_read(*arguments: Any) -> Tensor:
     return packed.new_empty(batch, n if what == "product" else m, values.shape[2] + 1)
 
 
-def _pull_back(*arguments: Any) -> list[Tensor]:
+@define_op(f"_transport_read({_READING}, {SETTINGS_SCHEMA}) -> Tensor", _fake_read)
+def read_op(*arguments: Any) -> Tensor:
+    problem, (packed, values, what, *options) = Problem._make(arguments[:_PARTS]), arguments[_PARTS:]
+    if 0 in problem.shape and what != "objective":
+        return _fake_read(*arguments).zero_()
+    with without_autocast(packed.device):
+        return _readings.read(coupling_for(problem, packed, Settings._make(options), what), values, what)
+
+
+def _fake_pull_back(*arguments: Any) -> list[Tensor]:
+    _, values, _, _, wanted, *_ = arguments[_PARTS:]
+    inputs = (*arguments[:_PARTS], values)
+    return [part.new_empty(part.shape) for part, want in zip(inputs, wanted, strict=True) if want]
+
+
+@define_op(
+    f"_transport_pull_back({_READING}, Tensor upstream, bool[] wanted, {SETTINGS_SCHEMA}) -> Tensor[]",
+    _fake_pull_back,
+)
+def pull_back_op(*arguments: Any) -> list[Tensor]:
     problem = Problem._make(arguments[:_PARTS])
     packed, values, what, upstream, wanted, *options = arguments[_PARTS:]
     if 0 in problem.shape and what != "objective":
@@ -88,13 +102,16 @@ def _pull_back(*arguments: Any) -> list[Tensor]:
     return [gradients[at].to(inputs[at].dtype).contiguous() for at in range(len(inputs)) if wanted[at]]
 
 
-def _fake_pull_back(*arguments: Any) -> list[Tensor]:
-    _, values, _, _, wanted, *_ = arguments[_PARTS:]
-    inputs = (*arguments[:_PARTS], values)
-    return [part.new_empty(part.shape) for part, want in zip(inputs, wanted, strict=True) if want]
+def _fake_sample(first: Tensor, *_: object) -> Tensor:
+    return first.new_empty(first.shape[:2], dtype=torch.int64)
 
 
-def _sample(*arguments: Any) -> Tensor:
+@define_op(
+    f"_transport_sample({PROBLEM_SCHEMA}, Tensor packed, int seed, SymInt first_row, SymInt all_rows, "
+    f"{SETTINGS_SCHEMA}) -> Tensor",
+    _fake_sample,
+)
+def sample_op(*arguments: Any) -> Tensor:
     problem = Problem._make(arguments[:_PARTS])
     packed, seed, first_row, all_rows, *options = arguments[_PARTS:]
     batch, n, _ = problem.shape
@@ -103,29 +120,6 @@ def _sample(*arguments: Any) -> Tensor:
     problems, rows = (torch.arange(count, device=packed.device) for count in (batch, n))
     shares = uniforms(seed, (problems * all_rows + first_row)[:, None] + rows)
     return coupling_for(problem, packed, Settings._make(options), "sample").draw(shares)
-
-
-def _fake_sample(first: Tensor, *_: object) -> Tensor:
-    return first.new_empty(first.shape[:2], dtype=torch.int64)
-
-
-_READING = f"{PROBLEM_SCHEMA}, Tensor packed, Tensor? values, str what"
-solve_op = define_op(
-    f"_transport_solve({PROBLEM_SCHEMA}, Tensor? start, {SETTINGS_SCHEMA}) -> Tensor", _solve, _fake_solve
-)
-PADDINGS["_transport_solve"] = TransportPadding
-read_op = define_op(f"_transport_read({_READING}, {SETTINGS_SCHEMA}) -> Tensor", _read, _fake_read)
-pull_back_op = define_op(
-    f"_transport_pull_back({_READING}, Tensor upstream, bool[] wanted, {SETTINGS_SCHEMA}) -> Tensor[]",
-    _pull_back,
-    _fake_pull_back,
-)
-sample_op = define_op(
-    f"_transport_sample({PROBLEM_SCHEMA}, Tensor packed, int seed, SymInt first_row, SymInt all_rows, "
-    f"{SETTINGS_SCHEMA}) -> Tensor",
-    _sample,
-    _fake_sample,
-)
 
 
 class _Read(torch.autograd.Function):
@@ -146,9 +140,8 @@ class _Read(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         *problem, values, packed = [None if saved is None else saved.detach() for saved in ctx.saved_tensors]
         wanted = tuple(ctx.needs_input_grad[: _PARTS + 1])
-        found = list(
-            pull_back_op(*problem, packed, values, ctx.what, upstream.detach(), wanted, *ctx.settings)
-        )
+        options = ctx.what, upstream.detach(), wanted, *ctx.settings
+        found = list(pull_back_op(*problem, packed, values, *options))
         gradients = [found.pop(0) if want else None for want in wanted]
         return *differentiable_once(gradients, ctx.saved_tensors[:-1], upstream), None, None, None
 

@@ -65,9 +65,8 @@ class Points(NamedTuple):
 
     def norms(self) -> Tensor:
         """Return the squared lengths [B, N + M]."""
-        return (
-            torch.linalg.vector_norm(self.vectors, dim=2).square_().nan_to_num_(math.nan, math.nan, math.nan)
-        )
+        lengths = torch.linalg.vector_norm(self.vectors, dim=2)
+        return lengths.square_().nan_to_num_(math.nan, math.nan, math.nan)
 
     def offsets(self) -> Tensor:
         """Return the offsets [B, N + M]."""

@@ -36,9 +36,8 @@ class Problem(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """Of the results: float64 for float64 costs or points, and float32 otherwise."""
-        wide = self.first.dtype == torch.float64 or (
-            self.second is not None and self.second.dtype == torch.float64
-        )
+        first, second, _, _ = self
+        wide = first.dtype is torch.float64 or (second is not None and second.dtype is torch.float64)
         return torch.float64 if wide else torch.float32
 
     def weights(self) -> tuple[Tensor, Tensor]:

@@ -122,10 +122,8 @@ def _cost_adjoint(coupling: Coupling, of_weights: bool) -> tuple[Field, list[Ten
     # Here ∂L/∂P = C, and α and β are close to f and g. Solving for the difference keeps its digits, unless
     # f and g are mostly the rounding of a large ε.
     swamped, relax = is_swamped(coupling)[:, None], coupling.settings.relax
-    f, g = known = (
-        coupling.finite(ROWS).masked_fill_(swamped, 0),
-        coupling.finite(COLUMNS).masked_fill_(swamped, 0),
-    )
+    f, g = (coupling.finite(side).masked_fill_(swamped, 0) for side in _SIDES)
+    known = f, g
     extra = [0 if relax is None else -coupling.mass(s) * known[s] / relax for s in _SIDES]
     field, _ = _adjoint(coupling, Field(known, cost=-1), extra)
     assert field.terms is not None

@@ -88,19 +88,16 @@ def route(
     return Routing(experts, weights.to(logits.dtype))
 
 
-def _route(
-    logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: float, backend: str | None
-) -> Tensor:
-    route = backend_for(backend, logits.device).route
-    return route(logits, mask, top_k, capacity_factor) if logits.numel() else _fake_route(logits, mask, top_k)
-
-
 def _fake_route(logits: Tensor, mask: Tensor | None, top_k: int, *_: object) -> Tensor:
     return logits.new_empty(*logits.shape[:2], top_k, dtype=torch.int64)
 
 
-route_op = define_op(
+@define_op(
     "_transport_route(Tensor logits, Tensor? mask, int top_k, float capacity_factor, str? backend) -> Tensor",
-    _route,
     _fake_route,
 )
+def route_op(
+    logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: float, backend: str | None
+) -> Tensor:
+    route = backend_for(backend, logits.device).route
+    return route(logits, mask, top_k, capacity_factor) if logits.numel() else _fake_route(logits, mask, top_k)

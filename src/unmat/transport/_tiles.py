@@ -60,11 +60,8 @@ class Tiles:
         if choose_implementation(self.settings.backend, self.problem.first.device) != "cpu":
             return True
         error = min(_UNSEEN_ERROR, (self.settings.tolerance or 1) / 8)
-        mass = (
-            self.problem.b.sum(1, keepdim=True)
-            if self.settings.quadratic and self.problem.b is not None
-            else 1
-        )
+        b = self.problem.b
+        mass = b.sum(1, keepdim=True) if self.settings.quadratic and b is not None else 1
         return not (self.norms * 2.0**-52 <= error * self.resolution * mass).all()
 
     def windows(self, side: int) -> Iterator[Window]:

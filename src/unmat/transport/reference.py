@@ -49,9 +49,8 @@ def _whole_costs(problem: Problem, settings: Settings) -> Tensor:
         q, k = (side.nan_to_num(math.nan, math.nan, math.nan) for side in (problem.first, problem.second))
         cost = torch.stack([paired_costs(row[:, None], k, settings.metric) for row in q.unbind(1)], 1)
     a, b = problem.weights()
-    return torch.where(
-        (a != 0)[:, :, None] & (b != 0)[:, None], -cost if settings.maximize else cost, math.inf
-    )
+    is_live = (a != 0)[:, :, None] & (b != 0)[:, None]
+    return torch.where(is_live, -cost if settings.maximize else cost, math.inf)
 
 
 def dense_soft_maximum(cost: Tensor) -> SoftMaximum:
@@ -95,9 +94,8 @@ class _Run:
         """Return the share of Sinkhorn's mass that the rounding of the potentials can misplace."""
         values, weights, relax = torch.cat([f, g], 1), torch.cat(self.weights, 1), self.settings.relax
         kept = 1 if relax is None else (-values / relax).clamp(max=0).exp()
-        return self.relative(
-            (weights * kept * (values.abs() * (2.0**-53 / self.settings.epsilon)).clamp(max=1)).sum(1)
-        )
+        rounding = (values.abs() * (2.0**-53 / self.settings.epsilon)).clamp(max=1)
+        return self.relative((weights * kept * rounding).sum(1))
 
     def reached(self, error: Tensor, may_stop: int) -> Tensor:
         tolerance = self.settings.tolerance
@@ -192,9 +190,8 @@ def dual_ascent(
             # count bounds the slope and the move cannot overshoot.
             newton = torch.minimum(torch.minimum(shortfall / count, wanted - top), margin)
             move = torch.where(count == 0, move, newton)
-            reach[side] = torch.maximum(0.5 / count.clamp(min=1).double(), 2 * move.abs() / wanted).clamp(
-                max=1
-            )
+            least = 0.5 / count.clamp(min=1).double()
+            reach[side] = torch.maximum(least, 2 * move.abs() / wanted).clamp(max=1)
         return own + torch.where(run.live[side], move, 0), torch.where(run.live[side], shortfall, 0)
 
     f, g = last_f, last_g = run.start

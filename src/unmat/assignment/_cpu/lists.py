@@ -186,15 +186,8 @@ class ListSolver:
         leftover = self.leftover
         rounds = refreshes = 0
         while True:
-            state = (
-                self.listed,
-                self.listed_cost,
-                self.bounds,
-                self.prices,
-                self.columns,
-                self.owners,
-                self.paid,
-            )
+            lists = self.listed, self.listed_cost, self.bounds
+            state = *lists, self.prices, self.columns, self.owners, self.paid
             taken, unmatched = loops.bid(*state, epsilon, leftover, _MAX_ROUNDS - rounds)
             rounds += max(taken, 1)
             if rounds >= _MAX_ROUNDS or refreshes >= _MAX_REFRESHES:
@@ -224,9 +217,8 @@ class ListSolver:
             rounding = self.prices[self.columns].sum() * 2.0**-50
         if self.warm and gap + rounding > negligible + self.scaling.tolerance * self.n:
             return None
-        status = (
-            Status.OPTIMAL if self.scaling.tolerance == 0 or gap <= negligible else Status.WITHIN_TOLERANCE
-        )
+        is_optimal = self.scaling.tolerance == 0 or gap <= negligible
+        status = Status.OPTIMAL if is_optimal else Status.WITHIN_TOLERANCE
         columns, paid, least, prices = map(
             torch.from_numpy, (self.columns, self.paid, levels - floor, self.prices - floor)
         )

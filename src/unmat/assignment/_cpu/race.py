@@ -58,7 +58,6 @@ class Race:
                 return failure(Status.INFEASIBLE, n, m, torch.device("cpu"))
             stored = self.matrix[np.arange(n), self.columns].astype(np.float64)
             paid = np.minimum(stored * self.scaling.factor, self.scaling.limit)
-            columns, costs, levels, prices = map(
-                torch.from_numpy, (self.columns, paid, self.levels, self.prices)
-            )
+            arrays = self.columns, paid, self.levels, self.prices
+            columns, costs, levels, prices = map(torch.from_numpy, arrays)
             return success(columns, costs, levels, prices, self.scaling)

@@ -42,15 +42,8 @@ def assign(points: Tensor, centroids: Tensor) -> Tensor:
     found, keys = points.new_empty(points.shape[:4], dtype=torch.uint8), points.flatten(3)
     count = points.shape[2]
     launch = _bind(keys, centroids, None, False)
-    launch(
-        codes=found.data_ptr(),
-        code_rows=count,
-        capacity=count,
-        positions=0,
-        counters=0,
-        mask=0,
-        real_so_far=0,
-    )
+    no_index = dict(positions=0, counters=0, mask=0, real_so_far=0)
+    launch(codes=found.data_ptr(), code_rows=count, capacity=count, **no_index)
     return found
 
 

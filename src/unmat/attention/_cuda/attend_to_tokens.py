@@ -17,9 +17,8 @@ _NAMES = ("attend_to_tokens", "merge_parts")
     rare=[(_NAMES[0], Vectors.sample(*one), one[1]) for one in codes.RARE],
 )
 def kernel(name: str, vectors: Vectors, weight: torch.dtype | None) -> Kernel:
-    return Kernel(
-        __file__, name, WEIGHT=weight or torch.float32, WEIGHTED=weight is not None, **vectors.defines()
-    )
+    weights = dict(WEIGHT=weight or torch.float32, WEIGHTED=weight is not None)
+    return Kernel(__file__, name, **weights, **vectors.defines())
 
 
 @per_shape
@@ -30,19 +29,10 @@ def _bind(
     blocks, lists = _BLOCKS_PER_MULTIPROCESSOR * gpu.limits(device).multiprocessors, batch * heads
     splits, width = max(1, min(blocks // lists, size // (8 * crews), 32)), vectors.dimensions
     attend, merge = (kernel(name, vectors, weight) for name in _NAMES)
-    return (
-        attend.bind(
-            device,
-            lists * splits,
-            THREADS,
-            4 * crews * (width + 2),
-            list_size=size,
-            heads=heads,
-            splits=splits,
-        ),
-        merge.bind(device, lists, min(width + -width % 32, THREADS), splits=splits),
-        lists * splits * (width + 2) if splits > 1 else 0,
-    )
+    shape = lists * splits, THREADS, 4 * crews * (width + 2)
+    first = attend.bind(device, *shape, list_size=size, heads=heads, splits=splits)
+    second = merge.bind(device, lists, min(width + -width % 32, THREADS), splits=splits)
+    return first, second, lists * splits * (width + 2) if splits > 1 else 0
 
 
 def attend(

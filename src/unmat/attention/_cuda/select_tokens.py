@@ -70,14 +70,9 @@ def selector(
         top_k=top_k, candidates=candidates, slack=slack, list_size=list_size, spill_bytes=spill_bytes,
         **dict.fromkeys((*_TRUE_KEYS, "marks", "mark_bytes", "mark", "maxima", "spill"), 0), budget_size=size,
     )  # fmt: skip
-    shape, new_scratch = (
-        (batch, lists // batch * copies, size),
-        allocator([scratch_words], torch.int64, device),
-    )
-    new_indices, new_lengths = (
-        allocator(shape, torch.int64, device),
-        allocator(shape[:2], torch.int64, device),
-    )
+    new_scratch = allocator([scratch_words], torch.int64, device)
+    new_indices = allocator((batch, lists // batch * copies, size), torch.int64, device)
+    new_lengths = allocator((batch, lists // batch * copies), torch.int64, device)
 
     def select(query: Tensor, index: Fields, own: Fields) -> Selection:
         index["query"] = query.data_ptr()
@@ -112,9 +107,8 @@ def select(state: State, query: Tensor, budget: Budget, true_keys: Tensor | None
         query = query.unflatten(1, (-1, copies)).mean(2, dtype=torch.float32)
     index, own, vectors = table.index_fields(state), {}, None
     if true_keys is not None:
-        own = dict(
-            zip(_TRUE_KEYS, (true_keys.data_ptr(), *true_keys.stride(), true_keys.shape[2]), strict=True)
-        )
+        values = true_keys.data_ptr(), *true_keys.stride(), true_keys.shape[2]
+        own = dict(zip(_TRUE_KEYS, values, strict=True))
         vectors = Vectors.of(true_keys)
     chosen = _index_selector(
         shape, query.shape, query.dtype, vectors, copies, index["capacity"], budget, query.device

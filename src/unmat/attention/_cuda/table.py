@@ -33,10 +33,7 @@ class Scoring(NamedTuple):
 
 
 USUAL = [Scoring(codec, torch.float32, dtype, 4) for codec, dtype in codes.USUAL]
-RARE = [
-    Scoring(codec, torch.float32, dtype, group)
-    for (codec, dtype), group in zip(codes.RARE, (4, 7), strict=True)
-]
+RARE = [Scoring(one[0], torch.float32, one[1], group) for one, group in zip(codes.RARE, (4, 7), strict=True)]
 
 
 def splits_of(tables: int, tokens: int, multiprocessors: int) -> int:

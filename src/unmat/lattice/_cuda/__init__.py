@@ -28,7 +28,6 @@ def integer_products(a: Tensor, b: Tensor) -> Tensor:
     if len(a) > _FEW_ROWS:
         return cublas.integer_products(a, b)
     left, ones = decode(a, None, torch.float32), a.new_ones(len(b), dtype=torch.float32)
-    sizes = Sizes(
-        (len(a),), len(a), len(b), b.shape[2], left.dtype, Rotation(left.shape[1], 0, False), a.device
-    )
+    unrotated = Rotation(left.shape[1], 0, False)
+    sizes = Sizes((len(a),), len(a), len(b), b.shape[2], left.dtype, unrotated, a.device)
     return prepare(sizes)(left, b, ones, None)

@@ -17,8 +17,7 @@ def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     rows, blocks, bits = codes.shape
     tile, chosen = codes.new_empty(rows, BLOCK * blocks, dtype=dtype), kernel(dtype, bits)
     threads, items = chosen.constants.THREADS, chosen.constants.ITEMS
-    launch = chosen.bind(
-        codes.device, cdiv(rows * blocks, threads * items), threads, 4 * 256, rows=rows, blocks=blocks
-    )
+    shape = cdiv(rows * blocks, threads * items), threads, 4 * 256
+    launch = chosen.bind(codes.device, *shape, rows=rows, blocks=blocks)
     launch(codes=codes.data_ptr(), row_bytes=codes.stride(0), scales=address(scales), tile=tile.data_ptr())
     return tile

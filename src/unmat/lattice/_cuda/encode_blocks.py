@@ -11,9 +11,8 @@ _SURVIVOR_BYTES = 48
 
 @kernel_variants()
 def kernel() -> Kernel:
-    return Kernel(
-        __file__, "encode_blocks", CENTRED=",".join(map(str, centred_codewords().long().flatten().tolist()))
-    )
+    centred = ",".join(map(str, centred_codewords().long().flatten().tolist()))
+    return Kernel(__file__, "encode_blocks", CENTRED=centred)
 
 
 def encode(targets: Tensor, bits: int) -> Tensor:

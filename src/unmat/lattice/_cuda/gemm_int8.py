@@ -34,10 +34,8 @@ class Shape(NamedTuple):
 def tuned_shape(bits: int, column_tiles: int, rows_each: float) -> Shape:
     """Return the shape for so many rows to a multiprocessor."""
     wanted = bits, column_tiles, next((height for height in HEIGHTS if rows_each <= height), HEIGHTS[-1])
-    row = next(
-        row for row in read_table(__file__) if (row["bits"], row["column_tiles"], row["height"]) == wanted
-    )
-    return Shape._make(row[name] for name in Shape._fields)
+    rows = {(row["bits"], row["column_tiles"], row["height"]): row for row in read_table(__file__)}
+    return Shape._make(rows[wanted][name] for name in Shape._fields)
 
 
 def _variants(kinds: list[tuple[torch.dtype, int]], heights: tuple[int, ...]) -> list[tuple[object, ...]]:
@@ -83,10 +81,8 @@ def bind(sizes: Sizes) -> Product | None:
     waves = cdiv(batches * cdiv(groups, most_groups), limits.multiprocessors)
     span = group_rows * cdiv(groups, waves * limits.multiprocessors // batches)
 
-    common = dict(
-        rotation_fields(rotation), vectors=vectors, columns=columns, batch_pairs=batch_bytes // _PAIR_BYTES
-    )
-    common["pdl"] = limits.capability >= gpu.HOPPER
+    common = dict(rotation_fields(rotation), vectors=vectors, columns=columns)
+    common.update(batch_pairs=batch_bytes // _PAIR_BYTES, pdl=limits.capability >= gpu.HOPPER)
     first = prepare_vectors.bind(sizes, batches * batch_bytes, **common) if column_tiles else None
     launch = kernel(dtype, bits, column_tiles, shape._replace(lead=0)).bind(
         device, batches * cdiv(rows, span), shape.threads, fixed_bytes + 4 * columns * (span + 4) + 8 * span,

@@ -47,11 +47,8 @@ def kernel(dtype: torch.dtype, bits: int, shape: Shape) -> Kernel:
 
 def quickest_shape(sizes: Sizes, multiprocessors: int) -> Shape:
     """Choose by the table of how long one wave of blocks takes."""
-    waves = {
-        (row["rows"], row["vectors"]): row["nanoseconds"]
-        for row in read_table(__file__)
-        if row["bits"] == sizes.bits
-    }
+    table = [row for row in read_table(__file__) if row["bits"] == sizes.bits]
+    waves = {(row["rows"], row["vectors"]): row["nanoseconds"] for row in table}
 
     def time(shape: Shape) -> int:
         blocks = cdiv(sizes.rows, shape.rows) * cdiv(sizes.vectors, TILE * shape.column_tiles)
@@ -63,12 +60,7 @@ def quickest_shape(sizes: Sizes, multiprocessors: int) -> Shape:
 def bind(sizes: Sizes) -> Product | None:
     """Return None for a product that is not for this kernel."""
     batch_shape, vectors, rows, bits, dtype, rotation, device = sizes
-    if (
-        not gpu.is_hopper(device)
-        or dtype not in HALVES
-        or vectors not in _VECTORS
-        or rotation.width > _MAX_WIDTH
-    ):
+    if not (gpu.is_hopper(device) and dtype in HALVES and vectors in _VECTORS) or rotation.width > _MAX_WIDTH:
         return None
     shape, k_tiles = quickest_shape(sizes, gpu.limits(device).multiprocessors), 2 * cdiv(rotation.width, 128)
     down, across = cdiv(rows, shape.rows), cdiv(vectors, TILE * shape.column_tiles)
@@ -86,14 +78,10 @@ def bind(sizes: Sizes) -> Product | None:
         (x, stride), y, scratch = as_vectors(x), new_result(), new_scratch()
         units = (tiles := scratch.data_ptr()) + tile_bytes
         arrange(x=x.data_ptr(), x_stride=stride, tiles=tiles, units=units)
-        launch(
-            tiles=tiles,
-            units=units,
-            codes=codes.data_ptr(),
-            scales=scales.data_ptr(),
-            bias=address(bias),
-            y=y.data_ptr(),
-        )
+        launch.queue({
+            "tiles": tiles, "units": units, "codes": codes.data_ptr(), "scales": scales.data_ptr(),
+            "bias": address(bias), "y": y.data_ptr(),
+        })  # fmt: skip
         return y
 
     return multiply

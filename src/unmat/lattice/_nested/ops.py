@@ -17,16 +17,12 @@ def _fake_points(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def _nearest_points(x: Tensor, dimension: int, backend: str | None) -> Tensor:
+@define_op("_lattice_nearest(Tensor x, int dimension, str? backend) -> Tensor", _fake_points)
+def nearest_points(x: Tensor, dimension: int, backend: str | None) -> Tensor:
     implementation = backend_for(backend, x.device)
     if not x.numel():
         return _fake_points(x)
     return implementation.nearest_points(aligned(x).view(-1, dimension)).view(x.shape)
-
-
-nearest_points = define_op(
-    "_lattice_nearest(Tensor x, int dimension, str? backend) -> Tensor", _nearest_points, _fake_points
-)
 
 
 def _fake_codes(x: Tensor, *settings: Any) -> Tensor:
@@ -34,7 +30,8 @@ def _fake_codes(x: Tensor, *settings: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], x.shape[-1] // code.dimension, code.levels + 1, dtype=code.index_dtype)
 
 
-def _encode(x: Tensor, *settings: Any) -> Tensor:
+@define_op(f"_nested_encode(Tensor x, {_CODE}, str? backend) -> Tensor", _fake_codes)
+def encode(x: Tensor, *settings: Any) -> Tensor:
     code, implementation = Code(*settings[:-1]), backend_for(settings[-1], x.device)
     if not x.numel():
         return _fake_codes(x, *settings)
@@ -42,25 +39,19 @@ def _encode(x: Tensor, *settings: Any) -> Tensor:
     return codes.view(*x.shape[:-1], -1, code.levels + 1)
 
 
-encode = define_op(f"_nested_encode(Tensor x, {_CODE}, str? backend) -> Tensor", _encode, _fake_codes)
-
-
 def _fake_vectors(codes: Tensor, codebook: Tensor, dtype: torch.dtype, dimension: int, *_: Any) -> Tensor:
     return codes.new_empty(*codes.shape[:-2], codes.shape[-2] * dimension, dtype=dtype)
 
 
-def _decode(codes: Tensor, codebook: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
+@define_op(
+    f"_nested_decode(Tensor codes, Tensor codebook, ScalarType dtype, {_CODE}, str? backend) -> Tensor",
+    _fake_vectors,
+)
+def decode(codes: Tensor, codebook: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
     implementation = backend_for(settings[-1], codes.device)
     if not codes.numel():
         return _fake_vectors(codes, codebook, dtype, *settings)
     return implementation.decode(codes.contiguous(), codebook, Code(*settings[:-1]), dtype)
-
-
-decode = define_op(
-    f"_nested_decode(Tensor codes, Tensor codebook, ScalarType dtype, {_CODE}, str? backend) -> Tensor",
-    _decode,
-    _fake_vectors,
-)
 
 
 def _zero_products(queries: Tensor, codes: Tensor, *_: Any) -> Tensor:
@@ -69,7 +60,11 @@ def _zero_products(queries: Tensor, codes: Tensor, *_: Any) -> Tensor:
     return queries.new_zeros(shape, dtype=torch.float32 if is_coded else None)
 
 
-def _dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Tensor:
+@define_op(
+    f"_nested_dot(Tensor queries, Tensor codes, Tensor codebook, {_CODE}, str? backend) -> Tensor",
+    _zero_products,
+)
+def dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Tensor:
     implementation, is_coded = backend_for(settings[-1], codes.device), not queries.is_floating_point()
     if not queries.numel() or not codes.numel():
         return _zero_products(queries, codes)
@@ -79,13 +74,6 @@ def _dot(queries: Tensor, codes: Tensor, codebook: Tensor, *settings: Any) -> Te
     pairing = pairing_of(left[: -1 - is_coded], right[:-2], right[-2])
     if len(pairing.axes) > AXES:
         shape = pairing.shape
-        sides = queries.expand(shape + left[-1 - is_coded :]), codes.expand(shape + right[-2:])
-        return _dot(*sides, codebook, *settings)
+        queries, codes = queries.expand(shape + left[-1 - is_coded :]), codes.expand(shape + right[-2:])
+        pairing = pairing_of(shape, shape, right[-2])
     return implementation.dot(aligned(queries), codes.contiguous(), codebook, Code(*settings[:-1]), pairing)
-
-
-dot = define_op(
-    f"_nested_dot(Tensor queries, Tensor codes, Tensor codebook, {_CODE}, str? backend) -> Tensor",
-    _dot,
-    _zero_products,
-)

@@ -35,9 +35,8 @@ def _strides(shape: Sequence[int], rank: int, unit: int) -> list[int]:
 def pairing_of(queries: tuple[int, ...], codes: tuple[int, ...], blocks: int) -> Pairing:
     """Merge the neighbouring dimensions that broadcast alike. More than ``AXES`` may be left."""
     shape = tuple(torch.broadcast_shapes(queries, codes))
-    strides = [
-        _strides(side, len(shape), unit) for side, unit in ((queries, blocks), (codes, blocks), (shape, 1))
-    ]
+    units = (queries, blocks), (codes, blocks), (shape, 1)
+    strides = [_strides(side, len(shape), unit) for side, unit in units]
     axes: list[Axis] = []
     for axis in map(Axis, shape, *strides):
         if axes and all(

@@ -144,9 +144,8 @@ class HierarchicalQuantizer:
             vectors = self.decode(codes, torch.promote_types(y.dtype, torch.float32), backend=backend)
             with without_autocast(device):
                 return (y * vectors).sum(-1).to(y.dtype)
-        return ops.dot(
-            y.detach() if y.requires_grad else y, codes, self._codebook_on(device), *self._code, backend
-        )
+        y = y.detach() if y.requires_grad else y
+        return ops.dot(y, codes, self._codebook_on(device), *self._code, backend)
 
     def coded_dot(self, a: Tensor, b: Tensor, *, backend: Backend | None = None) -> Tensor:
         """Return ``(decode(a) * decode(b)).sum(-1)`` in float32, from the codes. The batches broadcast."""

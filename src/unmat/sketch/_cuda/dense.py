@@ -21,12 +21,9 @@ _KINDS = list(itertools.product((GAUSSIAN, RADEMACHER), DTYPES))
 )
 def kernel(kind: int, dtype: torch.dtype, lifts: bool, octets: int, on_hopper: bool) -> Kernel:
     """Its blocks take 8 × ``octets`` vectors."""
-    types = dict(
-        kind_defines(kind), ELEMENT=dtype, OPERAND="TensorFloat" if needs_tf32(kind, dtype) else dtype
-    )
-    return Kernel(
-        __file__, "multiply_dense", on_hopper, LIFTS=lifts, OCTETS=octets, ON_HOPPER=on_hopper, **types
-    )
+    operand = "TensorFloat" if needs_tf32(kind, dtype) else dtype
+    defines = dict(ELEMENT=dtype, OPERAND=operand, LIFTS=lifts, OCTETS=octets, ON_HOPPER=on_hopper)
+    return Kernel(__file__, "multiply_dense", on_hopper, **defines, **kind_defines(kind))
 
 
 def bind(product: Product) -> Bound:

@@ -46,17 +46,9 @@ def _terms(
     is_split = needs_tf32(layout.kind, like.dtype)
     tile = like.new_empty(height, width, dtype=torch.float16 if is_split else like.dtype)
     warps, items = (chosen := kernel(layout.kind, tile.dtype)).constants.WARPS, chosen.constants.ITEMS
-    launch = chosen.bind(
-        like.device, cdiv(height * cdiv(width, 32 * items), warps), 32 * warps, **matrix_fields(layout)
-    )
-    launch(
-        seed=seed,
-        offset=offset + columns.start,
-        width=width,
-        tile=tile.data_ptr(),
-        top=rows.start,
-        rows=height,
-    )
+    blocks = cdiv(height * cdiv(width, 32 * items), warps)
+    launch = chosen.bind(like.device, blocks, 32 * warps, seed=seed, **matrix_fields(layout))
+    launch(offset=offset + columns.start, width=width, tile=tile.data_ptr(), top=rows.start, rows=height)
     yield (high := tile.to(like.dtype))
     if is_split:
         yield torch.sub(tile, high, out=high)

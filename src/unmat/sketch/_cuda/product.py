@@ -26,9 +26,8 @@ def bind_pieces(
     """Each of ``tiles`` is ``cut`` in pieces with a span of steps, and has so many ``sums`` to add up."""
     own.update(width=product.width, vectors=product.vectors, pieces=cut[0], span=cut[1], blocks=shape[0])
     size = (parts := tiles * cut[0] if cut[0] > 1 else 0) * sums * product.real_bytes
-    return Bound(
-        kernel.bind(product.device, *shape, **matrix_fields(product.layout), **own), size + -size % 256, parts
-    )
+    launch = kernel.bind(product.device, *shape, **matrix_fields(product.layout), **own)
+    return Bound(launch, size + -size % 256, parts)
 
 
 def matrix_fields(layout: Layout) -> Fields:

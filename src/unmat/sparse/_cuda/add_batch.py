@@ -37,25 +37,16 @@ def add(
     if not length:
         return ACCEPTED
     fields, strides, notes, places = table.table_fields(header, slots, rows), values.stride(), None, None
-    launch = _bind(
-        values.dtype, has_rows := fields["width"] != 1, table.patch_threads(length, fields["width"]), device
-    )
+    has_rows, threads = fields["width"] != 1, table.patch_threads(length, fields["width"])
+    launch = _bind(values.dtype, has_rows, threads, device)
     # Only a sum of floats depends on the order.
-    if (
-        (in_order or torch.are_deterministic_algorithms_enabled())
-        and reduce == SUM
-        and dtype.is_floating_point
-    ):
-        # What could fail between the two launches comes first: compiling, and the sort's memory.
+    in_order = in_order or torch.are_deterministic_algorithms_enabled()
+    if in_order and reduce == SUM and dtype.is_floating_point:
         add_in_order.kernel(values.dtype, has_rows).load(device)
         notes, places = header.new_empty(_SORT_WORDS * length), header.new_empty(length, dtype=torch.int32)
     elif has_rows or length > launch.shape[0] * launch.shape[1]:
         notes = header.new_empty(length)
-    fields["values"], fields["value_stride"], fields["column_stride"] = (
-        values.data_ptr(),
-        strides[0],
-        strides[-1],
-    )
+    fields.update(values=values.data_ptr(), value_stride=strides[0], column_stride=strides[-1])
     fields["clamps"], fields["floor"] = (0, 0) if floor is None else (1, table.bits_of(floor, dtype))
     reply = streams.reply() if wait else None
     launch.queue({

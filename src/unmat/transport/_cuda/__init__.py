@@ -37,10 +37,8 @@ def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
     (count, n, m), bound = batch.shape, _choose(batch, settings.quadratic, settings.relax is None)
     unused = dict.fromkeys(("a", "b", "start", "workspace", "mailboxes"), 0)
     launch = bound.with_fields(**stopping, **next(settings.stages())._asdict(), **unused)
-    new_result, words = (
-        allocator((count, n + m + 2), torch.float64, batch.device),
-        count * bound.fields["words"],
-    )
+    new_result = allocator((count, n + m + 2), torch.float64, batch.device)
+    words = count * bound.fields["words"]
     new_workspace = team_memory(words, count, bound.fields["team"], batch.device)
 
     def solve_stored(fields: Fields) -> Tensor:

@@ -43,9 +43,8 @@ def _solve_from(
     if tolerance is None or not may_wait(problem.first.device, settings):
         return _run(problem, start, settings, shards, real, refinable=False)
     result = _run(problem, start, settings, shards, real, refinable=True)
-    ends = (
-        result[:, -2:] if shards is None else shards.greatest(result[:, -2:].nan_to_num(math.inf, math.inf))
-    )
+    ends = result[:, -2:]
+    ends = ends if shards is None else shards.greatest(ends.nan_to_num(math.inf, math.inf))
     errors, iterations = ends.cpu().unbind(1)
     lost = ~errors.isfinite()  # Products can also overflow where the costs do not.
     short = (lost | (errors > tolerance) & (iterations < settings.max_iterations)).nonzero()[:, 0]
@@ -86,7 +85,7 @@ def _run(
     refinable: bool,
 ) -> Tensor:
     (batch, n, m), device, threads = problem.shape, problem.first.device, update_potentials.THREADS
-    of_rows, of_columns = passes = _passes(problem, settings, real)
+    of_rows, of_columns = _passes(problem, settings, real)
     packed, source = of_rows.packed, SOURCES[settings.quadratic]
     lines = max(n if shards is None else shards.rows, m)
     team = max(1, min(gpu.limits(device).multiprocessors // batch, lines // threads, MAX_TEAM))
@@ -102,16 +101,9 @@ def _run(
     result, padded = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device), sum(packed.padded)
     size = real.itemsize
     # Each side has its own partial totals, since its pass reads its last.
-    shared = (
-        2 * size * padded,
-        16 * padded * isinstance(of_rows, HopperPass),
-        size,
-        4,
-        2 * size * partial_words,
-    )
-    workspace, mailboxes, *regions = allocate(
-        device, *(batch * each for each in (8 * words, 8 * MAILBOX_WORDS, *shared))
-    )
+    bias_planes = 16 * padded * isinstance(of_rows, HopperPass)
+    sizes = 8 * words, 8 * MAILBOX_WORDS, 2 * size * padded, bias_planes, size, 4, 2 * size * partial_words
+    workspace, mailboxes, *regions = allocate(device, *(batch * each for each in sizes))
     if team > 1:
         mailboxes.clear()
     buffers = Buffers(*regions)
@@ -129,13 +121,9 @@ def _run(
     waits = settings.tolerance is not None and may_wait(device, settings)
 
     with launch.on_device(device):
-        reduce_rows, reduce_columns = (
-            one.bind(
-                buffers._replace(partials=buffers.partials.skip(side * size * partial_words)),
-                2 * partial_words,
-            )
-            for side, one in enumerate(passes)
-        )
+        later = buffers._replace(partials=buffers.partials.skip(size * partial_words))
+        reduce_rows = of_rows.bind(buffers, 2 * partial_words)
+        reduce_columns = of_columns.bind(later, 2 * partial_words)
         update_columns(**next(settings.rounds())._asdict(), side=-1)
         for stage in map(Stage._asdict, settings.rounds()):
             reduce_rows()

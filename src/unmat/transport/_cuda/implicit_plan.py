@@ -41,11 +41,11 @@ class TensorCoreCoupling(Coupling):
             self._lay_out(torch.float64)
             self.is_precise = self._meets_tolerance()
         self.rate = 1 if settings.quadratic else math.log2(math.e) / settings.epsilon
-        self.offsets = (
-            self.planes.offsets.view(torch.float64).view(len(packed), -1).split(list(self.planes.counts), 1)
-        )
+        offsets = self.planes.offsets.view(torch.float64).view(len(packed), -1)
+        self.offsets = offsets.split(list(self.planes.counts), 1)
         self.own_biases = [(self.bias(side) - self.offsets[side]) * self.rate for side in (ROWS, COLUMNS)]
         self.biases = self._padded(self.own_biases, -math.inf)
+        self._known_factors: dict[float, Tensor] = {}
 
     def _lay_out(self, real: torch.dtype) -> None:
         kind = Kind.of(self.problem, self.settings.metric, real)
@@ -87,8 +87,14 @@ class TensorCoreCoupling(Coupling):
         return padded.clamp_(-1e30, 1e30) if self.real == torch.float32 else padded
 
     def _factors(self, cost: float) -> Tensor:
-        factors = self.scales[:, 0]
-        return torch.stack([factors * -self.rate, factors * cost], 1).to(self.real)
+        if cost not in self._known_factors:
+            factors = self.scales[:, 0]
+            self._known_factors[cost] = torch.stack([factors * -self.rate, factors * cost], 1).to(self.real)
+        return self._known_factors[cost]
+
+    @functools.cached_property
+    def _row_masses(self) -> Tensor:
+        return self.mass(ROWS)
 
     def _weigh(
         self, side: int, of_plan: bool, field: Field | None, values: Tensor | None
@@ -104,17 +110,16 @@ class TensorCoreCoupling(Coupling):
         chunks = max(1, cdiv(width, chunk))
         bundles = batch * chunks * cdiv(lines, shape.rows)
         pieces = shape.pieces(bundles, length, self.limits)
-        precisions = (
-            {} if triton.knobs.runtime.interpret else {"half": "bf16x3", "split": "bf16x6"}
-        )  # It has no bfloat16.
+        # The interpreter has no bfloat16.
+        precisions = {} if triton.knobs.runtime.interpret else {"half": "bf16x3", "split": "bf16x6"}
 
         terms = field_factors = padded_values = results = None
         field_steps = 0
         if field is not None:
-            parts = field.terms or (0, 0)
-            terms = self._in_range(
-                self._padded([parts[s] + field.cost * self.offsets[s] for s in (ROWS, COLUMNS)])
-            )
+            parts: Any = field.terms or (0, 0)
+            if field.cost or not field.terms:
+                parts = [parts[s] + field.cost * self.offsets[s] for s in (ROWS, COLUMNS)]
+            terms = self._in_range(self._padded(parts))
             if field.factors is not None and (field_steps := cdiv(field.factors[ROWS].shape[2], FIELD_STEP)):
                 field_factors = self._in_range(self._padded(field.factors, 0, field_steps * FIELD_STEP))
         if values is not None:
@@ -146,7 +151,7 @@ class TensorCoreCoupling(Coupling):
         if self.settings.quadratic:
             scale = (1 / epsilon + 0 * self.packed[:, -2:-1]).expand_as(sums)  # NaN for a failed problem
         else:
-            row_masses = self.mass(ROWS)
+            row_masses = self._row_masses
             if side == ROWS:
                 scale = row_masses / plain.clamp(min=1)
             else:  # At a tiny ε, a rounded exponent could give a column more than all the mass.

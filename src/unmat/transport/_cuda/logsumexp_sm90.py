@@ -46,8 +46,9 @@ class HopperPass:
     def bind(self, buffers: Buffers, partial_words: int) -> Callable[[], object]:
         """Return the launch."""
         packed, threads = self.packed, self.kernel.constants.THREADS
-        return self.kernel.bind(
+        launch = self.kernel.bind(
             packed.device, self.bundles * self.pieces, threads, _shared_bytes(packed.kind),
             points=packed.points.address, **buffers.addresses(), partial_words=partial_words,
             **packed.sizes(self.side, unit=1), pieces=self.pieces,
         )  # fmt: skip
+        return functools.partial(launch.queue, {})

@@ -100,19 +100,12 @@ class PackedPoints:
     def sizes(self, side: int, unit: int) -> Fields:
         """Place a side's lines for a pass, with padded counts in units of so many lines."""
         places = dict(own_at=self.start(side) // unit, other_at=self.start(1 - side) // unit)
-        return dict(
-            places, padded=sum(self.padded) // unit, lines=self.counts[side], length=self.counts[1 - side]
-        )
+        counts = dict(lines=self.counts[side], length=self.counts[1 - side])
+        return dict(places, padded=sum(self.padded) // unit, **counts)
 
     def triton_arguments(self, side: int) -> dict[str, Any]:
         """Return those that all the Triton kernels take."""
         form, step, one_step = self.kind
         points = self.points.view(torch.float64 if form == "double" else torch.float16)
-        return dict(
-            self.sizes(side, PAD),
-            points=points,
-            steps=self.steps,
-            SPLIT=form == "split",
-            ONE_STEP=one_step,
-            STEP=step,
-        )
+        constants = dict(SPLIT=form == "split", ONE_STEP=one_step, STEP=step)
+        return dict(self.sizes(side, PAD), points=points, steps=self.steps, **constants)

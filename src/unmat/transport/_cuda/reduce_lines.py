@@ -31,10 +31,8 @@ class Shape(NamedTuple):
     def pieces(self, bundles: int, length: int, limits: gpu.Limits) -> int:
         """Cut a line into pieces, none of them empty, so that ``bundles`` of lines fill the GPU."""
         tiles = cdiv(length, self.cols)
-        return cdiv(
-            tiles,
-            cdiv(tiles, max(1, min(self.programs * limits.multiprocessors // bundles, tiles // 2, 128))),
-        )
+        wanted = max(1, min(self.programs * limits.multiprocessors // bundles, tiles // 2, 128))
+        return cdiv(tiles, cdiv(tiles, wanted))
 
 
 def small_shape(kind: Kind, limits: gpu.Limits) -> Shape:
@@ -51,9 +49,8 @@ def tuned_shape(kind: Kind, quadratic: bool, costs: int, limits: gpu.Limits) -> 
     nearest = min(rows, key=lambda row: abs(math.log(row["lines"] ** 2 / costs)))
     shape = Shape._make(nearest[name] for name in Shape._fields)
     # Later cards stage tiles in other ways, which outgrow their shared or tensor memory at these shapes.
-    return (
-        shape if limits.capability <= gpu.HOPPER and shape.fits(kind, limits) else small_shape(kind, limits)
-    )
+    is_safe = limits.capability <= gpu.HOPPER and shape.fits(kind, limits)
+    return shape if is_safe else small_shape(kind, limits)
 
 
 class TritonPass:

@@ -18,9 +18,8 @@ def route(logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: floa
     (batch, tokens, experts), device = logits.shape, logits.device
     scores, mask = logits.float().contiguous(), contiguous(mask)
     lanes = min(32, next_power_of_two(experts // 8))
-    team = max(
-        1, min(gpu.limits(device).multiprocessors // batch, tokens * lanes // (2 * _THREADS), MAX_TEAM)
-    )
+    most = min(gpu.limits(device).multiprocessors // batch, MAX_TEAM)
+    team = max(1, min(tokens * lanes // (2 * _THREADS), most))
     max_lanes = cdiv(tokens * top_k, experts)
     threads = max(32, min(_THREADS, next_power_of_two(tokens * lanes)))
     words = tokens + experts * (max_lanes + 4)

@@ -15,6 +15,5 @@ PRECISIONS = [*((dtype, torch.float32) for dtype in FLOAT_TYPES), (torch.float64
 def stopping_fields(settings: Settings) -> Fields:
     """Return those that hold for a whole solve."""
     tolerance, relax = -1.0 if settings.tolerance is None else settings.tolerance, settings.relax
-    return dict(
-        last_round=settings.max_iterations, tolerance=tolerance, inverse_relax=1 / relax if relax else 0.0
-    )
+    inverse_relax = 1 / relax if relax else 0.0
+    return dict(last_round=settings.max_iterations, tolerance=tolerance, inverse_relax=inverse_relax)

@@ -44,9 +44,8 @@ class Batch(NamedTuple):
     @property
     def contiguous_side(self) -> int | None:
         """The side whose lines are contiguous, if either's are."""
-        return (
-            ROWS if self.strides[2] == 1 or self.shape[2] == 1 else COLUMNS if self.strides[1] == 1 else None
-        )
+        _, row_stride, col_stride = self.strides
+        return ROWS if col_stride == 1 or self.shape[2] == 1 else COLUMNS if row_stride == 1 else None
 
     @property
     def is_crowded(self) -> bool:

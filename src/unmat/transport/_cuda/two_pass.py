@@ -19,6 +19,5 @@ def bind(batch: Batch, quadratic: bool) -> Launch:
     (count, n, m), shared = batch.shape, SharedMemory(GROUP_BYTES, batch.device)
     threads = stored.block_threads(n * m // batch.team // (64 if batch.is_crowded else 16))
     fields = batch.lay_out(quadratic, threads, shared, m | 1)  # An odd pitch puts rows in different banks.
-    return batch.bind(
-        kernel(batch.cost, batch.real, quadratic), count * batch.team, threads, shared.used, fields
-    )
+    chosen = kernel(batch.cost, batch.real, quadratic)
+    return batch.bind(chosen, count * batch.team, threads, shared.used, fields)

@@ -41,11 +41,8 @@ class JoinedColumns:
 
         def take(step: int, cooperative: bool = False) -> None:
             launch = chosen.bind(packed.device, *shape, cooperative=cooperative, **fields, step=step)
-            launch(
-                shifts=self._shifts.data_ptr(),
-                terms=self._terms.data_ptr(),
-                reach=math.inf if is_new else REACH,
-            )
+            reach = math.inf if is_new else REACH
+            launch(shifts=self._shifts.data_ptr(), terms=self._terms.data_ptr(), reach=reach)
 
         if is_new:
             take(chosen.constants.OFFER_SHIFTS)

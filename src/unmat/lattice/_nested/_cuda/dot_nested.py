@@ -19,9 +19,8 @@ _RESIDENT_BLOCKS, _LONG_ROW, _PART_BLOCKS = 2, 256, 8 * THREADS
 )
 def kernel(dtype: torch.dtype, code: Code, lookup: str, rows: int) -> Kernel:
     """The queries are floats, or integer codes."""
-    types = dict(
-        ELEMENT=dtype if dtype.is_floating_point else torch.float32, CODED=not dtype.is_floating_point
-    )
+    is_coded = not dtype.is_floating_point
+    types = dict(ELEMENT=torch.float32 if is_coded else dtype, CODED=is_coded)
     return Kernel(__file__, "dot_nested", LOOKUP=lookup, ROWS=rows, **shared.code_defines(code) | types)
 
 
