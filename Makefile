@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: demo test lint format sanitize wheel environment
+.PHONY: demo test test-quick lint format sanitize wheel environment
 
 demo: .venv/.package
 	$(BIN)/unmat match
 
 test: .venv/.tools
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# Leaves out the tests that wait for a compiler, an emulator, another process or a whole model.
+SLOW := cuda or shim or reference or screen or compil or composition or derivatives or distributed \
+	or model or generate or masks or transformers or example or docs or cli or tensor_cores
+test-quick: .venv/.tools
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -k 'not ($(SLOW))'
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The workers already fill the cores. Threads that spin between operations would slow each other tenfold.
@@ -16,6 +17,11 @@ cards.emulate_if_asked()
 # Triton reads this when a kernel is defined, so it has to be set before any is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the modules and tests
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,11 +1,11 @@
 """Numba's cache when the disk fails it, and Ctrl-C."""
 
 import os
+import runpy
 import signal
-import subprocess
-import sys
 import threading
 
+import numba
 import pytest
 import torch
 
@@ -16,30 +16,33 @@ from unmat.assignment._cpu import lists
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
 PROGRAM = """
-import resource, signal, sys
 from unmat._runtime.cpu import jit
-if len(sys.argv) > 1:
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
 @jit
 def loop(x):
     return x + {}
-print(loop(1), sum(loop.stats.cache_hits.values()))
 """
 
 
 @pytest.fixture
-def run_loop(tmp_path):
-    def run(addend, *most_bytes):
+def run_loop(tmp_path, monkeypatch):
+    """Each run makes the function anew, so all that it has of the last is on the disk."""
+    import resource
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+
+    def run(addend, most_bytes=None):
         script, text = tmp_path / "script.py", PROGRAM.format(addend)
         if not script.exists() or script.read_text() != text:
             script.write_text(text)
-        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-        done = subprocess.run(
-            [sys.executable, script, *most_bytes], env=variables, capture_output=True, text=True
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        loop = runpy.run_path(str(script), run_name="__main__")["loop"]
+        resource.setrlimit(
+            resource.RLIMIT_FSIZE, (limits[0] if most_bytes is None else most_bytes, limits[1])
         )
-        assert done.returncode == 0, done.stderr
-        value, hits = map(int, done.stdout.split())
+        try:
+            value, hits = loop(1), sum(loop.stats.cache_hits.values())
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert value == 1 + addend
         return bool(hits)
 
@@ -57,10 +60,10 @@ def test_a_truncated_file_in_numbas_cache_costs_one_compilation(run_loop, tmp_pa
 
 @posix
 def test_a_full_disk_costs_a_compilation_and_revives_no_older_code(run_loop, tmp_path):
-    run_loop(1, "0")
+    run_loop(1, 0)
     run_loop(1)
     (index,), (code,) = tmp_path.rglob("*.nbi"), tmp_path.rglob("*.nbc")
-    run_loop(20, str((index.stat().st_size + code.stat().st_size) // 2))  # room for the index alone
+    run_loop(20, (index.stat().st_size + code.stat().st_size) // 2)  # room for the index alone
     assert not run_loop(20)
 
 

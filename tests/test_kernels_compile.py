@@ -83,6 +83,5 @@ def test_the_triton_kernels_of_real_calls_fit_the_card(capability):
     require(importlib.util.find_spec("triton"), "Triton")
     # In this process the kernels may already be bound to the interpreter.
     program = f"from tests.triton_launches import check_largest; check_largest({capability})"
-    subprocess.run(
-        [sys.executable, "-c", program], cwd=ROOT, env={**os.environ, "TRITON_INTERPRET": "0"}, check=True
-    )
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=variables, check=True)

@@ -32,7 +32,7 @@ def _lose_a_rank(here, how):
 
 @pytest.mark.parametrize("how", ["dies", "stalls"])
 def test_a_lost_rank_is_an_error_on_the_others(tmp_path, how):
-    world = World(3, "gloo", tmp_path, seconds=15)
+    world = World(3, "gloo", tmp_path, seconds=5)
     try:
         world.start(_lose_a_rank, (how,), 3, "cpu")
         assert [reply(pipe) for pipe in world.pipes[:2]] == [None, None]

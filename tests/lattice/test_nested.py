@@ -1,5 +1,6 @@
 """``nearest_point`` and ``HierarchicalQuantizer``, against brute force and the paper's formulas."""
 
+import functools
 import itertools
 import pickle
 
@@ -14,11 +15,18 @@ from unmat.lattice._nested._cuda import dot_nested
 from .oracle import BASES, TOLERANCES, decibels
 
 CODES = [("E8", 3, 2), ("E8", 4, 1), ("D4", 4, 3), ("Z", 7, 2)]
+BOXES = {size: np.array(list(itertools.product((-1, 0, 1), repeat=size))) for size in (1, 4, 8)}
 
 
 def nearest_by_search(x, lattice):
     """Try all the points of the boxes around x. Of the nearest, take the first in lexicographic order."""
-    steps = np.array(list(itertools.product((-1, 0, 1), repeat=len(x))))
+    return _searched(tuple(x), lattice)
+
+
+@functools.cache  # Each place asks about the same points.
+def _searched(point, lattice):
+    x = np.array(point)
+    steps = BOXES[len(x)]
     shifts = (0, 0.5) if lattice == "E8" else (0,)
     points = np.vstack([np.rint(x - shift) + shift + steps for shift in shifts])
     points = points if lattice == "Z" else points[points.sum(1) % 2 == 0]

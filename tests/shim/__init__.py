@@ -17,6 +17,8 @@ import torch
 
 from unmat._runtime import backend, gpu, launch, source, streams, tma
 
+from .. import interpreter
+
 HEADER, SCHEDULER = (Path(__file__).with_name(name) for name in ("cuda_on_host.h", "scheduler.cpp"))
 BUILD = Path(__file__).parents[2] / "build" / "shim"
 FLAGS = (
@@ -41,6 +43,7 @@ def require_interpreter():
     require(importlib.util.find_spec("triton"), "Triton")
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("Triton compiles for the GPU in this run")
+    interpreter.speed_up()
 
 
 def _compile(target, text, *options):
@@ -83,7 +86,15 @@ def _scheduler():
 @functools.cache
 def build(text):
     folder, text = _scheduler()[1], f'#include "{HEADER.name}"\n{source.ENTRY.sub(_WITH_ENTRY, text)}'
-    options = f"-I{folder}", f"-I{HEADER.parent}", "-fvisibility-inlines-hidden", "-shared", "-xc++"
+    # The scheduler has loaded the standard libraries already, and linking them again is slow.
+    options = (
+        f"-I{folder}",
+        f"-I{HEADER.parent}",
+        "-fvisibility-inlines-hidden",
+        "-nostdlib",
+        "-shared",
+        "-xc++",
+    )
     return ctypes.CDLL(_compile(folder / f"{_digest(text)}.so", text, *options))
 
 

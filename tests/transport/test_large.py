@@ -19,7 +19,9 @@ class LargestTensor(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if function.namespace == "unmat":  # Its body has to be watched too.
             with self:
-                return getattr(_ops, function._opname.removeprefix("_transport"))(*arguments)
+                return getattr(_ops, function._opname.removeprefix("_transport_") + "_op").__wrapped__(
+                    *arguments
+                )
         result = function(*arguments, **(options or {}))
         self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
         return result

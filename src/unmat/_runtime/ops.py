@@ -52,6 +52,7 @@ def _register(schema: str, fake: Callable[..., Any], run: Callable[..., Any]) ->
     kinds = schema.partition("(")[2].partition(" -> ")[0].split(", ")
     tensors = [at for at, kind in enumerate(kinds) if kind.startswith("Tensor")]
 
+    @functools.wraps(run)
     def call(*arguments: Any) -> Any:
         if is_watched():
             return op(*arguments)

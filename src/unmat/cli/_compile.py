@@ -19,8 +19,13 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
     few, keys = x[:64], x[None, None, :256]
     for cost in (few, x[:1300] @ x[-1300:].T):
         assignment.solve(cost, backend="kernel")
-    assignment.solve_implicit(x, x, backend="kernel")
-    transport.dual_ascent(few, epsilon=1.0, max_iterations=2, check=False, backend="kernel")
+    for points in (few, x):
+        assignment.solve_implicit(points, points, backend="kernel")
+    for cost in (few, few.view(2, 32, 64)):
+        transport.dual_ascent(cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel")
+        transport.dual_ascent_implicit(
+            cost, cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel"
+        )
     for values in (few[0], few):
         table = sparse.SparseAccumulator(
             (64, 64), dense_shape=values.shape[1:], dtype=dtype, device="cpu", backend="kernel"
@@ -32,6 +37,10 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
     attention.sparse_attention(keys[:, :, 0], keys, keys, selection, backend="kernel")
     for module in (kind(64, 8, device="cpu", backend="kernel") for kind in _SKETCHES):
         module.transpose(module(few[:2]))
+    sketch.hadamard(few, backend="kernel")
+    lattice.nearest_point(few, backend="kernel")
+    codes = (nested := lattice.HierarchicalQuantizer(q=3, levels=2, scale=1.0)).encode(few, backend="kernel")
+    nested.dot(nested.decode(codes, dtype, backend="kernel"), codes, backend="kernel")
     w = lattice.quantize(few, backend="kernel")
     for queries in (few[:1], x):
         lattice.search(queries, w, 1, metric="cosine", backend="kernel")

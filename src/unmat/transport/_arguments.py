@@ -93,7 +93,7 @@ def scaled_to(mass: Tensor, b: Tensor, allowed: float) -> Tensor:
 
 def _flat(matrices: Tensor, batch_shape: Sequence[int]) -> Tensor:
     if not batch_shape:
-        return matrices[None]
+        return matrices.unsqueeze(0)
     if len(batch_shape) == 1 and len(shape := matrices.shape) == 3 and shape[0] == batch_shape[0]:
         return matrices
     sizes = matrices.shape[-2:]
