@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 from unmat._core import progress
 from unmat._runtime import nvrtc, registry
 from unmat.assignment import _cpu, solve
-from unmat.cli import _compile, main
+from unmat.cli import main
 
 from . import shim
 
@@ -178,7 +178,6 @@ def test_compile_fills_the_cache_that_launches_read_with_no_gpu(tmp_path, monkey
     ]
     monkeypatch.setenv("UNMAT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(registry, "kernels", lambda only_usual: few)
-    monkeypatch.setattr(_compile, "run_cpu_loops", lambda dtype: None)
     assert main(["compile", "--arch", "80", "90"]) == 0
     assert f"8 CUDA modules for sm_80, sm_90 are in {tmp_path}" in capsys.readouterr().out
     monkeypatch.setattr(nvrtc, "compile_source", None)

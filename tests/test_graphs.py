@@ -1,6 +1,7 @@
 """``bucketed`` and ``prefetch``. Without a GPU, a plain call stands in for the replay of a graph."""
 
 import dataclasses
+import gc
 import math
 from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,25 @@ def test_what_fits_no_bucket_runs_directly(device, captures, shape):
     result = graphs.bucketed(transport.sinkhorn, (8,))(torch.rand(shape, device=device), epsilon=1.0)
     assert result.plan().shape == shape
     assert not captures
+
+
+@pytest.mark.cuda
+def test_an_old_graph_is_not_collected_during_a_capture():
+    cost, old = torch.rand(9, 9, device="cuda"), [graphs.bucketed(assignment.solve)]
+    old[0](cost)
+    calls = []
+
+    def run():
+        calls.append(None)
+        if len(calls) == 2:  # inside the capture
+            cycle = [old.pop()]
+            cycle.append(cycle)
+            del cycle
+            calls.extend([] for _ in range(3 * gc.get_threshold()[0]))
+        return cost + 1
+
+    assert torch.equal(graphs._capture(run, cost.device)(), cost + 1)
+    assert gc.isenabled()
 
 
 def test_a_cpu_tensor_runs_directly(monkeypatch):

@@ -15,6 +15,7 @@ from torch import Tensor
 from ._core.checks import checked_count
 from ._core.padding import PADDINGS, Padding
 from ._runtime import INTERCEPTOR
+from ._runtime.streams import undisturbed_capture
 from ._runtime.torch_compat import current_raw_stream, tree_map
 
 __all__ = ["bucketed", "prefetch"]
@@ -29,7 +30,8 @@ def _capture(run: Callable[[], Tensor], device: torch.device) -> Callable[[], Te
     """Return a function that repeats ``run`` on the current stream, into the same tensor every time."""
     run()  # Kernels are compiled and loaded outside the capture.
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+    capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+    with undisturbed_capture(), torch.cuda.device(device), capture:
         result = run()
 
     def replay() -> Tensor:

@@ -20,17 +20,24 @@ def report(done: int, total: int) -> None:
 
 
 @contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the reports of the work inside, and let it show nothing of its own."""
+    token = listener.set(lambda done, total: None)
+    try:
+        yield
+    finally:
+        listener.reset(token)
+
+
+@contextlib.contextmanager
 def showing_progress(activity: str, unit: str) -> Iterator[None]:
     """Show the time taken, and the count of ``unit`` where the work inside reports one.
 
     It shows nothing under ``UNMAT_QUIET``, or inside another such block, which its reports do not reach.
     """
     if listener.get() is not None or os.environ.get("UNMAT_QUIET", "0") not in ("", "0"):
-        token = listener.set(lambda done, total: None)
-        try:
+        with silenced():
             yield
-        finally:
-            listener.reset(token)
         return
     start, finished, terminal = time.monotonic(), threading.Event(), sys.stderr.isatty()
     detail = ""

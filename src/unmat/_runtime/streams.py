@@ -1,9 +1,11 @@
 """Waiting for a GPU at little cost, and keeping the work on a stateful object in order."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 from .torch_compat import current_raw_stream
 
 _GLANCES = 1000  # some tens of microseconds, during which other threads lack the GIL
+_CAPTURING = threading.RLock()
 
 
 @functools.lru_cache(maxsize=256)
@@ -26,6 +29,19 @@ def current_stream(device: torch.device) -> torch.cuda.Stream:
 def is_capturing(device: torch.device) -> bool:
     """Say whether work for ``device`` would now go into a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def undisturbed_capture() -> Iterator[None]:
+    """Hold off our other captures and the garbage collector: freeing an old graph would ruin the new one."""
+    with _CAPTURING:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def switch_stream(last: torch.cuda.Stream, current: torch.cuda.Stream, tensors: Iterable[Tensor]) -> None:

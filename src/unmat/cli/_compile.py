@@ -1,7 +1,8 @@
 """``unmat compile``."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -10,6 +11,7 @@ from .. import assignment, attention, lattice, sketch, sparse, transport
 from .._core import progress
 from .._runtime import gpu, nvrtc, registry
 
+_DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _SKETCHES = sketch.GaussianSketch, sketch.RademacherSketch, sketch.SRHTSketch, sketch.SparseSignSketch
 
 
@@ -33,8 +35,9 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
         table.add(cells := (64 * x[:2]).long().clamp_(max=63), values)
         table.scale_(2).lookup(cells)
         table.to_coo()
-    selection = attention.PQIndex.build(keys, backend="kernel").select(keys[:, :, 0], top_k=8)
-    attention.sparse_attention(keys[:, :, 0], keys, keys, selection, backend="kernel")
+    if dtype != torch.float64:
+        selection = attention.PQIndex.build(keys, backend="kernel").select(keys[:, :, 0], top_k=8)
+        attention.sparse_attention(keys[:, :, 0], keys, keys, selection, backend="kernel")
     for module in (kind(64, 8, device="cpu", backend="kernel") for kind in _SKETCHES):
         module.transpose(module(few[:2]))
     sketch.hadamard(few, backend="kernel")
@@ -73,13 +76,13 @@ def run_compile(architectures: Sequence[int] | None) -> int:
     )
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        with progress.showing_progress("compiling", "CUDA modules"):
-            cubins = [pool.submit(nvrtc.cached_cubin, *job) for job in jobs]
-            for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.float16):
-                run_cpu_loops(dtype)
-            for done, cubin in enumerate(cubins):
-                progress.report(done, len(cubins))
-                cubin.result()
+        steps: list[Callable[[], object]] = [functools.partial(run_cpu_loops, dtype) for dtype in _DTYPES]
+        steps += [pool.submit(nvrtc.cached_cubin, *job).result for job in jobs]
+        with progress.showing_progress("compiling", "steps"):
+            for done, step in enumerate(steps):
+                progress.report(done, len(steps))
+                with progress.silenced():
+                    step()
     finally:
         pool.shutdown(cancel_futures=True)
     targets = ", ".join(f"sm_{capability}" for capability in capabilities)

@@ -1,14 +1,13 @@
 """One layer's decoding step as a CUDA graph, since launching its kernels takes longer than they run."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from .._runtime import current_stream
+from .._runtime.streams import current_stream, undisturbed_capture
 
 Decode = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -16,7 +15,6 @@ Decode = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 # A pool reuses memory only among captures on the same stream.
 _LIVING: weakref.WeakKeyDictionary["StepGraph", torch.cuda.Stream] = weakref.WeakKeyDictionary()
 _capture_stream = functools.cache(torch.cuda.Stream)
-_CAPTURING = threading.Lock()
 
 
 class StepGraph:
@@ -31,7 +29,7 @@ class StepGraph:
         self._output = keys.new_empty(batch, 1, heads, dimensions)
         stream, self._graph = current_stream(device), torch.cuda.CUDAGraph()
         # torch.cuda.graph would also wait for the device and empty the allocator's cache, for every layer.
-        with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
+        with undisturbed_capture(), torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
             neighbour = next((other for other, where in _LIVING.items() if where == stream), None)
             pool = None if neighbour is None else neighbour._graph.pool()
             self._graph.capture_begin(pool, capture_error_mode="thread_local")
