@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 
@@ -57,6 +57,8 @@ class Kernel:
     ``defines`` become macros. It needs Hopper if its file's name ends in ``_sm90``, or if ``sm90`` is set.
     """
 
+    made: ClassVar[list["Kernel"]] = []
+
     def __init__(self, launcher: str, name: str, sm90: bool = False, /, **defines: object) -> None:
         file = Path(launcher).with_suffix(".cu")
         self.path = file.as_posix().removeprefix(f"{source.PACKAGE.as_posix()}/")
@@ -66,6 +68,7 @@ class Kernel:
         formats = source.argument_fields(self.path, name)
         self.layout, self._unset = struct.Struct("".join(formats.values())), dict.fromkeys(formats)
         self._functions: dict[torch.device, tuple[Any, Any]] = {}
+        self.made.append(self)
 
     def __repr__(self) -> str:
         return f"{self.name}<{', '.join(f'{macro}={text[:12]}' for macro, text in self.defines.items())}>"

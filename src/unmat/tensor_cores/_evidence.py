@@ -70,9 +70,10 @@ def find_ptx(names: Collection[str]) -> dict[str, list[str]]:
     # Triton keeps no list of its kernels, and those of torch.compile are in other places again.
     triton_kernel = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
     modules: dict[str, list[str]] = {}
+    for kernel in Kernel.made:
+        if kernel.name in names:
+            modules.setdefault(kernel.name, []).extend(kernel.loaded_ptx())
     for item in gc.get_objects() if names else ():
-        if type(item) is Kernel and item.name in names:
-            modules.setdefault(item.name, []).extend(item.loaded_ptx())
-        elif type(item) is triton_kernel and getattr(item, "name", None) in names and "ptx" in item.asm:
+        if type(item) is triton_kernel and getattr(item, "name", None) in names and "ptx" in item.asm:
             modules.setdefault(item.name, []).append(item.asm["ptx"])
     return {name: found for name, found in modules.items() if found}
