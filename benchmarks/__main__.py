@@ -13,6 +13,7 @@ from . import report
 from .harness import describe_machine
 
 FAMILIES = (
+    "matching",
     "assignment",
     "transport",
     "sparse",

@@ -10,9 +10,9 @@ import torch
 from scipy.optimize import linear_sum_assignment as scipy_solve
 from torch import Tensor
 
-from unmat.assignment import Assignment, linear_sum_assignment, solve, solve_implicit
+from unmat.assignment import Assignment, linear_sum_assignment, solve
 
-from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, optional, wall_time, wall_times
+from .harness import Call, Row, copy_bandwidth, graph_time, optional, wall_times
 
 PACKAGES = ("triton", "numba", "scipy", "lapx", "torch-linear-assignment")
 CPU = torch.device("cpu")
@@ -94,9 +94,7 @@ ON_CPU = [
 ]
 
 
-def certify(
-    result: Assignment, costs_of: Callable[[slice], Tensor], rel: float, tolerance: float = 0
-) -> None:
+def certify(result: Assignment, costs_of: Callable[[slice], Tensor], rel: float) -> None:
     """Prove in float64 that square or wide problems are solved, from the duals and all the costs."""
     columns, v = result.columns, result.col_duals
     n = columns.shape[1]
@@ -109,7 +107,7 @@ def certify(
         costs = costs_of(rows)
         total += costs.gather(2, columns[:, rows, None]).sum((1, 2))
         lower_bound += costs.sub_(v[:, None]).amin(2).sum(1)
-    assert (total - lower_bound <= rel * total.abs() + tolerance * n).all(), "unmat missed the optimum"
+    assert (total - lower_bound <= rel * total.abs()).all(), "unmat missed the optimum"
 
 
 def _ours(cost: Tensor) -> Call:
@@ -181,34 +179,9 @@ def _stored(workload: Workload, device: torch.device, bandwidth: float | None) -
         yield Row(f"{row.name}, CUDA graph", row.group, replayed, peers, row.target, floor)
 
 
-def _implicit(device: torch.device, n: int, m: int, d: int, tolerance: float, rate: float | None) -> Row:
-    torch.manual_seed(0)
-    q, k = torch.randn(1, n, d, device=device), torch.randn(1, m, d, device=device)
-    note = ""
-    if device != CPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    result = solve_implicit(q, k, tolerance=tolerance)
-    if device != CPU:
-        note = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:.0f} MiB above the inputs"
-    certify(result, lambda rows: torch.cdist(q[:, rows].double(), k.double()).square_(), 1e-7, tolerance)
-    name = f"{n:,} × {m:,}, D = {d}" + (f", tolerance {tolerance}" if tolerance else "")
-    seconds = wall_time([lambda: solve_implicit(q, k, tolerance=tolerance)], device)
-    return Row(
-        name, "Implicit costs, Gaussian points", seconds, floor=rate and 2 * n * m * d / rate, note=note
-    )
-
-
 def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
     """Check and time the workloads whose names are ``wanted``."""
-    bandwidth, rate = (None, None) if device == CPU else (copy_bandwidth(), matmul_rate())
+    bandwidth = None if device == CPU else copy_bandwidth()
     for workload in ON_CPU if device == CPU else ON_GPU:
         if wanted(workload.name):
             yield from _stored(workload, device, bandwidth)
-    sizes = [(10_000, 10_000, 64, 0.0)]
-    if device != CPU:
-        sizes += [(100_000, 100_000, 64, 0.0), (100_000, 100_000, 64, 1.0), (50_000, 100_000, 64, 0.0)]
-        sizes += [(100_000, 100_000, 768, 0.0), (20_000, 20_000, 2, 0.0)]
-    for n, m, d, tolerance in sizes:
-        if wanted(f"implicit {n}×{m} D = {d}"):
-            yield _implicit(device, n, m, d, tolerance, rate)

@@ -142,17 +142,17 @@ def test_a_long_run_shows_how_many_rows_are_matched(monkeypatch):
 
         def write(self, text):
             lines.append(text)
-            if solved.is_set() and "matched" in text:
+            if solved.is_set() and "scanned" in text:
                 shown.set()
 
     monkeypatch.setattr(sys, "stderr", Terminal())
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
     monkeypatch.setattr(_cpu, "MAX_PATH_ROWS", 0)
-    with progress.showing_progress("solving", "matched"):
+    with progress.showing_progress("solving", "rows scanned"):
         solve(torch.rand(50, 50))
         solved.set()
         assert shown.wait(60)
-    assert re.search(r"solving: \d+ s, \d+ of 50 matched", "".join(lines))
+    assert int(re.findall(r"solving: \d+ s, (\d+) rows scanned", "".join(lines))[-1]) >= 50
 
 
 def test_doctor_names_each_backend(capsys, monkeypatch):

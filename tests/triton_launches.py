@@ -104,7 +104,8 @@ def _screen():
     for depth in (3, 20, 200):
         screen = Screen(PointCosts.from_vectors(*torch.rand(2, 1, 600, depth), "sqeuclidean"), 1.0)
         screen.set_prices(torch.zeros(600, dtype=torch.float64))
-        screen(torch.arange(600, dtype=torch.int32))
+        for temperature in (0.0, 1.0):
+            screen(torch.arange(600, dtype=torch.int32), temperature)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from unmat._core.costs import PointCosts
-from unmat.assignment import Status, _tiles, solve_implicit
+from unmat.assignment import Status, _cpu, _tiles, solve_implicit
 from unmat.assignment._cuda.screen import Screen
 
 from ..shim import require_interpreter
 from .oracle import assert_optimal, point_costs
+
+METRICS = ["sqeuclidean", "euclidean", "dot", "cosine"]
 
 
 def check(q, k, device, metric="sqeuclidean", **options):
@@ -17,7 +19,7 @@ def check(q, k, device, metric="sqeuclidean", **options):
 
 
 @pytest.mark.parametrize("maximize", [False, True])
-@pytest.mark.parametrize("metric", ["sqeuclidean", "dot", "cosine"])
+@pytest.mark.parametrize("metric", METRICS)
 def test_every_metric_gets_the_float64_optimum(implicit_solver, metric, maximize):
     for n, m, d in ((50, 50, 24), (41, 20, 3)):
         check(torch.randn(n, d), torch.randn(m, d) + 0.5, implicit_solver, metric, maximize=maximize)
@@ -81,7 +83,7 @@ def test_limit_and_tolerance(implicit_solver):
     check(q, k[:40], implicit_solver, tolerance=0.01)
 
 
-@pytest.mark.parametrize("metric", ["sqeuclidean", "dot", "cosine"])
+@pytest.mark.parametrize("metric", METRICS)
 def test_masked_vectors_reach_neither_the_result_nor_the_gradient(implicit_solver, metric):
     q, k = torch.randn(3, 12, 4), torch.randn(3, 10, 4)
     cost = torch.stack([point_costs(*pair, metric) for pair in zip(q, k, strict=True)])
@@ -97,7 +99,7 @@ def test_masked_vectors_reach_neither_the_result_nor_the_gradient(implicit_solve
     assert k.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("metric", ["sqeuclidean", "dot", "cosine"])
+@pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_non_finite_coordinate_spoils_only_its_problem(implicit_solver, metric, value):
     q, k = torch.rand(2, 5, 3, device=implicit_solver), torch.rand(2, 7, 3, device=implicit_solver)
@@ -125,7 +127,8 @@ def test_empty_sets_and_empty_vectors(implicit_solver, n, m, d):
     result.total.backward()
 
 
-def test_a_large_problem_on_the_cpu_never_holds_its_matrix(monkeypatch):
+def test_a_problem_past_the_cap_on_the_cpu_never_holds_its_matrix(monkeypatch):
+    monkeypatch.setattr(_cpu, "MAX_HELD_COSTS", 2000 * 2200 - 1)
     sizes, tile = [], PointCosts.tile
     monkeypatch.setattr(PointCosts, "tile", lambda *args: sizes.append((t := tile(*args)).numel()) or t)
     check(torch.randn(2000, 16), torch.randn(2200, 16), "cpu")
@@ -139,12 +142,20 @@ def test_batches_broadcast_and_span_several_tiles(device, monkeypatch):
     assert_optimal(solve_implicit(q.to(device), k.to(device)), cost, rel=1e-7)
 
 
-@pytest.mark.parametrize("metric", ["sqeuclidean", "dot", "cosine"])
+@pytest.mark.parametrize("metric", METRICS)
 def test_total_has_the_gradient_of_finite_differences(device, metric):
     q, k = (
         torch.randn(2, size, 3, dtype=torch.float64, device=device, requires_grad=True) for size in (5, 4)
     )
     assert torch.autograd.gradcheck(lambda q, k: solve_implicit(q, k, metric=metric).total, (q, k))
+
+
+def test_a_pair_at_distance_zero_has_no_slope(device):
+    q = torch.tensor([[1.0, 2.0], [7.0, 7.0]], device=device, requires_grad=True)
+    total = solve_implicit(q, torch.tensor([[4.0, 3.0], [1.0, 2.0]], device=device), metric="euclidean").total
+    (slopes,) = torch.autograd.grad(total, q, create_graph=True)
+    torch.testing.assert_close(slopes.cpu(), torch.tensor([[0, 0], [0.6, 0.8]]))
+    assert torch.autograd.grad(slopes.sum(), q)[0][0].tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])

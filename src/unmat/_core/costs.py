@@ -11,7 +11,8 @@ from ._backend import backend_for
 from .checks import check_matrices, check_same_device
 
 Metric = Literal["dot", "sqeuclidean", "cosine"]
-METRICS = get_args(Metric)
+MatchingMetric = Literal[Metric, "euclidean"]
+METRICS, MATCHING_METRICS = get_args(Metric), get_args(MatchingMetric)
 
 TILE_ELEMENTS = 1 << 24  # 128 MiB: the most costs that are held at once
 
@@ -19,13 +20,16 @@ TILE_ELEMENTS = 1 << 24  # 128 MiB: the most costs that are held at once
 _CANCELLATION = 2.0**-20
 
 
-def checked_points(q: Tensor, k: Tensor, metric: str, names: Sequence[str] = "qk") -> tuple[Tensor, Tensor]:
+def checked_points(
+    q: Tensor, k: Tensor, metric: str, names: Sequence[str] = "qk", metrics: Sequence[str] = METRICS
+) -> tuple[Tensor, Tensor]:
     """Return ``q`` [..., N, D] and ``k`` [..., M, D], expanded to the same batch shape."""
     check_matrices(names[0], q, "[..., N, D]", " Give single numbers a last dimension of 1.")
     check_matrices(names[1], k, "[..., M, D]", " Give single numbers a last dimension of 1.")
     check_same_device(names[1], k, names[0], q.device)
-    if metric not in METRICS:
-        raise ValueError(f"metric must be 'dot', 'sqeuclidean' or 'cosine'; got {metric!r}.")
+    if metric not in metrics:
+        others = ", ".join(map(repr, metrics[:-1]))
+        raise ValueError(f"metric must be {others} or {metrics[-1]!r}; got {metric!r}.")
     pairs = zip(reversed(q.shape[:-2]), reversed(k.shape[:-2]), strict=False)
     if q.shape[-1] != k.shape[-1] or any(a != b and 1 not in (a, b) for a, b in pairs):
         raise ValueError(
@@ -53,9 +57,12 @@ def paired_costs(q: Tensor, k: Tensor, metric: str) -> Tensor:
     q, k = q.double(), k.double()
     if metric == "dot":
         return (q * k).sum(-1)
+    if metric == "cosine":
+        return 1 - (unit_vectors(q) * unit_vectors(k)).sum(-1)
+    squares = (q - k).square().sum(-1)
     if metric == "sqeuclidean":
-        return (q - k).square().sum(-1)
-    return 1 - (unit_vectors(q) * unit_vectors(k)).sum(-1)
+        return squares
+    return squares.masked_fill(squares == 0, 1).sqrt().masked_fill(squares == 0, 0)  # with a slope of 0 at 0
 
 
 def _on_sphere(x: Tensor, spare_axis: int) -> Tensor:
@@ -111,7 +118,7 @@ class PointCosts(NamedTuple):
     y: Tensor  # [B, M, D]
     x_norms: Tensor  # [B, N], squared
     y_norms: Tensor
-    is_distance: bool  # |x - y|², or else x · y
+    power: int  # of the distance |x - y|; or 0, for x · y
 
     @classmethod
     def from_vectors(
@@ -126,7 +133,11 @@ class PointCosts(NamedTuple):
             centre = exact_centre(*_spanning((x, y), (q_mask, k_mask)))
             x, y = x.sub_(centre), y.sub_(centre)
         x, y = (side.nan_to_num_(math.nan, math.nan, math.nan) for side in (x, y))
-        return cls(x, y, x.square().sum(-1), y.square().sum(-1), metric != "dot")
+        return cls(x, y, x.square().sum(-1), y.square().sum(-1), {"dot": 0, "euclidean": 1}.get(metric, 2))
+
+    def turned(self) -> "PointCosts":
+        """Return the transposed matrices."""
+        return PointCosts(self.y, self.x, self.y_norms, self.x_norms, self.power)
 
     def rows_per_tile(self, most_costs: int) -> int:
         """Return how many rows to take at a time, so that memory grows only with N + M."""
@@ -136,6 +147,7 @@ class PointCosts(NamedTuple):
     def tile(self, rows: Tensor | None = None) -> Tensor:
         """Return the costs [B, R, M] of the given rows, or of all of them."""
         x, x_norms = (self.x, self.x_norms) if rows is None else (self.x[:, rows], self.x_norms[:, rows])
-        if not self.is_distance:
+        if not self.power:
             return torch.bmm(x, self.y.mT)
-        return squared_distances((x, self.y, x_norms, self.y_norms), _CANCELLATION, "kernel")
+        squares = squared_distances((x, self.y, x_norms, self.y_norms), _CANCELLATION, "kernel")
+        return squares.sqrt_() if self.power == 1 else squares

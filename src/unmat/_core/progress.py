@@ -5,28 +5,47 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 QUIET_SECONDS = 2.0  # a shorter run shows nothing
 
-listener: ContextVar[Callable[[int, int], None] | None] = ContextVar("listener", default=None)
+
+@dataclass
+class _Count:
+    done: int = 0
+    total: int | None = None
+
+    def describe(self, unit: str) -> str:
+        if self.total is None:
+            return f", {self.done:,} {unit}" if self.done else ""
+        return f", {self.done:,} of {self.total:,} {unit}"
+
+
+_count: ContextVar[_Count | None] = ContextVar("unmat_progress", default=None)
 
 
 def report(done: int, total: int) -> None:
-    """Tell the listener, if there is one, how far the work has come."""
-    if (listen := listener.get()) is not None:
-        listen(done, total)
+    """Say how far the work has come."""
+    if (count := _count.get()) is not None:
+        count.done, count.total = done, total
+
+
+def add(amount: int) -> None:
+    """Count work whose total nobody knows."""
+    if (count := _count.get()) is not None:
+        count.done += amount
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
     """Drop the reports of the work inside, and let it show nothing of its own."""
-    token = listener.set(lambda done, total: None)
+    token = _count.set(_Count())
     try:
         yield
     finally:
-        listener.reset(token)
+        _count.reset(token)
 
 
 @contextlib.contextmanager
@@ -35,27 +54,23 @@ def showing_progress(activity: str, unit: str) -> Iterator[None]:
 
     It shows nothing under ``UNMAT_QUIET``, or inside another such block, which its reports do not reach.
     """
-    if listener.get() is not None or os.environ.get("UNMAT_QUIET", "0") not in ("", "0"):
+    if _count.get() is not None or os.environ.get("UNMAT_QUIET", "0") not in ("", "0"):
         with silenced():
             yield
         return
     start, finished, terminal = time.monotonic(), threading.Event(), sys.stderr.isatty()
-    detail = ""
-
-    def note(done: int, total: int) -> None:
-        nonlocal detail
-        detail = f", {done:,} of {total:,} {unit}"
+    count = _Count()
 
     def show() -> None:
         wait, shown = QUIET_SECONDS, False
         while not finished.wait(wait):
-            line = f"{activity}: {time.monotonic() - start:.0f} s{detail}"
+            line = f"{activity}: {time.monotonic() - start:.0f} s{count.describe(unit)}"
             print(f"\r{line}\x1b[K" if terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
             wait, shown = 0.5 if terminal else 10, True
         if shown and terminal:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
-    token = listener.set(note)
+    token = _count.set(count)
     thread = threading.Thread(target=show, daemon=True)
     thread.start()
     try:
@@ -63,4 +78,4 @@ def showing_progress(activity: str, unit: str) -> Iterator[None]:
     finally:
         finished.set()
         thread.join()
-        listener.reset(token)
+        _count.reset(token)

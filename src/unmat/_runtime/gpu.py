@@ -19,6 +19,7 @@ class Limits(NamedTuple):
     capability: int
     multiprocessors: int
     shared_bytes: int  # the most that one block can have
+    memory_bytes: int = 0
 
 
 @functools.cache
@@ -31,7 +32,9 @@ def limits(device: torch.device) -> Limits:
             f"{card.name}. Move the tensors to the CPU, or pass backend='reference'."
         )
     capability = 10 * card.major + card.minor
-    return Limits(capability, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return Limits(
+        capability, card.multi_processor_count, card.shared_memory_per_block_optin, card.total_memory
+    )
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_matrices, checked_mask, checked_number
-from .._core.costs import Metric, checked_points, paired_costs
+from .._core.costs import MATCHING_METRICS, MatchingMetric, checked_points, paired_costs
 from .._runtime import Backend, check_backend, needs_derivative
 from ._ops import solve_implicit_op, solve_op
 from ._problem import MAX_SIDE, integer_magnitude
@@ -69,7 +69,7 @@ def solve_implicit(
     q: Tensor,
     k: Tensor,
     *,
-    metric: Metric = "sqeuclidean",
+    metric: MatchingMetric = "sqeuclidean",
     maximize: bool = False,
     row_mask: Tensor | None = None,
     col_mask: Tensor | None = None,
@@ -87,8 +87,9 @@ def solve_implicit(
     Args:
         q: [..., N, D], the rows. A NaN or infinite coordinate is invalid.
         k: [..., M, D], the columns. The batch dimensions broadcast with those of ``q``.
-        metric: ``"sqeuclidean"`` (‖q − k‖²), ``"cosine"`` (1 − cos, and 1 for a zero vector) or
-            ``"dot"`` (q · k). For the most similar pairs by dot product, also pass ``maximize``.
+        metric: ``"sqeuclidean"`` (‖q − k‖²), ``"euclidean"`` (‖q − k‖, whose gradient at 0 is 0),
+            ``"cosine"`` (1 − cos, and 1 for a zero vector) or ``"dot"`` (q · k). For the most
+            similar pairs by dot product, also pass ``maximize``.
 
     The other arguments, and the errors, are those of ``solve``.
 
@@ -97,7 +98,7 @@ def solve_implicit(
         >>> solve_implicit(q, q.flip(0) + 0.1).columns.tolist()
         [1, 0]
     """
-    q, k = checked_points(q, k, metric)
+    q, k = checked_points(q, k, metric, metrics=MATCHING_METRICS)
     batch_shape, n, m = q.shape[:-2], q.shape[-2], k.shape[-2]
     options = _checked_options("q", q, n, m, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
     packed = solve_implicit_op(_flat_batch(q), _flat_batch(k), metric, *options)

@@ -106,7 +106,7 @@ def _pairs(result: Assignment) -> tuple[Tensor, Tensor]:
 
 def _solve_and_report(run: Callable[[], Assignment], device: torch.device) -> Assignment:
     start = time.perf_counter()
-    with showing_progress("solving", "matched"):
+    with showing_progress("solving", "rows scanned"):
         result = run()
         solved = int(result.status) == Status.OPTIMAL
     if solved:

@@ -13,12 +13,15 @@ from ..._runtime.cpu import run_in_threads
 from .._problem import Part, Scaling, Shape, Solver, solve_parts
 from .._result import Assignment, packed_size
 from .._tiles import solve_in_tiles
+from .edges import MAX_DIRECT_DIMENSIONS, PointEdges
 from .lists import ListSolver
 from .paths import solve_batch
-from .race import Race
+from .race import PASSES_BEFORE_EDGES, Race
 
 # Up to this many rows, plain augmenting paths finish before candidate lists repay their set-up.
 MAX_PATH_ROWS = 1280
+MAX_HELD_COSTS = 1 << 27  # 1 GiB: long vectors' costs are read far sooner than they are made again
+PASSES_IN_FEW_DIMENSIONS = 1.25  # for lists, of which one takes as long as three of edge generation
 
 _NO_MASK = np.empty((0, 0), np.bool_)
 
@@ -76,8 +79,10 @@ def _solve_large(cost: Tensor, parts: list[Part], scaling: Scaling) -> list[Assi
 
 
 def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
-    """Solve one problem that has no more rows than columns, a tile of its costs at a time."""
-    n, m = points.x.shape[1], points.y.shape[1]
+    """Solve one problem that has no more rows than columns."""
+    (_, n, dimensions), m = points.x.shape, points.y.shape[1]
+    if dimensions > MAX_DIRECT_DIMENSIONS and n * m <= MAX_HELD_COSTS:
+        return Race(points.tile()[0].numpy(), scaling).solve(threaded=True)
     step = points.rows_per_tile(TILE_ELEMENTS // 8)  # Smaller tiles stay in the cache between their passes.
 
     def tiles(rows: Array) -> Iterator[tuple[Array, Array, Array]]:
@@ -85,7 +90,8 @@ def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
             some = rows[first : first + step]
             yield some, points.tile(torch.from_numpy(some))[0].numpy(), np.arange(len(some))
 
-    return ListSolver(n, m, tiles, scaling, threaded=True).solve()
+    passes = PASSES_BEFORE_EDGES if dimensions > MAX_DIRECT_DIMENSIONS else PASSES_IN_FEW_DIMENSIONS
+    return ListSolver(n, m, tiles, PointEdges(points, scaling.factor), passes, scaling, threaded=True).solve()
 
 
-solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points)
+solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points, lambda device: 0)

@@ -9,10 +9,13 @@ import torch
 from ..._core import progress
 from ..._core._cpu.distances import Array
 from ..._runtime.cpu import run_in_threads, stop_if_cancelled
-from .._problem import Scaling, failure, success
+from .._edges import EdgeBackend
+from .._generation import generate_edges
+from .._problem import NEGLIGIBLE, Scaling, failure, success
 from .._result import Assignment, Status
 from . import loops as loops
 
+_MAX_TRIPS_A_PASS = 16  # Listing a few rows still means a sweep over all the lists.
 _LIST = 16
 _MAX_ROUNDS, _MAX_REFRESHES = 400, 32  # of one level of the auction
 _MAX_CLIMBS = 8
@@ -26,6 +29,13 @@ def _power_of_two_below(x: float) -> float:
     return 2.0 ** (math.frexp(x)[1] - 1) if 0 < x < math.inf else x
 
 
+class Overtaken(Exception):
+    """Another method has solved the problem first."""
+
+    def __init__(self, result: Assignment) -> None:
+        self.result = result
+
+
 class ListSolver:
     """Solves one problem with no more rows than columns.
 
@@ -33,8 +43,20 @@ class ListSolver:
     rise, so the bound stays true, and a row is listed again only when a decision depends on it.
     """
 
-    def __init__(self, n: int, m: int, tiles: Tiles, scaling: Scaling, threaded: bool) -> None:
+    def __init__(
+        self,
+        n: int,
+        m: int,
+        tiles: Tiles,
+        edges: EdgeBackend,
+        passes: float,
+        scaling: Scaling,
+        threaded: bool,
+    ) -> None:
+        """Edge generation gets a turn once the lists have taken so many ``passes`` over the costs."""
         self.n, self.m, self.tiles, self.scaling, self.threaded = n, m, tiles, scaling, threaded
+        # Integer costs must end exactly tight, which edge generation does not promise.
+        self.edges, self.patience = edges, passes * n if scaling.magnitude == math.inf else math.inf
         self.integer = scaling.magnitude < math.inf and np.floor(scaling.limit) == scaling.limit
         self.listed, self.listed_cost = np.zeros((n, _LIST), np.int64), np.empty((n, _LIST))
         self.bounds, self.paid = np.empty(n), np.zeros(n)
@@ -50,10 +72,13 @@ class ListSolver:
 
     def solve(self) -> Assignment:
         """Return the optimum, starting again without the auction if its prices cannot prove one."""
-        result = self._attempt(may_bid=True)
-        while result is None:
-            self._reset()
-            result = self._attempt(may_bid=False)
+        try:
+            result = self._attempt(may_bid=True)
+            while result is None:
+                self._reset()
+                result = self._attempt(may_bid=False)
+        except Overtaken as rival:
+            return rival.result
         return result
 
     def _attempt(self, may_bid: bool) -> Assignment | None:
@@ -76,7 +101,12 @@ class ListSolver:
 
     def _relist(self, chosen: Array, quotes: Array, width: float = 0.0) -> None:
         stop_if_cancelled()
-        progress.report(int((self.columns >= 0).sum()), self.n)
+        progress.add(count := int(chosen.sum()))
+        self.patience -= max(count, self.n // _MAX_TRIPS_A_PASS)
+        if self.patience < 0:
+            self.patience = math.inf
+            if result := generate_edges(self.edges, self.n, self.m, self.scaling, torch.device("cpu")):
+                raise Overtaken(result)
         factor, limit, _, magnitude = self.scaling
         rest = (factor, limit, magnitude, quotes, width, self.listed, self.listed_cost, self.bounds)
 
@@ -213,7 +243,7 @@ class ListSolver:
         if self.integer:
             negligible, rounding = 0.0, 0.0 if self.prices.max() < 2.0**52 else math.inf
         else:
-            negligible = np.abs(self.paid).sum() * 2.0**-32
+            negligible = np.abs(self.paid).sum() * NEGLIGIBLE
             rounding = self.prices[self.columns].sum() * 2.0**-50
         if self.warm and gap + rounding > negligible + self.scaling.tolerance * self.n:
             return None

@@ -9,11 +9,12 @@ from ..._core._cpu.distances import Array
 from ..._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
 from .._problem import Scaling, failure, success
 from .._result import Assignment, Status
-from .lists import ListSolver
+from .edges import MatrixEdges
+from .lists import ListSolver, Overtaken
 from .paths import find_levels, match_rows
 
-# Ordinary costs need fewer passes than this to make their lists.
-PASSES_BEFORE_RACE = 6
+# Random costs need fewer passes than this to make their lists, and real points hundreds.
+PASSES_BEFORE_EDGES = PASSES_BEFORE_RACE = 6
 _STEPS_PER_LISTING = 3  # of a search, in the time that it takes to list one row
 
 
@@ -23,9 +24,6 @@ class Race:
     Some structured costs (triangular, infeasible, mostly at a limit) keep the lists busy but are easy
     for paths, and others the reverse. A race takes at most about twice as long as the better one.
     """
-
-    class Won(Exception):
-        """The paths finished first."""
 
     def __init__(self, matrix: Array, scaling: Scaling) -> None:
         self.matrix, self.scaling, (n, m) = matrix, scaling, matrix.shape
@@ -47,17 +45,17 @@ class Race:
             steps = match_rows(self.matrix, factor, limit, self.columns, self.levels, self.prices, most)
             self.credit -= steps
             if steps < 0 or (self.columns >= 0).all():
-                raise self.Won
+                raise Overtaken(self._result())
+
+    def _result(self) -> Assignment:
+        n, m = self.matrix.shape
+        if (self.columns < 0).any():
+            return failure(Status.INFEASIBLE, n, m, torch.device("cpu"))
+        stored = self.matrix[np.arange(n), self.columns].astype(np.float64)
+        paid = np.minimum(stored * self.scaling.factor, self.scaling.limit)
+        columns, costs, levels, prices = map(torch.from_numpy, (self.columns, paid, self.levels, self.prices))
+        return success(columns, costs, levels, prices, self.scaling)
 
     def solve(self, threaded: bool) -> Assignment:
-        n, m = self.matrix.shape
-        try:
-            return ListSolver(n, m, self._tiles, self.scaling, threaded).solve()
-        except self.Won:
-            if (self.columns < 0).any():
-                return failure(Status.INFEASIBLE, n, m, torch.device("cpu"))
-            stored = self.matrix[np.arange(n), self.columns].astype(np.float64)
-            paid = np.minimum(stored * self.scaling.factor, self.scaling.limit)
-            arrays = self.columns, paid, self.levels, self.prices
-            columns, costs, levels, prices = map(torch.from_numpy, arrays)
-            return success(columns, costs, levels, prices, self.scaling)
+        (n, m), edges = self.matrix.shape, MatrixEdges(self.matrix, self.scaling.factor, threaded)
+        return ListSolver(n, m, self._tiles, edges, PASSES_BEFORE_EDGES, self.scaling, threaded).solve()

@@ -9,7 +9,7 @@ from ..._runtime import gpu, per_shape
 from .._problem import Scaling, Shape, Solver
 from .._tiles import solve_in_tiles
 from . import lists, paths, shapes
-from .implicit import solve_points
+from .large import most_held, solve_points
 from .problem import ELEMENTS
 
 
@@ -31,4 +31,4 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
     return lists.prepare(shape, dtype, device, scaling, team or 1, threads if team else 256)
 
 
-solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points)
+solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points, most_held)

@@ -10,11 +10,11 @@ from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
 from ..._core.costs import TILE_ELEMENTS, PointCosts
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from ..._runtime.launch import load_meanwhile
-from .._problem import Scaling, failure
-from .._result import Assignment, Status, packed_size
+from .._problem import Scaling
+from .._result import Assignment, packed_size
 from . import lists
 from .problem import problem_fields, solver_kernel
-from .screen import MAX_ROWS, Screen
+from .screen import MAX_ROWS, Screen, screen_of
 
 # For fewer costs than this, a float64 tile is quicker than a screening and its extra launches.
 MIN_SCREENED_COSTS = 1 << 25
@@ -26,14 +26,9 @@ def kernel(name: str) -> Kernel:
     return solver_kernel(__file__, name, torch.float64, ADVANCES=name == "advance_lists")
 
 
-def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
-    """Solve one problem that has no more rows than columns."""
-    if not bool(points.x_norms.isfinite().all() & points.y_norms.isfinite().all()):
-        return failure(Status.INVALID, points.x.shape[1], points.y.shape[1], points.x.device)
-    return _ImplicitSolver(points, scaling).solve()
+class ImplicitLists:
+    """Solves one problem that has no more rows than columns."""
 
-
-class _ImplicitSolver:
     def __init__(self, points: PointCosts, scaling: Scaling) -> None:
         self.points, self.device = points, points.x.device
         self.n, self.m = n, m = points.x.shape[1], points.y.shape[1]
@@ -50,11 +45,8 @@ class _ImplicitSolver:
             progress=self.progress.data_ptr(), quote=self.quote.data_ptr(),
         )  # fmt: skip
         loading = load_meanwhile(self.device, kernel("advance_lists"), kernel("relist_from_tile"))
-        # Screening knows nothing of a limit, and its error bound needs numbers in a sane range.
-        self.screen = None
-        if scaling.limit == math.inf and points.x.shape[2] > 0:
-            screen = Screen(points, scaling.factor)
-            self.screen = screen if 1e-250 < float(screen.unit) < 1e250 else None
+        self.screen = screen_of(points, scaling.factor)
+        self.screens_lists = scaling.limit == math.inf  # Their bounds would know nothing of a limit.
         if loading and self.screen is not None and n * m >= MIN_SCREENED_COSTS:
             self.screen.set_prices(self.quote.zero_())
             self.screen(self.queue[:1].zero_())  # Triton compiles too.
@@ -64,32 +56,35 @@ class _ImplicitSolver:
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
 
-    def solve(self) -> Assignment:
+    def solve(self, patience: float = math.inf, pause: int = 0) -> Assignment | None:
+        """Go on until solved, or until so many rows have been listed. A trip counts as at least ``pause``."""
         shape = self.team, lists.MAX_THREADS, lists.FIXED_BYTES
         advance = kernel("advance_lists").bind(self.device, *shape, cooperative=True, **self.fields)
-        while True:
+        while patience > 0:
             self.mailbox.zero_()
             advance(queue=self.queue.data_ptr())
-            stage, queued, unmatched = self.progress[:3].tolist()
+            stage, queued = self.progress[:2].tolist()
             if stage == self.source.DONE:
                 return Assignment(self.packed, (1,), self.n, self.m)
-            progress.report(self.n - unmatched, self.n)
+            progress.add(queued)
+            patience -= max(queued, pause)
             # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
             rows = self.queue[:queued].sort().values
-            if self.screen is not None and queued * self.m >= MIN_SCREENED_COSTS:
+            if self.screen is not None and self.screens_lists and queued * self.m >= MIN_SCREENED_COSTS:
                 rows = self._relist_by_screening(self.screen, rows)
             self._relist_exactly(rows)
+        return None
 
     def _relist_by_screening(self, screen: Screen, rows: Tensor) -> Tensor:
         """Returns the rows whose near-ties are too close for it."""
-        x, y, _, _, is_distance = self.points
+        x, y, _, _, power = self.points
         offset, error = screen.set_prices(self.quote)
         unsure = self._empty(len(rows), torch.bool)
         for some, flags in zip(rows.split(MAX_ROWS), unsure.split(MAX_ROWS), strict=True):
             values, columns, runner_up = screen(some)
             kernel("relist_from_screen").bind(self.device, cdiv(len(some), 4), 128, **self.fields)(
                 queue=some.data_ptr(), queued=len(some), slots=values.shape[1], unsure=flags.data_ptr(),
-                x=x.data_ptr(), y=y.data_ptr(), dimensions=x.shape[2], is_distance=is_distance,
+                x=x.data_ptr(), y=y.data_ptr(), dimensions=x.shape[2], is_distance=power,
                 values=values.data_ptr(), columns=columns.data_ptr(), runner_up=runner_up.data_ptr(),
                 unit=screen.unit.data_ptr(), offset=offset.data_ptr(), error=error.data_ptr(),
             )  # fmt: skip

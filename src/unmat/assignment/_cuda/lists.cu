@@ -17,7 +17,14 @@ DEVICE void relist_queue(Market& market, const Problem& problem) {
   team.sync();
 }
 
-extern "C" __global__ void __launch_bounds__(512, 1) solve_by_lists(const __grid_constant__ ListArgs all) {
+struct StoredArgs {
+  ListArgs list;
+  i64 patience;  // in listings of a row, where a pause counts as at least `pause`; or 0 for no end
+  i64 pause;
+};
+
+extern "C" __global__ void __launch_bounds__(512, 1) solve_by_lists(const __grid_constant__ StoredArgs stored) {
+  const ListArgs& all = stored.list;
   const Args& args = all.args;
   const i64 index = blockIdx.x / int(all.team_blocks);
   Team team(all.team_blocks, all.mailboxes);
@@ -33,5 +40,10 @@ extern "C" __global__ void __launch_bounds__(512, 1) solve_by_lists(const __grid
               workspace + (4 * (args.rows + args.cols) + 15) / 16 * 16};
   share_arrays(Arrays(arena, n, m));
   Market market{team, n, m, Progress{}};
-  while (advance(market, problem)) relist_queue(market, problem);
+  for (u32 listings = 0; advance(market, problem); relist_queue(market, problem)) {
+    listings += max(market.now.queued, int(stored.pause));
+    if (stored.patience == 0 || listings <= stored.patience) continue;
+    if (team.rank() == 0) problem.report_summary(UNFINISHED);
+    return;
+  }
 }

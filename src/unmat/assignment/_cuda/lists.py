@@ -25,9 +25,10 @@ def state_bytes(short: int, long: int) -> int:
 
 
 def prepare(
-    shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, team: int, threads: int
-) -> Solver:
-    """Give each problem a ``team`` of blocks, as far as the card has them."""
+    shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, team: int, threads: int,
+    patience: int = 0, pause: int = 0,
+) -> Solver:  # fmt: skip
+    """Give each problem a ``team`` of blocks, as far as the card has them. ``lists.cu`` tells of the rest."""
     (batch, n, m), limits, threads = shape, gpu.limits(device), min(threads, MAX_THREADS)
     team = max(1, min(team, limits.multiprocessors // batch, MAX_TEAM))
     state = state_bytes(min(n, m), max(n, m))
@@ -37,6 +38,7 @@ def prepare(
     shared_bytes = FIXED_BYTES if team > 1 else min(FIXED_BYTES + state, room)
     stride = 16 * cdiv(n + m, 4) + (0 if shared_bytes == FIXED_BYTES + state else state)
     fields = dict(problem_fields(shape, scaling, shared_bytes), workspace_stride=stride, team_blocks=team)
+    fields |= {"patience": patience, "pause": pause}
     launch = kernel(dtype).bind(device, batch * team, threads, shared_bytes, cooperative=team > 1, **fields)
     new_result = allocator([packed_size(*shape)], torch.int64, device)
     new_workspace = team_memory(batch * stride // 8, batch, team, device)

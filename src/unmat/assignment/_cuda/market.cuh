@@ -12,7 +12,7 @@ enum Stage { RESET, INSPECT, OPEN_PHASE, RELAX, OPEN_LEVEL, BID, TIGHTEN, DONE }
 
 // Every thread holds the same copy. It outlives a launch when the host makes the lists.
 struct Progress {
-  int stage;       // the host reads these three
+  int stage;       // the host reads these two
   int queued;      // rows in the queue
   int unmatched;
   int status;

@@ -4,7 +4,7 @@
 
 using Element = ELEMENT;
 
-enum Status { OPTIMAL, WITHIN_TOLERANCE, INFEASIBLE, INVALID };
+enum Status { OPTIMAL, WITHIN_TOLERANCE, INFEASIBLE, INVALID, UNFINISHED };  // Users never see the last.
 
 // 1 / x for plus or minus a power of two, without a division.
 DEVICE double inverse_of_power(double x) { return __hiloint2double(0x7fe00000u - __double2hiint(x), 0); }

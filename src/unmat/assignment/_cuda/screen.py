@@ -1,5 +1,7 @@
 """Screens implicit costs on Tensor Cores, with a bound on the error of doing so."""
 
+import copy
+import functools
 import math
 from typing import NamedTuple
 
@@ -53,14 +55,14 @@ class Screen:
     def __init__(self, points: PointCosts, factor: float) -> None:
         x, y = points.x[0], points.y[0]
         x_centre, y_centre = x.mean(0), y.mean(0)
-        weight = -2 * factor if points.is_distance else factor
+        weight = -2 * factor if points.power else factor
         self.offset = weight * (x @ y_centre)
         self.column_offset = weight * (y @ x_centre - y_centre @ x_centre)
-        if points.is_distance:
+        if points.power:
             self.offset += factor * points.x_norms[0]
             self.column_offset += factor * points.y_norms[0]
         x_scale, y_scale = _unit_scale(x, x_centre), _unit_scale(y, y_centre)
-        self.unit = abs(weight) * x_scale * y_scale
+        self.unit = unit = abs(weight) * x_scale * y_scale
 
         depth = 3 * x.shape[1]
         self.step = next((step for step in STEPS if depth <= 3 * step), STEPS[-1])
@@ -68,10 +70,25 @@ class Screen:
         self.y, y_norms = _split(y, y_centre, y_scale, 1, self.step)
         # The halves and the float32 bias cost a few units in the last place. Tensor Cores truncate,
         # which is allowed four more in each 16-deep step. The last term is for float64 itself.
-        self.error = self.unit * (x_norms + 1) * (y_norms.amax() + 1) * (16 + depth / 4) * 2.0**-23
-        x_reach, y_reach = points.x_norms[0].sqrt() + x_centre.norm(), points.y_norms.amax().sqrt()
-        magnitude = (x_reach + y_reach).square() if points.is_distance else x_reach * y_reach
-        self.error += abs(weight) * magnitude * 2.0**-48
+        x_reach, y_reach = (
+            points.x_norms[0].sqrt() + x_centre.norm(),
+            points.y_norms[0].sqrt() + y_centre.norm(),
+        )
+
+        def error(norms: Tensor, reach: Tensor, other_norms: Tensor, other_reach: Tensor) -> Tensor:
+            products = unit * (norms + 1) * (other_norms.amax() + 1) * (16 + depth / 4) * 2.0**-23
+            magnitude = (reach + other_reach.amax()).square() if points.power else reach * other_reach.amax()
+            return products + abs(weight) * magnitude * 2.0**-48
+
+        self.error = error(x_norms, x_reach, y_norms, y_reach)
+        self._turned_error = functools.partial(error, y_norms, y_reach, x_norms, x_reach)
+
+    def turned(self) -> "Screen":
+        """Return the screen of the transposed costs, which shares this one's halves."""
+        other = copy.copy(self)
+        other.x, other.y, other.offset, other.column_offset = self.y, self.x, self.column_offset, self.offset
+        other.error = self._turned_error()
+        return other
 
     def set_prices(self, prices: Tensor) -> tuple[Tensor, Tensor]:
         """Screen at these prices from now on. Returns each row's offset and error."""
@@ -82,8 +99,8 @@ class Screen:
         self.bias = scaled.float()
         return self.offset + least, self.error + least.abs() * 2.0**-48
 
-    def __call__(self, rows: Tensor) -> Screened:
-        """Screen the given rows against every column."""
+    def __call__(self, rows: Tensor, temperature: float = 0.0, seed: int = 0) -> Screened:
+        """Screen the given rows against every column, with Gumbel noise at any ``temperature`` above 0."""
         from .screen_triton import screen_columns
 
         count, m, device = len(rows), len(self.y), rows.device
@@ -96,6 +113,16 @@ class Screen:
                 x=self.x, y=self.y, bias=self.bias, rows=rows, values=values, columns=columns,
                 runner_up=runner_up, row_count=count, column_count=m,
                 columns_per_part=cdiv(m, PARTS * SLOTS) * SLOTS, depth=self.x.shape[1] // self.step,
-                ROWS=ROWS, SLOTS=SLOTS, STEP=self.step, num_warps=WARPS, num_stages=STAGES,
+                temperature=temperature and min(temperature / float(self.unit), 1e35), seed=seed,
+                NOISY=temperature > 0, ROWS=ROWS, SLOTS=SLOTS, STEP=self.step,
+                num_warps=WARPS, num_stages=STAGES,
             )()  # fmt: skip
         return Screened(values, columns, runner_up.amin(1))
+
+
+def screen_of(points: PointCosts, factor: float) -> Screen | None:
+    """Return None for costs that are no product, or outside the range in which the error bound holds."""
+    if points.power == 1 or points.x.shape[2] == 0:
+        return None
+    screen = Screen(points, factor)
+    return screen if 1e-250 < float(screen.unit) < 1e250 else None

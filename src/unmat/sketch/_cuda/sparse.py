@@ -19,7 +19,7 @@ def kernel(dtype: torch.dtype, lifts: bool, together: int, slot_bits: int) -> Ke
 
 def bind(product: Product) -> Bound:
     """To lift, a thread takes a column. To project, a warp sums some rows in shared memory."""
-    _, multiprocessors, shared_bytes = gpu.limits(product.device)
+    _, multiprocessors, shared_bytes, _ = gpu.limits(product.device)
     if product.lifts:
         across = cdiv(product.width, _LIFT_THREADS)
         span = max(1, min(_LIFT_VECTORS, across * product.vectors // (8 * multiprocessors)))

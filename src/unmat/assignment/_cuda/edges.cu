@@ -1,0 +1,55 @@
+// The float64 side of edge generation's passes: a tile's best offers, and the costs of chosen pairs.
+#include "assignment/_cuda/shortlist.cuh"
+
+constexpr int SLOTS = 512;
+constexpr int LANES_PER_PAIR = 8;
+
+struct SlotArgs {
+  const double* tile;
+  const double* prices;
+  double* offers;  // [rows of the tile, SLOTS]
+  int* columns;
+  i64 column_count;
+  double factor;
+  double temperature;
+  i64 seed;
+};
+
+// One block per row. Thread t keeps the least cost + price + noise of columns t, t + SLOTS, ...
+extern "C" __global__ void __launch_bounds__(SLOTS) best_in_slots(const __grid_constant__ SlotArgs args) {
+  const double* costs = args.tile + blockIdx.x * args.column_count;
+  const i64 slot = i64(blockIdx.x) * SLOTS + threadIdx.x;
+  double best = INF;
+  int column = 0;
+  u32 random = mix(mix(args.seed) + u32(slot));
+#pragma unroll 8
+  for (int j = threadIdx.x; j < args.column_count; j += SLOTS) {
+    random = random * 1664525u + 1013904223u;
+    const double offer = costs[j] * args.factor + args.prices[j] + args.temperature * logf((random + 1.0f) * 0x1p-32f);
+    if (offer < best) best = offer, column = j;
+  }
+  args.offers[slot] = best;
+  args.columns[slot] = column;
+}
+
+struct PairArgs {
+  const double* x;
+  const double* y;
+  const int* rows;
+  const int* columns;
+  double* costs;
+  i64 pairs;
+  i64 dimensions;
+  i64 power;  // of the distance; or 0, for x . y
+  double factor;
+};
+
+extern "C" __global__ void __launch_bounds__(256) cost_pairs(const __grid_constant__ PairArgs args) {
+  const i64 pair = min((i64(blockIdx.x) * blockDim.x + threadIdx.x) / LANES_PER_PAIR, args.pairs - 1);
+  const double *x = args.x + args.rows[pair] * args.dimensions, *y = args.y + args.columns[pair] * args.dimensions;
+  double sum = 0;
+  for (int d = threadIdx.x % LANES_PER_PAIR; d < args.dimensions; d += LANES_PER_PAIR)
+    sum += args.power ? (x[d] - y[d]) * (x[d] - y[d]) : x[d] * y[d];
+  for (int distance = LANES_PER_PAIR / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+  if (threadIdx.x % LANES_PER_PAIR == 0) args.costs[pair] = (args.power == 1 ? sqrt(sum) : sum) * args.factor;
+}

@@ -1,0 +1,192 @@
+"""Edge generation: solves a large problem on sparse graphs, each picked at the prices that the last one left.
+
+docs/assignment-design.md tells the method. This loop serves both devices, and waits a few times a pass.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import progress
+from ._edges import MAX_NOISE, PICKS, EdgeBackend, Edges, Matching
+from ._problem import NEGLIGIBLE, Scaling, success
+from ._result import Assignment, Status
+
+MAX_COLUMNS = 1 << 23  # so that an edge's number fits in 32 bits
+_MAX_PASSES = 64
+_MAX_KEPT = 8 * PICKS  # edges a row
+_SCALING = 8  # of ε, from one pass to the next
+_TEMPERATURE, _RADIUS = 1.5, 16  # in ε
+_ROUNDS = 1000  # of an auction: shortest paths take its last bidders
+_FEW = 0.03  # of the rows: with more unmatched, a graph is too poor to finish by shortest paths
+_SETTLED = 0.3  # of the rows: when fewer find a better edge than they had, the graph is nearly whole
+
+
+def generate_edges(
+    backend: EdgeBackend, n: int, m: int, scaling: Scaling, device: torch.device
+) -> Assignment | None:
+    """Return the proved optimum for ``n <= m``, or None if the costs are too many, infinite or too varied."""
+    return _Generation(backend, n, m, scaling, device).solve() if m <= MAX_COLUMNS else None
+
+
+class _Survey(NamedTuple):
+    """The standing matching, as a new graph shows it."""
+
+    excess: Tensor  # what each row pays above its best edge
+    improved: float  # how many rows have a better edge than in the last graph
+    magnitude: float  # of the pairs' costs, summed
+    dearest: float  # the largest price; NaN if any edge is not finite
+
+
+class _Generation:
+    """Rows past ``n`` make the problem square: they take any column for nothing."""
+
+    def __init__(self, backend: EdgeBackend, n: int, m: int, scaling: Scaling, device: torch.device) -> None:
+        self.backend, self.n, self.m, self.scaling = backend, n, m, scaling
+        self.generator = torch.Generator(device).manual_seed(0)
+        self.numbers = torch.arange(m + 1, dtype=torch.int32, device=device)
+        zeros, nobody = torch.zeros(m, dtype=torch.float64, device=device), self.numbers.new_full((m,), -1)
+        self.matching = Matching(nobody, nobody.clone(), zeros, zeros.clone())
+        self.levels = zeros.clone()  # each row's least offer in the last graph
+        self.flat_costs = zeros.clone()  # what each row pays at most, whichever column it takes
+        self.flat_costs[:n] = scaling.limit
+
+    def solve(self) -> Assignment | None:
+        epsilon, allowance, failures = self._first_prices(), 0.0, 0
+        finished: Edges | None = None  # a graph on which the matching is optimal
+        complete = False
+        for seed in range(_MAX_PASSES if 0 < epsilon < math.inf else 0):
+            temperature = allowance / MAX_NOISE if finished else _TEMPERATURE * epsilon
+            edges = self._generate(temperature, seed, finished)
+            survey = self._survey(edges)
+            goal = max(survey.magnitude * NEGLIGIBLE, self.scaling.tolerance * self.n)
+            if finished and (result := self._proved(allowance, goal, survey.magnitude)):
+                return result
+            allowance = goal / (self.n + self.m) / 4
+            finishing = complete and (survey.improved < _SETTLED * self.m or epsilon <= allowance)
+            if not survey.dearest * 2.0**-50 < (allowance if finishing or finished else epsilon):
+                return None  # The prices would round the steps away.
+            if finished:
+                epsilon = (
+                    float(survey.excess.sum() / (survey.excess > 2 * allowance).sum().clamp(min=1)) / _SCALING
+                )
+            if finishing or finished:
+                complete = self._finish(edges, epsilon, allowance)
+                finished = edges if complete else None
+            elif complete := self._refine(edges, epsilon):
+                epsilon, failures = epsilon / _SCALING, 0
+            elif (failures := failures + 1) > 1:
+                epsilon *= 4
+            self.matching.prices.sub_(self.matching.prices.min())
+            self.levels = edges.least_offers(self.matching.prices)
+        return None
+
+    def _costs(self, rows: Tensor, columns: Tensor) -> Tensor:
+        rows, columns = (side.contiguous() for side in torch.broadcast_tensors(rows, columns))
+        real = rows if self.n == self.m else rows.clamp(max=self.n - 1)
+        costs = self.backend.costs(real.flatten(), columns.flatten()).view(rows.shape)
+        costs.clamp_(max=self.scaling.limit)
+        return costs if self.n == self.m else costs.masked_fill_(rows >= self.n, 0)
+
+    def _draw(self, count: int, *shape: int) -> Tensor:
+        device = self.numbers.device
+        return torch.randint(count, shape, dtype=torch.int32, device=device, generator=self.generator)
+
+    def _first_prices(self) -> float:
+        """Take out what each row and column adds to its costs, judging by a few. Returns the first ε."""
+        rows, columns, prices = (
+            self.numbers[: self.n, None],
+            self.numbers[: self.m, None],
+            self.matching.prices,
+        )
+        self.levels[: self.n] = self._costs(rows, self._draw(self.m, PICKS)).mean(1)
+        sampled = self._draw(self.n, PICKS)
+        offers = self._costs(sampled, columns) - self.levels[sampled]
+        prices.copy_(-offers.mean(1))
+        self.levels[self.n :] = prices.min()
+        spreads = (offers + prices[:, None]).abs().mean(1)
+        if self.n < self.m:
+            spreads += (prices - prices.median()).abs() / 4
+        return 4 * (float(spreads.sort().values[3 * self.m // 4]) or float(spreads.mean()))
+
+    def _draw_by_softmin(self, offers: Tensor, temperature: float, takers: int) -> Tensor:
+        """Return picks for lines that all get the same ``offers``. The first of each is the best."""
+        offers, order = offers.sort(stable=True)
+        # Whole weights add up exactly, in any order. The best few keep some at any temperature.
+        weights = ((offers[0] - offers) / temperature).exp_().mul_(2**20).long()
+        weights[:PICKS] += 2**18
+        ends = weights.cumsum(0)
+        places = torch.searchsorted(ends, self._draw(2**30, takers, PICKS) * (ends[-1].double() / 2**30))
+        places[:, 0] = 0
+        return order.int()[places]
+
+    def _generate(self, temperature: float, seed: int, finished: Edges | None) -> Edges:
+        """Make a pass over the costs each way. One that is to prove a matching keeps its graph's edges."""
+        (columns, owners, _, prices), n, m = self.matching, self.n, self.m
+        lines, exactly = self.numbers[:m, None], finished is not None
+        first_flat = 0 if self.scaling.limit < math.inf else n
+
+        rows = self.backend.pick(True, -self.levels[:n], temperature, 2 * seed, exactly)
+        if first_flat < m:
+            rows = torch.cat([rows, self._draw_by_softmin(self.flat_costs - self.levels, temperature, m)], 1)
+        # A vacant column's price has stood still while the others rose, and it would draw all the picks.
+        if len(vacant := (owners < 0).nonzero()[:, 0]):
+            prices[vacant] = (self.levels[rows[vacant]] - self._costs(rows[vacant], lines[vacant])).amax(1)
+
+        picks = self.backend.pick(False, prices, temperature, 2 * seed + 1, exactly)
+        progress.add(n + m)
+        matched = (columns >= 0).nonzero()[:, 0]
+        pairs = [(rows, lines), (lines[:n], picks), (matched, columns[matched])]
+        if first_flat < m:
+            pairs.append((lines[first_flat:], self._draw_by_softmin(prices, temperature, m - first_flat)))
+        if finished and len(finished.rows) < _MAX_KEPT * m:
+            pairs.append((finished.rows, finished.columns))
+        keys = torch.cat([(row.long() << 32 | column).flatten() for row, column in pairs]).unique()
+        rows, columns = (keys >> 32).int(), keys.int()
+        return Edges(torch.searchsorted(rows, self.numbers), rows, columns, self._costs(rows, columns))
+
+    def _survey(self, edges: Edges) -> _Survey:
+        columns, _, paid, prices = self.matching
+        before, self.levels = self.levels, edges.least_offers(prices)
+        excess = torch.where(columns >= 0, paid + prices[columns] - self.levels, 0)
+        improved = (self.levels < before).sum(dtype=torch.float64)
+        dearest = prices.abs().max() + 0 * edges.costs.abs().max()
+        return _Survey(excess, *torch.stack([improved, paid[: self.n].abs().sum(), dearest]).tolist())
+
+    def _unmatched(self) -> int:
+        return int((self.matching.columns < 0).sum())
+
+    def _refine(self, edges: Edges, epsilon: float) -> bool:
+        """Match every row to within ε / 4 of its best edge, if the graph allows. Returns whether it did."""
+        for step in (epsilon, epsilon / 4):
+            self.backend.bid(edges, self.matching, step, _RADIUS * epsilon, _ROUNDS)
+            if self._unmatched() > _FEW * self.m + 4:
+                return False
+        return self._complete(edges)
+
+    def _finish(self, edges: Edges, epsilon: float, allowance: float) -> bool:
+        """Match every row to within ``allowance``. Paths alone would take copies of a row one at a time."""
+        steps = [max(epsilon, allowance)]
+        while steps[-1] > allowance:
+            steps.append(max(steps[-1] / _SCALING, allowance))
+        for step in steps:
+            self.backend.bid(edges, self.matching, step, 4 * _RADIUS * step, _ROUNDS)
+        return self._complete(edges)
+
+    def _complete(self, edges: Edges) -> bool:
+        self.backend.augment(edges, self.matching)
+        return self._unmatched() == 0
+
+    def _proved(self, noise: float, goal: float, magnitude: float) -> Assignment | None:
+        """Return the result, if an exact pass's levels, less its ``noise``, bring the gap to ``goal``."""
+        (columns, _, paid, prices), n = self.matching, self.n
+        # The spare columns must share the least price. Raising prices keeps the levels true.
+        floor = prices[columns[n:]].max() if n < self.m else prices.min()
+        levels, prices = self.levels[:n] - noise - floor, (prices - floor).clamp_(min=0)
+        result = success(columns[:n].long(), paid[:n], levels, prices, self.scaling)
+        gap = float(result.gap) * abs(self.scaling.factor)
+        if gap > magnitude * NEGLIGIBLE:
+            result.status.fill_(Status.WITHIN_TOLERANCE)
+        return result if gap <= goal else None
