@@ -145,7 +145,8 @@ def _row(job: Job, group: str, device: torch.device) -> Row:
     if group == HELD:
         row.peers["`solve` on `cdist`"] = wall_time([lambda: solve(_distances(q, k, **options))], device)
     if group == HELD and job.options == EUCLIDEAN:
-        train = lambda: solve_implicit(q.requires_grad_(), k, **options).total.sum().backward()  # noqa: E731
+        leaf = q.detach().requires_grad_()
+        train = lambda: solve_implicit(leaf, k, **options).total.sum().backward()  # noqa: E731
         row.note += f"; {wall_time([train], device) * 1e3:.0f} ms with the backward pass"
     if not on_gpu and job.n <= 5000:
         row.peers["SciPy"] = wall_time(

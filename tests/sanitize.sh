@@ -18,6 +18,7 @@ sanitize() {
 assignment() {
     sanitize 'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots' \
         tests/assignment/test_solve.py tests/assignment/test_implicit.py
+    sanitize 'screen and colours or held and line' tests/assignment/test_generation.py
 }
 
 transport() {
@@ -43,7 +44,8 @@ sketch() {
 }
 
 lattice() {
-    sanitize 'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or far_from_the_origin or ends_of_their)' \
+    # Racecheck aborts in cuBLAS's own kernel for a 100×128×64 product.
+    sanitize "$([ "$tool" = racecheck ] && echo 'not ampere-100 and ')"'not reference and (every_rate or every_type or wide_product or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or far_from_the_origin or ends_of_their)' \
         tests/lattice
 }
 

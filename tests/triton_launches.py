@@ -105,7 +105,7 @@ def _screen():
         screen = Screen(PointCosts.from_vectors(*torch.rand(2, 1, 600, depth), "sqeuclidean"), 1.0)
         screen.set_prices(torch.zeros(600, dtype=torch.float64))
         for temperature in (0.0, 1.0):
-            screen(torch.arange(600, dtype=torch.int32), temperature)
+            screen(torch.arange(600, dtype=torch.int32), False, temperature)
 
 
 if __name__ == "__main__":

@@ -42,7 +42,7 @@ def _clusters(count):
 
 POINTS = {
     "colours": lambda n, m: (_pixels(n, 3, 1.0), _pixels(m, 3, torch.tensor([1, 0.6, 0.3]))),
-    "patches": lambda n, m: (_pixels(n, 12, 1.0), _pixels(m, 12, torch.rand(12))),
+    "patches": lambda n, m: (_pixels(n, 48, 1.0), _pixels(m, 48, torch.rand(48))),
     "line": lambda n, m: (torch.rand(n, 1).sort(0).values, torch.randn(m, 1).sort(0).values),
     "clusters": lambda n, m: (_clusters(n), _clusters(m)),
 }
@@ -102,7 +102,7 @@ def test_the_screens_noise_draws_equal_columns_evenly(device):
     q, k = torch.zeros(1, 128, 2, device=device), torch.zeros(1, 4096, 2, device=device)
     screen = Screen(PointCosts.from_vectors(q, k, "sqeuclidean"), 1.0)
     screen.set_prices((torch.arange(4096, device=device) // 64 % 2).double())
-    values, columns, _ = screen(torch.arange(128, dtype=torch.int32, device=device), 1.0, 5)
+    values, columns, _ = screen(torch.arange(128, dtype=torch.int32, device=device), False, 1.0, 5)
     picks = columns.gather(1, values.topk(16, largest=False).indices).flatten()
     # Half the columns are dearer by one temperature, so they get 1 / (1 + e) of the picks.
     assert (picks // 64 % 2).double().mean().item() == pytest.approx(0.269, abs=0.04)

@@ -160,20 +160,25 @@ def test_a_pair_at_distance_zero_has_no_slope(device):
 
 @pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
 @pytest.mark.parametrize("d", [1, 20, 64, 700])
-def test_screened_values_are_within_their_stated_error(device, metric, d):
+@pytest.mark.parametrize(("coarsely", "turned"), [(False, False), (True, True)])
+def test_screened_values_are_within_their_stated_error(device, metric, d, coarsely, turned):
     if device.type == "cpu":
         require_interpreter()
     # All-positive products make truncation errors add up instead of cancelling.
     signs = (torch.arange(1500) % 2 * 2 - 1)[:, None]
     q, k = (torch.rand(130, d) + 1) * signs[:130] + 50, (torch.rand(1500, d) + 1) * signs + 50
     prices = torch.rand(1500, dtype=torch.float64) * d
-    screen = Screen(PointCosts.from_vectors(q[None].to(device), k[None].to(device), metric), -0.25)
-    offset, error = (x.cpu()[:, None] for x in screen.set_prices(prices.to(device)))
+    points = PointCosts.from_vectors(q[None].to(device), k[None].to(device), metric)
+    screen = Screen(points.turned(), -0.25).turned() if turned else Screen(points, -0.25)
+    offset, errors = screen.set_prices(prices.to(device))
+    offset, error = offset.cpu()[:, None], errors[int(coarsely)].cpu()[:, None]
     values, columns, runner_up = (
-        x.cpu() for x in screen(torch.arange(130, dtype=torch.int32, device=device))
+        x.cpu() for x in screen(torch.arange(130, dtype=torch.int32, device=device), coarsely)
     )
     exact, unit = -0.25 * point_costs(q, k, metric) + prices - offset, screen.unit.cpu()
     values, runner_up = values.double() * unit, runner_up.double()[:, None] * unit
-    assert ((values - exact.gather(1, columns.long())).abs() <= (error + values.abs() * 2**-21) / 2).all()
+    assert (
+        (values - exact.gather(1, columns.long())).abs() <= (error + values.abs() * 2**-21) / (2 - coarsely)
+    ).all()
     dropped = exact.scatter(1, columns.long(), math.inf).amin(1, keepdim=True)
     assert ((dropped - runner_up).abs() <= error + runner_up.abs() * 2**-21).all()

@@ -19,9 +19,9 @@ _MAX_PASSES = 64
 _MAX_KEPT = 8 * PICKS  # edges a row
 _SCALING = 8  # of ε, from one pass to the next
 _TEMPERATURE, _RADIUS = 1.5, 16  # in ε
-_ROUNDS = 1000  # of an auction: shortest paths take its last bidders
+_LEAST_ROUNDS, _ROWS_A_ROUND = 1000, 32
 _FEW = 0.03  # of the rows: with more unmatched, a graph is too poor to finish by shortest paths
-_SETTLED = 0.3  # of the rows: when fewer find a better edge than they had, the graph is nearly whole
+_SETTLED = 0.2  # of the rows: when fewer find a better edge than they had, the graph is nearly whole
 
 
 def generate_edges(
@@ -45,6 +45,8 @@ class _Generation:
 
     def __init__(self, backend: EdgeBackend, n: int, m: int, scaling: Scaling, device: torch.device) -> None:
         self.backend, self.n, self.m, self.scaling = backend, n, m, scaling
+        # Shortest paths take an auction's last bidders. Their time grows with the graph; a round's does not.
+        self.rounds = max(_LEAST_ROUNDS, m // _ROWS_A_ROUND)
         self.generator = torch.Generator(device).manual_seed(0)
         self.numbers = torch.arange(m + 1, dtype=torch.int32, device=device)
         zeros, nobody = torch.zeros(m, dtype=torch.float64, device=device), self.numbers.new_full((m,), -1)
@@ -161,7 +163,7 @@ class _Generation:
     def _refine(self, edges: Edges, epsilon: float) -> bool:
         """Match every row to within ε / 4 of its best edge, if the graph allows. Returns whether it did."""
         for step in (epsilon, epsilon / 4):
-            self.backend.bid(edges, self.matching, step, _RADIUS * epsilon, _ROUNDS)
+            self.backend.bid(edges, self.matching, step, _RADIUS * epsilon, self.rounds)
             if self._unmatched() > _FEW * self.m + 4:
                 return False
         return self._complete(edges)
@@ -172,11 +174,12 @@ class _Generation:
         while steps[-1] > allowance:
             steps.append(max(steps[-1] / _SCALING, allowance))
         for step in steps:
-            self.backend.bid(edges, self.matching, step, 4 * _RADIUS * step, _ROUNDS)
+            self.backend.bid(edges, self.matching, step, 4 * _RADIUS * step, self.rounds)
         return self._complete(edges)
 
     def _complete(self, edges: Edges) -> bool:
-        self.backend.augment(edges, self.matching)
+        if self._unmatched():
+            self.backend.augment(edges, self.matching)
         return self._unmatched() == 0
 
     def _proved(self, noise: float, goal: float, magnitude: float) -> Assignment | None:

@@ -27,6 +27,8 @@ def solve_in_tiles(
         return solve_points(PointCosts.from_vectors(x[None], y[None], metric), scaling)
 
     if n * m > MAX_WHOLE_COSTS and (batch == 1 or 2 * n * m > held):
+        if batch == 1 and n <= m and all(mask is None for mask in masks):
+            return solve_one(q[0], k[0])._packed
         return solve_parts(
             (batch, n, m), *masks, q.device, lambda ps: (solve_one(*p.points(q, k)) for p in ps)
         )

@@ -25,7 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     match.add_argument("a", nargs="?", metavar="A", help="vectors [N, D]")
     match.add_argument("b", nargs="?", metavar="B", help="vectors [M, D]")
     match.add_argument("--costs", metavar="FILE", help="a cost matrix [N, M], in place of A and B")
-    match.add_argument("--metric", choices=("sqeuclidean", "cosine", "dot"), help="default: sqeuclidean")
+    match.add_argument(
+        "--metric", choices=("sqeuclidean", "euclidean", "cosine", "dot"), help="default: sqeuclidean"
+    )
     match.add_argument("--maximize", action="store_true", help="find the greatest total, as for dot products")
     match.add_argument("--output", metavar="CSV", help="write the pairs here, as row,column,cost")
     match.add_argument("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")

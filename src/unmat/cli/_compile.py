@@ -19,10 +19,10 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
     """Make small calls that reach the Numba loops, since those are compiled for the arrays that they meet."""
     x = torch.rand(2100, 64, dtype=dtype, generator=torch.Generator().manual_seed(0), device="cpu")
     few, keys = x[:64], x[None, None, :256]
-    for cost in (few, x[:1300] @ x[-1300:].T):
+    for cost in (few, x[:1300] @ x[-1300:].T, x[:1300, :2] @ x[-1300:, :2].T):
         assignment.solve(cost, backend="kernel")
-    for points in (few, x):
-        assignment.solve_implicit(points, points, backend="kernel")
+    for q, k in ((few, few), (x, x), (x[:, :2], x[:, 2:4])):
+        assignment.solve_implicit(q, k, backend="kernel")
     for cost in (few, few.view(2, 32, 64)):
         transport.dual_ascent(cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel")
         transport.dual_ascent_implicit(

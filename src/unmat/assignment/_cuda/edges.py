@@ -1,5 +1,8 @@
 """Edge generation's backend on a GPU, for points."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,34 +34,42 @@ class _Side:
     def __init__(self, points: PointCosts, factor: float, screen: Screen | None) -> None:
         self.points, self.factor, self.screen = points, factor, screen
         self.rows = torch.arange(points.x.shape[1], dtype=torch.int32, device=points.x.device)
-        self.least_noise = 0.0 if screen is None else float(screen.error.median())
+        self.fine_noise: float
+        self.fine_noise, coarse_error = (
+            (0.0, 0.0) if screen is None else screen.errors.median(1).values.tolist()
+        )
+        self.coarse_noise = coarse_error / math.sqrt(points.x.shape[2] or 1)  # Its roundings are independent.
+        self.tries_coarsely = screen is not None and screen.low_steps > 1
 
     def pick(self, prices: Tensor, temperature: float, seed: int, exactly: bool) -> Tensor:
-        if self.screen is None:
+        """Each row takes the cheapest precision that shows its best column: high halves, both, or float64."""
+        if (screen := self.screen) is None:
             return self._from_tiles(self.rows, prices, temperature, seed)
-        offset, error = self.screen.set_prices(prices)
-        noise = 0.0 if exactly or temperature <= self.least_noise else temperature
-        parts = [self._screened(self.screen, rows, noise, seed) for rows in self.rows.split(MAX_ROWS)]
-        picks, rest = (torch.cat(part) for part in zip(*parts, strict=True))
-        if noise:
-            return picks
-        offers = _pair_costs(
-            self.points, self.factor, self.rows.repeat_interleave(PICKS).view_as(picks), picks
-        )
-        rest = rest.double() * self.screen.unit
-        bounds = rest * (1 - rest.sign() * 2.0**-21) - error + offset
-        if len(unsure := self.rows[~(offers.add_(prices[picks]).amin(1) <= bounds)]):
-            picks[unsure] = self._from_tiles(unsure, prices, temperature, seed)
+        offset, errors = screen.set_prices(prices)
+        if not exactly and temperature > self.fine_noise:
+            return self._screened(screen, self.rows, temperature > self.coarse_noise, temperature, seed)[0]
+        rows, picks = self.rows, self.rows.new_empty(len(self.rows), PICKS)
+        for coarsely in (True, False) if self.tries_coarsely else (False,):
+            found, rest = self._screened(screen, rows, coarsely, 0.0, 0)
+            bounds = rest * (1 - rest.sign() * 2.0**-21) + (offset - errors[int(coarsely)])[rows]
+            costs = _pair_costs(self.points, self.factor, rows.repeat_interleave(PICKS).view_as(found), found)
+            picks[rows] = found
+            if not len(rows := rows[~(costs.add_(prices[found]).amin(1) <= bounds)]):
+                return picks
+            self.tries_coarsely &= 2 * len(rows) < len(self.rows)
+        picks[rows] = self._from_tiles(rows, prices, temperature, seed)
         return picks
 
-    def _screened(self, screen: Screen, rows: Tensor, noise: float, seed: int) -> tuple[Tensor, Tensor]:
+    def _screened(self, screen: Screen, rows: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
         """Return the rows' picks, and the least screened value among their other columns."""
-        values, columns, runner_up = screen(rows, noise, seed)
-        values, slots = values.topk(PICKS + 1, largest=False)
-        picks = columns.gather(1, slots[:, :PICKS]).clamp_(
-            max=self.points.y.shape[1] - 1
-        )  # A slot can be empty.
-        return picks, torch.minimum(values[:, PICKS], runner_up)
+        picks, rest = [], []
+        for some in rows.split(MAX_ROWS):
+            values, columns, runner_up = screen(some, *options)
+            values, slots = values.topk(PICKS + 1, largest=False)
+            picks.append(columns.gather(1, slots[:, :PICKS]))
+            rest.append(torch.minimum(values[:, PICKS], runner_up))
+        last = self.points.y.shape[1] - 1  # An empty slot names a column past it.
+        return torch.cat(picks).clamp_(max=last), torch.cat(rest).double() * screen.unit
 
     def _from_tiles(self, rows: Tensor, prices: Tensor, temperature: float, seed: int) -> Tensor:
         slots, step, picks = (

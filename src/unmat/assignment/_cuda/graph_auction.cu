@@ -4,7 +4,7 @@
 // column wins, and then the first row's, so the order of the list affects nothing.
 #include "assignment/_cuda/graph.cuh"
 
-constexpr int MAX_ROUNDS = 4095;  // a claim holds the round's number in 12 bits
+constexpr int MAX_ROUNDS = 65535;  // a claim holds the round's number in 16 bits
 
 struct AuctionArgs {
   Graph graph;
@@ -102,7 +102,7 @@ struct Auction {
       const double amount = lesser(bid.second, most) - bid.best + args.epsilon;
       edge[place] = bid.edge;
       rise[place] = amount;
-      const u64 key = u64(round) << 52 | u64(__double2hiint(amount) >> 5) << 26 | (ROW_BITS - i);
+      const u64 key = u64(round) << 48 | u64(__double2hiint(amount) >> 9) << 26 | (ROW_BITS - i);
       atomicMax(&claim[graph.targets[bid.edge]], key);
     }
     team.sync();

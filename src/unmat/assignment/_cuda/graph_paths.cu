@@ -1,6 +1,6 @@
 // Matches the last rows of a sparse graph. Each phase grows shortest-path trees from all vacant columns,
 // by Bellman-Ford sweeps with a thread to an edge; raises the prices by those distances; and moves one
-// unmatched row in each tree.
+// unmatched row in each tree. The edges come sorted by column, so a warp skips or reads them together.
 //
 // A label is the bits of a distance, and each edge also adds 1 to those bits. Labels then strictly grow
 // along a path, so they have one fixed point whatever the threads' timing, and its tight edges form no cycle.
@@ -9,25 +9,29 @@
 constexpr u64 NONE = ~0ULL;
 constexpr int IN_FLIGHT = 4;  // edges a thread
 
+struct PathArgs {
+  Graph graph;
+  double* levels;  // each row's least offer; then, of a matched row, what it pays
+};
+
 // Node j is column j with the row that has it; node n + i is row i, while it is unmatched.
 struct Forest {
   const Graph& graph;
+  double* const level;
   const int n, edge_count;
   u64* label;     // per node
   u64* parent;    // its low word is the edge towards the root
   int* lowered;   // the last sweep in which the label fell
-  double* level;  // per row
-  int* root;
+  int* root;      // per row
   int* mover;     // per column: the row that moves towards it
   double* slack;  // per edge
   int* node;      // its row's
 
-  DEVICE Forest(const Graph& graph) : graph(graph), n(graph.size), edge_count(graph.edge_count) {
+  DEVICE Forest(const PathArgs& args) : graph(args.graph), level(args.levels), n(graph.size), edge_count(graph.edge_count) {
     Arena arena{nullptr, 0, graph.workspace};
     label = arena.take<u64>(2 * n);
     parent = arena.take<u64>(2 * n);
     lowered = arena.take<int>(2 * n);
-    level = arena.take<double>(n);
     root = arena.take<int>(n);
     mover = arena.take<int>(n);
     slack = arena.take<double>(edge_count);
@@ -47,10 +51,7 @@ struct Forest {
       lowered[k] = graph.owners[k] < 0 ? 0 : -1;
       label[n + k] = parent[k] = parent[n + k] = NONE;
       mover[k] = n;
-      double least = INF;
-      if (graph.columns[k] < 0)
-        for (int edge = graph.starts[k]; edge < graph.starts[k + 1]; ++edge) least = lesser(least, offer_of(graph, edge));
-      level[k] = graph.columns[k] < 0 ? least : outlay_of(graph, k);
+      if (graph.columns[k] >= 0) level[k] = outlay_of(graph, k);
       waiting |= graph.columns[k] < 0;
     }
     if (!team.any(waiting)) return false;
@@ -119,6 +120,7 @@ struct Forest {
     team.sync();
     for (int k : team.share(n)) {
       graph.prices[k] += __longlong_as_double(min(label[k], rise));
+      level[k] += __longlong_as_double(min(label[n + k], rise));
       if (root[k] >= n || mover[root[k]] != k) continue;
       for (int i = k, at = n + k; i >= 0;) {
         const int edge = u32(parent[at]);
@@ -130,9 +132,9 @@ struct Forest {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1) augment_on_graph(const __grid_constant__ Graph graph) {
-  Team team(graph.team_blocks, graph.mailboxes);
-  Forest forest(graph);
+extern "C" __global__ void __launch_bounds__(1024, 1) augment_on_graph(const __grid_constant__ PathArgs args) {
+  Team team(args.graph.team_blocks, args.graph.mailboxes);
+  Forest forest(args);
   while (forest.open(team)) {
     u64 horizon = NONE;
     for (int number = 1; forest.sweep(team, number, horizon); ++number)

@@ -11,5 +11,7 @@ def kernel() -> Kernel:
 
 
 def augment(edges: Edges, matching: Matching) -> None:
-    words = 7 * len(matching.prices) + 3 * len(edges.rows) // 2
-    launch_on_graph(kernel(), edges, matching, words)
+    levels, (columns, order) = edges.least_offers(matching.prices), edges.columns.sort(stable=True)
+    by_column = edges._replace(rows=edges.rows[order], columns=columns, costs=edges.costs[order])
+    words = 6 * len(levels) + 3 * len(order) // 2
+    launch_on_graph(kernel(), by_column, matching, words, levels=levels.data_ptr())

@@ -18,6 +18,7 @@ from .screen import MAX_ROWS, Screen, screen_of
 
 # For fewer costs than this, a float64 tile is quicker than a screening and its extra launches.
 MIN_SCREENED_COSTS = 1 << 25
+_MAX_FLOODS = 4  # trips that list over half the rows. Gaussian points take three or four.
 
 
 @kernel_variants([("advance_lists",), ("relist_from_tile",), ("relist_from_screen",)])
@@ -57,17 +58,21 @@ class ImplicitLists:
         return torch.empty(size, dtype=dtype, device=self.device)
 
     def solve(self, patience: float = math.inf, pause: int = 0) -> Assignment | None:
-        """Go on until solved, or until so many rows have been listed. A trip counts as at least ``pause``."""
+        """Go on until solved, or until so many rows have been listed. A trip counts as at least ``pause``.
+
+        Any finite ``patience`` also ends once most rows keep needing new lists.
+        """
+        floods = 0 if patience < math.inf else -math.inf
         shape = self.team, lists.MAX_THREADS, lists.FIXED_BYTES
         advance = kernel("advance_lists").bind(self.device, *shape, cooperative=True, **self.fields)
-        while patience > 0:
+        while patience > 0 and floods <= _MAX_FLOODS:
             self.mailbox.zero_()
             advance(queue=self.queue.data_ptr())
             stage, queued = self.progress[:2].tolist()
             if stage == self.source.DONE:
                 return Assignment(self.packed, (1,), self.n, self.m)
             progress.add(queued)
-            patience -= max(queued, pause)
+            patience, floods = patience - max(queued, pause), floods + (2 * queued > self.n)
             # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
             rows = self.queue[:queued].sort().values
             if self.screen is not None and self.screens_lists and queued * self.m >= MIN_SCREENED_COSTS:
@@ -78,7 +83,7 @@ class ImplicitLists:
     def _relist_by_screening(self, screen: Screen, rows: Tensor) -> Tensor:
         """Returns the rows whose near-ties are too close for it."""
         x, y, _, _, power = self.points
-        offset, error = screen.set_prices(self.quote)
+        offset, (error, _) = screen.set_prices(self.quote)
         unsure = self._empty(len(rows), torch.bool)
         for some, flags in zip(rows.split(MAX_ROWS), unsure.split(MAX_ROWS), strict=True):
             values, columns, runner_up = screen(some)

@@ -50,6 +50,7 @@ class Screen:
 
     Both sets are centred, so the product holds only what varies from pair to pair. Each number is
     split in a high and a low half, and the three products that matter are one product of triple depth.
+    A coarse screening takes only its last third, the high halves.
     """
 
     def __init__(self, points: PointCosts, factor: float) -> None:
@@ -66,6 +67,7 @@ class Screen:
 
         depth = 3 * x.shape[1]
         self.step = next((step for step in STEPS if depth <= 3 * step), STEPS[-1])
+        self.low_steps = 2 * x.shape[1] // self.step
         self.x, x_norms = _split(x, x_centre, math.copysign(1, weight) * x_scale, 0, self.step)
         self.y, y_norms = _split(y, y_centre, y_scale, 1, self.step)
         # The halves and the float32 bias cost a few units in the last place. Tensor Cores truncate,
@@ -75,31 +77,34 @@ class Screen:
             points.y_norms[0].sqrt() + y_centre.norm(),
         )
 
-        def error(norms: Tensor, reach: Tensor, other_norms: Tensor, other_reach: Tensor) -> Tensor:
-            products = unit * (norms + 1) * (other_norms.amax() + 1) * (16 + depth / 4) * 2.0**-23
+        def errors(norms: Tensor, reach: Tensor, other_norms: Tensor, other_reach: Tensor) -> Tensor:
+            products = unit * (norms + 1) * (other_norms.amax() + 1)
             magnitude = (reach + other_reach.amax()).square() if points.power else reach * other_reach.amax()
-            return products + abs(weight) * magnitude * 2.0**-48
+            fine = products * (16 + depth / 4) * 2.0**-23 + abs(weight) * magnitude * 2.0**-48
+            return torch.stack([fine, fine + products * 2.0**-10])
 
-        self.error = error(x_norms, x_reach, y_norms, y_reach)
-        self._turned_error = functools.partial(error, y_norms, y_reach, x_norms, x_reach)
+        self.errors = errors(x_norms, x_reach, y_norms, y_reach)  # of each row, in full and coarsely
+        self._turned_errors = functools.partial(errors, y_norms, y_reach, x_norms, x_reach)
 
     def turned(self) -> "Screen":
         """Return the screen of the transposed costs, which shares this one's halves."""
         other = copy.copy(self)
         other.x, other.y, other.offset, other.column_offset = self.y, self.x, self.column_offset, self.offset
-        other.error = self._turned_error()
+        other.errors = self._turned_errors()
         return other
 
     def set_prices(self, prices: Tensor) -> tuple[Tensor, Tensor]:
-        """Screen at these prices from now on. Returns each row's offset and error."""
+        """Screen at these prices from now on. Returns each row's offset, and its two errors."""
         bias = self.column_offset + prices
         least = bias.amin()
         # Rounding a huge bias down to float32's range keeps every bound a bound.
         scaled = torch.where(bias < math.inf, ((bias - least) / self.unit).clamp_(max=1e38), math.inf)
         self.bias = scaled.float()
-        return self.offset + least, self.error + least.abs() * 2.0**-48
+        return self.offset + least, self.errors + least.abs() * 2.0**-48
 
-    def __call__(self, rows: Tensor, temperature: float = 0.0, seed: int = 0) -> Screened:
+    def __call__(
+        self, rows: Tensor, coarsely: bool = False, temperature: float = 0.0, seed: int = 0
+    ) -> Screened:
         """Screen the given rows against every column, with Gumbel noise at any ``temperature`` above 0."""
         from .screen_triton import screen_columns
 
@@ -113,6 +118,7 @@ class Screen:
                 x=self.x, y=self.y, bias=self.bias, rows=rows, values=values, columns=columns,
                 runner_up=runner_up, row_count=count, column_count=m,
                 columns_per_part=cdiv(m, PARTS * SLOTS) * SLOTS, depth=self.x.shape[1] // self.step,
+                skipped=self.low_steps * coarsely,
                 temperature=temperature and min(temperature / float(self.unit), 1e35), seed=seed,
                 NOISY=temperature > 0, ROWS=ROWS, SLOTS=SLOTS, STEP=self.step,
                 num_warps=WARPS, num_stages=STAGES,

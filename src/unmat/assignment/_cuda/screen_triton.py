@@ -17,7 +17,7 @@ def _rough_logarithm(x):  # type: ignore[no-untyped-def]
     return ((x.to(tl.int32, bitcast=True) >> 8) + 0x4B000000).to(tl.float32, bitcast=True)
 
 
-@triton.jit(do_not_specialize=["row_count", "column_count", "columns_per_part", "depth", "seed"])
+@triton.jit(do_not_specialize=["row_count", "column_count", "columns_per_part", "depth", "skipped", "seed"])
 def screen_columns(  # type: ignore[no-untyped-def]
     x,  # [N, depth] float16
     y,  # [M, depth] float16
@@ -25,11 +25,12 @@ def screen_columns(  # type: ignore[no-untyped-def]
     rows,  # [row_count] int32: which rows of x to screen
     values,  # [row_count, parts, SLOTS] float32
     columns,  # [row_count, parts, SLOTS] int32
-    runner_up,  # [row_count, parts] float32
+    runner_up,  # [row_count, parts] float32; not found if NOISY
     row_count,
     column_count,
     columns_per_part,  # a multiple of SLOTS
     depth,  # in units of STEP
+    skipped,  # steps at the start, which hold the low halves
     temperature,  # of Gumbel noise, which also adds a constant
     seed,
     NOISY: tl.constexpr,
@@ -58,14 +59,15 @@ def screen_columns(  # type: ignore[no-untyped-def]
         present = start + slots < column_count
         y_rows = y + tl.where(present, start + slots, 0).to(tl.int64)[None, :] * depth * STEP
         product = tl.zeros((ROWS, SLOTS), tl.float32)
-        for step in range(depth):
+        for step in range(skipped, depth):
             at = step * STEP + along
             product = tl.dot(tl.load(x_rows + at[None, :]), tl.load(y_rows + at[:, None]), product)
         value = product + tl.load(bias + start + slots, mask=present, other=float("inf"))[None, :]
         if NOISY:
             bits = _mantissa(row_keys + start + seed)[:, None] ^ slot_keys[None, :]
             value += noise_unit * _rough_logarithm(bits.to(tl.float32, bitcast=True) - (1 - 2.0**-24))
-        second = tl.minimum(second, tl.maximum(best, value))
+        else:
+            second = tl.minimum(second, tl.maximum(best, value))
         best_start = tl.where(value < best, start, best_start)
         best = tl.minimum(best, value)
     cells = places.to(tl.int64) * parts + part
