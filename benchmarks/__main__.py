@@ -40,6 +40,9 @@ def main() -> None:
         "--only", metavar="REGEX", help="run just these workloads, and store them only with --output"
     )
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/FAMILY-DEVICE.json")
+    parser.add_argument(
+        "--files", nargs=2, type=Path, default=(), help="for matching: two .npy files of vectors"
+    )
     arguments = parser.parse_args()
     if arguments.family == "report":
         report.write_docs()
@@ -48,7 +51,9 @@ def main() -> None:
     family, device = importlib.import_module(f"benchmarks.{arguments.family}"), torch.device(arguments.device)
     stored = None if arguments.only else report.RESULTS / f"{arguments.family}-{arguments.device}.json"
     run = {"machine": describe_machine(device, family.PACKAGES), "rows": []}
-    for row in family.run(device, lambda name: re.search(arguments.only or "", name) is not None):
+    for row in family.run(
+        device, lambda name: re.search(arguments.only or "", name) is not None, *arguments.files
+    ):
         run["rows"].append(dataclasses.asdict(row))
         print(report.summary(run["rows"][-1]), flush=True)
         if arguments.output:  # so that an interrupted run keeps its rows, without spoiling the stored ones

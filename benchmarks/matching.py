@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment as scipy_solve
 from torch import Tensor
@@ -75,7 +77,7 @@ class Job(NamedTuple):
 
 
 EUCLIDEAN = (("metric", "euclidean"),)
-REAL, RANDOM, HELD = "Photographs and point clouds", "Gaussian points", "Where the matrix would fit"
+REAL, RANDOM, HELD = "Real data", "Gaussian points", "Where the matrix would fit"
 ON_GPU = {
     REAL: [
         *(Job(kind, 30_000) for kind in ("patches", "colours")),
@@ -93,10 +95,10 @@ ON_GPU = {
         Job("Gaussian, D = 2", 20_000),
     ],
     HELD: [
-        *(Job("Gaussian, D = 64", n) for n in (256, 4096, 16_000)),
+        *(Job("Gaussian, D = 64", n) for n in (64, 256, 1024, 4096, 16_000)),
         Job("Gaussian, D = 64", 4096, batch=8),
         Job("Gaussian, D = 3,072", 4096),
-        *(Job("patches", n) for n in (4096, 16_000)),
+        *(Job("patches", n) for n in (4096, 20_000)),
         Job("cube and ellipsoid", 2048, options=EUCLIDEAN, batch=32),
     ],
 }
@@ -144,6 +146,12 @@ def _row(job: Job, group: str, device: torch.device) -> Row:
         row.ours = wall_time([ours], device)
     if group == HELD:
         row.peers["`solve` on `cdist`"] = wall_time([lambda: solve(_distances(q, k, **options))], device)
+    if group == HELD and job.n == 20_000:
+        cost = _distances(q, k)
+        torch.testing.assert_close(solve(cost).total, result.total, rtol=1e-5, atol=0)
+        row.note += (
+            f"; {wall_time([lambda: solve(cost, check=False)], device):.2f} s for `solve` with `check=False`"
+        )
     if group == HELD and job.options == EUCLIDEAN:
         leaf = q.detach().requires_grad_()
         train = lambda: solve_implicit(leaf, k, **options).total.sum().backward()  # noqa: E731
@@ -155,7 +163,11 @@ def _row(job: Job, group: str, device: torch.device) -> Row:
     return row
 
 
-def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
-    """Check and time the workloads whose names are ``wanted``."""
+def run(device: torch.device, wanted: Callable[[str], bool], *files: Path) -> Iterator[Row]:
+    """Check and time the ``wanted`` workloads, after any two .npy ``files`` of vectors."""
+    if files:
+        sides, kind = [torch.from_numpy(np.load(file)) for file in files], " and ".join(f.stem for f in files)
+        SETS[kind] = tuple(lambda count, side=side: side for side in sides)
+        yield _row(Job(kind, *map(len, sides)), REAL, device)
     for group, jobs in (ON_GPU if device.type == "cuda" else ON_CPU).items():
         yield from (_row(job, group, device) for job in jobs if wanted(job.name))

@@ -1,8 +1,8 @@
 from tests import shim
 from tests.places import places
-from unmat.assignment import _cpu, _tiles
+from unmat.assignment import _cpu, _solve, _tiles
 from unmat.assignment._cpu import race
-from unmat.assignment._cuda import implicit, large, shapes
+from unmat.assignment._cuda import direct_costs, implicit, large, shapes
 from unmat.assignment._cuda.screen import screen_of
 
 SHAPES = {"paths": (0, 64), "lists": (1, 64), "team": (3, 32)}
@@ -14,9 +14,9 @@ def force(monkeypatch, words):
         for name in ("race.PASSES_BEFORE_EDGES", "PASSES_BEFORE_EDGES", "PASSES_IN_FEW_DIMENSIONS"):
             monkeypatch.setattr(f"{_cpu.__name__}.{name}", 1 if "edges" in words else 10**9)
     if "edges" in words:
-        for name in ("MIN_GENERATED_COSTS", "PATIENCE"):
-            monkeypatch.setattr(large, name, 0)
-        monkeypatch.setattr(large, "PASSES", 1)
+        for name in ("STORED_PASSES", "STREAMED_PASSES", "STREAMED_COSTS", "MIN_STEERED_COSTS"):
+            monkeypatch.setattr(large, name, 1)
+        monkeypatch.setattr(_solve, "MIN_STEERED_COSTS", 1)
         monkeypatch.setattr(large, "screen_of", screen_of if method == "screen" else lambda *_: None)
         monkeypatch.setattr(implicit, "screen_of", large.screen_of)
     if method in ("held", "tiles", "screen"):
@@ -31,6 +31,9 @@ def force(monkeypatch, words):
         monkeypatch.setattr(_cpu, "MAX_HELD_COSTS", 0)
         monkeypatch.setattr(_cpu, "TILE_ELEMENTS", 1 << 14)
         monkeypatch.setattr(implicit, "TILE_ELEMENTS", 1 << 12)
+    if method == "product":
+        monkeypatch.setattr(direct_costs, "MAX_DIMENSIONS", 0)
+        monkeypatch.setattr(direct_costs, "MAX_TERMS", 0)
     if method == "screen":
         if place == "shim":
             shim.require_interpreter()
@@ -43,5 +46,8 @@ EDGES = ["cpu-edges-held", "cpu-edges-tiles", "shim-edges-tiles", "shim-edges-sc
 EDGES += [f"cuda-edges-{method}" for method in ("held", "tiles", "screen")]
 solver = places(force, "reference", "cpu-paths", "cpu-lists", "cpu-race", "cpu-edges", *KERNELS)
 list_solver = places(force, "cpu-lists", "shim-lists", "shim-team", "cuda-lists", "cuda-team")
-implicit_solver = places(force, "reference", *IMPLICIT, "cpu-edges-tiles", "shim-edges-held", *EDGES[-3:])
+implicit_solver = places(
+    force, "reference", *IMPLICIT, "cpu-edges-tiles", "shim-edges-held", "cuda-product", *EDGES[-3:]
+)
+stored_edge_solver = places(force, "cpu-edges", "shim-edges", "cuda-edges")
 edge_solver = places(force, *EDGES)

@@ -1,5 +1,7 @@
 """Edge generation proves the optimum by itself on the inputs that candidate lists are slow on."""
 
+import math
+
 import pytest
 import torch
 
@@ -49,7 +51,7 @@ POINTS = {
 
 
 def _size(request):
-    name = request.node.callspec.params["edge_solver"]
+    (name,) = (value for key, value in request.node.callspec.params.items() if key.endswith("solver"))
     return {"cpu": 500, "shim": 140, "cuda": 1500}[name.split("-")[0]]
 
 
@@ -94,6 +96,32 @@ def test_a_large_stored_matrix_on_the_cpu_is_handed_over(passes, dtype):
     cost = point_costs(*POINTS["patches"](1300, 1350), "sqeuclidean").to(dtype)
     assert_optimal(solve(cost), cost)
     assert passes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_stored_batch_hands_over_only_its_hard_problems(stored_edge_solver, passes, request, dtype):
+    n, m = (size := _size(request)) // 2 + 9, size // 2
+    hard = point_costs(*POINTS["patches"](n, m), "sqeuclidean")
+    cost = torch.stack([1 - torch.eye(n, m), hard, hard.flip(1)]).to(dtype)
+    masks = {
+        "row_mask": torch.arange(n) >= torch.tensor([[0], [0], [20]]),
+        "col_mask": torch.rand(3, m) < 0.97,
+    }
+    cost[2, :20] = math.nan
+    masks = {name: mask.to(stored_edge_solver) for name, mask in masks.items()}
+    assert_optimal(solve(cost.to(stored_edge_solver), **masks), cost, **masks)
+    assert passes
+
+
+@pytest.mark.parametrize("feasible", [True, False])
+def test_forbidden_pairs_go_back_to_the_lists(stored_edge_solver, feasible):
+    cost = point_costs(*POINTS["colours"](60, 60), "sqeuclidean")
+    cost[:30, 30 - (not feasible) :] = math.inf
+    if feasible:
+        assert_optimal(solve(cost.to(stored_edge_solver)), cost)
+    else:
+        with pytest.raises(ValueError, match="infeasible"):
+            solve(cost.to(stored_edge_solver))
 
 
 def test_the_screens_noise_draws_equal_columns_evenly(device):

@@ -21,7 +21,7 @@ def check(q, k, device, metric="sqeuclidean", **options):
 @pytest.mark.parametrize("maximize", [False, True])
 @pytest.mark.parametrize("metric", METRICS)
 def test_every_metric_gets_the_float64_optimum(implicit_solver, metric, maximize):
-    for n, m, d in ((50, 50, 24), (41, 20, 3)):
+    for n, m, d in ((50, 50, 37), (41, 20, 3)):
         check(torch.randn(n, d), torch.randn(m, d) + 0.5, implicit_solver, metric, maximize=maximize)
 
 

@@ -13,8 +13,9 @@ from .checks import check_matrices, check_same_device
 Metric = Literal["dot", "sqeuclidean", "cosine"]
 MatchingMetric = Literal[Metric, "euclidean"]
 METRICS, MATCHING_METRICS = get_args(Metric), get_args(MatchingMetric)
+POWERS = {"dot": 0, "euclidean": 1, "sqeuclidean": 2, "cosine": 2}  # as in PointCosts
 
-TILE_ELEMENTS = 1 << 24  # 128 MiB: the most costs that are held at once
+TILE_ELEMENTS = 1 << 24  # 128 MiB
 
 # |x|² + |y|² - 2 x·y has then lost 20 of its 53 bits, so the distance is summed directly instead.
 _CANCELLATION = 2.0**-20
@@ -133,7 +134,7 @@ class PointCosts(NamedTuple):
             centre = exact_centre(*_spanning((x, y), (q_mask, k_mask)))
             x, y = x.sub_(centre), y.sub_(centre)
         x, y = (side.nan_to_num_(math.nan, math.nan, math.nan) for side in (x, y))
-        return cls(x, y, x.square().sum(-1), y.square().sum(-1), {"dot": 0, "euclidean": 1}.get(metric, 2))
+        return cls(x, y, x.square().sum(-1), y.square().sum(-1), POWERS[metric])
 
     def turned(self) -> "PointCosts":
         """Return the transposed matrices."""
@@ -151,3 +152,8 @@ class PointCosts(NamedTuple):
             return torch.bmm(x, self.y.mT)
         squares = squared_distances((x, self.y, x_norms, self.y_norms), _CANCELLATION, "kernel")
         return squares.sqrt_() if self.power == 1 else squares
+
+
+def whole_costs(q: Tensor, k: Tensor, metric: str, *masks: Tensor | None) -> Tensor:
+    """Return the costs [B, N, M] of ``q`` [B, N, D] and ``k`` [B, M, D], given the masks of both."""
+    return PointCosts.from_vectors(q, k, metric, *masks).tile()

@@ -15,6 +15,11 @@ class AssignmentBackend(Protocol):
     def prepare(self, shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, /) -> Solver:
         """Do all that depends only on the size and options, since a small batch is solved in microseconds."""
 
+    def prepare_waiting(
+        self, shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, /
+    ) -> Solver:
+        """The same, for a caller that waits for the result anyway, so that the host may steer the solve."""
+
     def solve_implicit(self, q: Tensor, k: Tensor, metric: str, masks: Masks, scaling: Scaling, /) -> Tensor:
         """Match points [B, N, D] to points [B, M, D]."""
 

@@ -14,7 +14,8 @@ from ._edges import MAX_NOISE, PICKS, EdgeBackend, Edges, Matching
 from ._problem import NEGLIGIBLE, Scaling, success
 from ._result import Assignment, Status
 
-MAX_COLUMNS = 1 << 23  # so that an edge's number fits in 32 bits
+_MAX_COLUMNS = 1 << 23  # so that an edge's number fits in 32 bits
+_MAX_ASPECT = 32  # The work on graphs grows with the long side.
 _MAX_PASSES = 64
 _MAX_KEPT = 8 * PICKS  # edges a row
 _SCALING = 8  # of ε, from one pass to the next
@@ -24,11 +25,16 @@ _FEW = 0.03  # of the rows: with more unmatched, a graph is too poor to finish b
 _SETTLED = 0.2  # of the rows: when fewer find a better edge than they had, the graph is nearly whole
 
 
+def suits_generation(n: int, m: int) -> bool:
+    """Say whether ``generate_edges`` takes this size."""
+    return m <= min(_MAX_COLUMNS, _MAX_ASPECT * n)
+
+
 def generate_edges(
     backend: EdgeBackend, n: int, m: int, scaling: Scaling, device: torch.device
 ) -> Assignment | None:
-    """Return the proved optimum for ``n <= m``, or None if the costs are too many, infinite or too varied."""
-    return _Generation(backend, n, m, scaling, device).solve() if m <= MAX_COLUMNS else None
+    """Return the proved optimum for ``n <= m``, or None if the size or the costs' range does not suit."""
+    return _Generation(backend, n, m, scaling, device).solve() if suits_generation(n, m) else None
 
 
 class _Survey(NamedTuple):
@@ -58,7 +64,7 @@ class _Generation:
     def solve(self) -> Assignment | None:
         epsilon, allowance, failures = self._first_prices(), 0.0, 0
         finished: Edges | None = None  # a graph on which the matching is optimal
-        complete = False
+        complete = False  # whether every row is matched
         for seed in range(_MAX_PASSES if 0 < epsilon < math.inf else 0):
             temperature = allowance / MAX_NOISE if finished else _TEMPERATURE * epsilon
             edges = self._generate(temperature, seed, finished)
@@ -66,14 +72,13 @@ class _Generation:
             goal = max(survey.magnitude * NEGLIGIBLE, self.scaling.tolerance * self.n)
             if finished and (result := self._proved(allowance, goal, survey.magnitude)):
                 return result
-            allowance = goal / (self.n + self.m) / 4
+            allowance = goal / self.n / 5  # for the row's own pair, the noise, and twice for the floor
             finishing = complete and (survey.improved < _SETTLED * self.m or epsilon <= allowance)
             if not survey.dearest * 2.0**-50 < (allowance if finishing or finished else epsilon):
                 return None  # The prices would round the steps away.
             if finished:
-                epsilon = (
-                    float(survey.excess.sum() / (survey.excess > 2 * allowance).sum().clamp(min=1)) / _SCALING
-                )
+                loose = (survey.excess > 2 * allowance).sum().clamp(min=1)
+                epsilon = float(survey.excess.sum() / loose) / _SCALING
             if finishing or finished:
                 complete = self._finish(edges, epsilon, allowance)
                 finished = edges if complete else None
@@ -98,14 +103,10 @@ class _Generation:
 
     def _first_prices(self) -> float:
         """Take out what each row and column adds to its costs, judging by a few. Returns the first ε."""
-        rows, columns, prices = (
-            self.numbers[: self.n, None],
-            self.numbers[: self.m, None],
-            self.matching.prices,
-        )
-        self.levels[: self.n] = self._costs(rows, self._draw(self.m, PICKS)).mean(1)
+        lines, prices = self.numbers[: self.m, None], self.matching.prices
+        self.levels[: self.n] = self._costs(lines[: self.n], self._draw(self.m, PICKS)).mean(1)
         sampled = self._draw(self.n, PICKS)
-        offers = self._costs(sampled, columns) - self.levels[sampled]
+        offers = self._costs(sampled, lines) - self.levels[sampled]
         prices.copy_(-offers.mean(1))
         self.levels[self.n :] = prices.min()
         spreads = (offers + prices[:, None]).abs().mean(1)

@@ -37,6 +37,14 @@ def solve_op(cost: Any, row_mask: Tensor | None, col_mask: Tensor | None, *optio
     return solve(cost, row_mask, col_mask)
 
 
+@define_op(f"_assignment_solve_waiting(Tensor cost, {_OPTIONS}) -> Tensor", _fake_solve)
+def solve_waiting_op(cost: Any, row_mask: Tensor | None, col_mask: Tensor | None, *options: Any) -> Tensor:
+    _, n, m = cost.shape
+    backend, scaling = backend_for(options[-1], cost.device), Scaling.of(cost.dtype, n, m, *options[:-1])
+    solve = backend.prepare_waiting(cost.shape, cost.dtype, cost.device, scaling)
+    return solve(cost, contiguous(row_mask), contiguous(col_mask))
+
+
 def _fake_solve_implicit(q: Tensor, k: Tensor, *_: object) -> Tensor:
     return q.new_empty(packed_size(q.shape[0], q.shape[1], k.shape[1]), dtype=torch.int64)
 

@@ -12,6 +12,7 @@ from ._result import Assignment, Status, packed_size
 MAX_SIDE = 1 << 26  # the kernels pack a row's number into 26 bits
 # An implicit problem up to 2,048 × 2,048 fits in a 32 MiB tile, which needs no loop on the host.
 MAX_WHOLE_COSTS = 1 << 22
+MIN_STEERED_COSTS = 1 << 26  # With fewer, edge generation on a GPU is no quicker than candidate lists.
 NEGLIGIBLE = 2.0**-32  # of the sum of the matched costs' magnitudes: the gap that an optimum may have
 
 Shape = tuple[int, int, int]  # B, N and M

@@ -30,8 +30,8 @@ class Assignment:
 
     With ``u = row_duals`` and ``v = col_duals``, ``u[i] + v[j] <= cost[i, j]`` for every pair
     (``>=`` when maximising), and ``u.sum() + v.sum()`` is within ``gap`` of ``total``. Under a
-    ``cost_limit`` the same holds for ``cost - cost_limit``. Unmatched rows and columns have dual 0.
-    An infeasible or invalid problem has no pairs, a total of 0 and an infinite gap.
+    ``cost_limit`` the same holds for ``cost - cost_limit``. Unmatched rows and columns have dual 0,
+    to within ``gap``. An infeasible or invalid problem has no pairs, a total of 0 and an infinite gap.
 
     The solvers make these objects. The tensors are views of one buffer, because seven allocations
     would take longer than solving a small batch.

@@ -9,8 +9,8 @@ from torch import Tensor
 from .._core.checks import check_matrices, checked_mask, checked_number
 from .._core.costs import MATCHING_METRICS, MatchingMetric, checked_points, paired_costs
 from .._runtime import Backend, check_backend, needs_derivative
-from ._ops import solve_implicit_op, solve_op
-from ._problem import MAX_SIDE, integer_magnitude
+from ._ops import solve_implicit_op, solve_op, solve_waiting_op
+from ._problem import MAX_SIDE, MIN_STEERED_COSTS, integer_magnitude
 from ._result import Assignment, Status
 
 
@@ -28,7 +28,8 @@ def solve(
     """Match rows to columns at the least total cost.
 
     min(N, M) pairs are matched. The total is the float64 optimum to 1e-9 relative, and exactly so
-    for integer costs. With ``check=False``, a call on a GPU never waits for it, at any size.
+    for integer costs. With ``check=False``, a call on a GPU never waits for it, at any size. From
+    8,192 × 8,192 on, costs of real data are several times quicker with the default, which may wait.
 
     Args:
         cost: [..., N, M], boolean, integer or float. +inf (-inf when maximising) forbids a pair.
@@ -55,7 +56,8 @@ def solve(
     options = _checked_options(
         "cost", cost, n, m, row_mask, col_mask, maximize, cost_limit, tolerance, backend
     )
-    result = Assignment(solve_op(_flat_batch(cost), *options), batch_shape, n, m)
+    operator = solve_waiting_op if check and n * m >= MIN_STEERED_COSTS and cost.numel() else solve_op
+    result = Assignment(operator(_flat_batch(cost), *options), batch_shape, n, m)
     if check and (failed := _first_failure(result)):
         raise ValueError(_explain_costs(cost, maximize, *failed))
     if needs_derivative(cost):
@@ -80,9 +82,9 @@ def solve_implicit(
 ) -> Assignment:
     """Match two sets of vectors, in memory that grows with N + M and not with N × M.
 
-    The total is the optimum of the float64 costs to 1e-7 relative. Costs are computed a tile at a
-    time. A problem of more than 2**22 pairs (2,048 × 2,048) loops on the host until it is solved,
-    so it waits for the device and cannot be captured in a CUDA graph.
+    The total is the optimum of the float64 costs to 1e-7 relative. Costs are held only up to a cap:
+    1 GiB on a CPU, and on a GPU 1/32 of its memory, up to 2 GiB. A problem of more than 2**22 pairs
+    (2,048 × 2,048) may wait for the device, and cannot be captured in a CUDA graph.
 
     Args:
         q: [..., N, D], the rows. A NaN or infinite coordinate is invalid.

@@ -26,6 +26,9 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
     return solve
 
 
+prepare_waiting = prepare
+
+
 def solve_implicit(q: Tensor, k: Tensor, metric: str, masks: Masks, scaling: Scaling) -> Tensor:
     def solve_one(x: Tensor, y: Tensor) -> Assignment:
         if not (x.isfinite().all() and y.isfinite().all()):

@@ -12,7 +12,7 @@ from ..._core.costs import TILE_ELEMENTS, PointCosts
 from ..._runtime.cpu import run_in_threads
 from .._problem import Part, Scaling, Shape, Solver, solve_parts
 from .._result import Assignment, packed_size
-from .._tiles import solve_in_tiles
+from .._tiles import TileSolver
 from .edges import MAX_DIRECT_DIMENSIONS, PointEdges
 from .lists import ListSolver
 from .paths import solve_batch
@@ -94,4 +94,5 @@ def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
     return ListSolver(n, m, tiles, PointEdges(points, scaling.factor), passes, scaling, threaded=True).solve()
 
 
-solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points, lambda device: 0)
+solve_implicit = TileSolver(prepare, solve_points).solve
+prepare_waiting = prepare

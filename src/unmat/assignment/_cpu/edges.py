@@ -19,7 +19,7 @@ def _arrays(edges: Edges, matching: Matching) -> list[Array]:
 
 
 def _noise(rows: int, length: int, temperature: float, seed: int) -> tuple[Array, Array]:
-    """Return a run of noise, and where each of ``rows`` starts to read its ``length`` numbers."""
+    """Return a run of Gumbel-tailed noise, and where each of ``rows`` starts to read its ``length`` numbers."""
     generator = np.random.default_rng(seed)
     period = max(length, 4096)
     noise = np.log(generator.random(period)).clip(min=-MAX_NOISE) * temperature
@@ -90,7 +90,7 @@ class PointEdges(_Solvers):
                 m,
             )
             return torch.from_numpy(found)
-        for rows in torch.arange(len(x)).split(points.rows_per_tile(TILE_ELEMENTS // 8)):
+        for rows in torch.arange(len(x), device="cpu").split(points.rows_per_tile(TILE_ELEMENTS // 8)):
             stop_if_cancelled()
             first = int(rows[0])
             picks.pick_along(points.tile(rows)[0].numpy(), *rest, shifts[first:], found[first:])

@@ -53,10 +53,10 @@ class ListSolver:
         scaling: Scaling,
         threaded: bool,
     ) -> None:
-        """Edge generation gets a turn once the lists have taken so many ``passes`` over the costs."""
+        """Edge generation gets a turn once the lists have taken so many ``passes``, or more if m > n."""
         self.n, self.m, self.tiles, self.scaling, self.threaded = n, m, tiles, scaling, threaded
         # Integer costs must end exactly tight, which edge generation does not promise.
-        self.edges, self.patience = edges, passes * n if scaling.magnitude == math.inf else math.inf
+        self.edges, self.patience = edges, passes * m if scaling.magnitude == math.inf else math.inf
         self.integer = scaling.magnitude < math.inf and np.floor(scaling.limit) == scaling.limit
         self.listed, self.listed_cost = np.zeros((n, _LIST), np.int64), np.empty((n, _LIST))
         self.bounds, self.paid = np.empty(n), np.zeros(n)

@@ -1,15 +1,13 @@
 """Assignment on a GPU. For stored costs, nothing here waits for it."""
 
-import functools
-
 import torch
 from torch import Tensor
 
-from ..._runtime import gpu, per_shape
+from ..._runtime import FLOAT_TYPES, gpu, per_shape
 from .._problem import Scaling, Shape, Solver
-from .._tiles import solve_in_tiles
-from . import lists, paths, shapes
-from .large import most_held, solve_points
+from .._tiles import TileSolver
+from . import large, lists, paths, shapes
+from .direct_costs import costs_of
 from .problem import ELEMENTS
 
 
@@ -31,4 +29,10 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
     return lists.prepare(shape, dtype, device, scaling, team or 1, threads if team else 256)
 
 
-solve_implicit = functools.partial(solve_in_tiles, prepare, solve_points, most_held)
+def prepare_waiting(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
+    # Integer costs must end exactly tight, which edge generation does not promise.
+    is_steered = dtype in FLOAT_TYPES and large.is_steered(*shape[1:])
+    return (large.prepare if is_steered else prepare)(shape, dtype, device, scaling)
+
+
+solve_implicit = TileSolver(prepare, large.solve_points, costs_of, large.most_held).solve

@@ -1,11 +1,15 @@
 // The float64 side of edge generation's passes: a tile's best offers, and the costs of chosen pairs.
 #include "assignment/_cuda/shortlist.cuh"
 
+using Element = ELEMENT;
+
 constexpr int SLOTS = 512;
 constexpr int LANES_PER_PAIR = 8;
 
 struct SlotArgs {
-  const double* tile;
+  const Element* tile;
+  i64 row_stride;
+  i64 col_stride;
   const double* prices;
   double* offers;  // [rows of the tile, SLOTS]
   int* columns;
@@ -17,7 +21,7 @@ struct SlotArgs {
 
 // One block per row. Thread t keeps the least cost + price + noise of columns t, t + SLOTS, ...
 extern "C" __global__ void __launch_bounds__(SLOTS) best_in_slots(const __grid_constant__ SlotArgs args) {
-  const double* costs = args.tile + blockIdx.x * args.column_count;
+  const Element* costs = args.tile + blockIdx.x * args.row_stride;
   const i64 slot = i64(blockIdx.x) * SLOTS + threadIdx.x;
   double best = INF;
   int column = 0;
@@ -25,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(SLOTS) best_in_slots(const __grid_c
 #pragma unroll 8
   for (int j = threadIdx.x; j < args.column_count; j += SLOTS) {
     random = random * 1664525u + 1013904223u;
-    const double offer = costs[j] * args.factor + args.prices[j] + args.temperature * logf((random + 1.0f) * 0x1p-32f);
+    const double noise = args.temperature * logf((random + 1.0f) * 0x1p-32f);
+    const double offer = widened(costs[j * args.col_stride]) * args.factor + args.prices[j] + noise;
     if (offer < best) best = offer, column = j;
   }
   args.offers[slot] = best;

@@ -1,25 +1,43 @@
-"""Edge generation's backend on a GPU, for points."""
+"""Edge generation's backends on a GPU: for a stored matrix, and for points."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._core.costs import TILE_ELEMENTS, PointCosts
-from ..._runtime import Kernel, cdiv, kernel_variants
+from ..._runtime import FLOAT_TYPES, Kernel, cdiv, kernel_variants
 from .._edges import PICKS
 from . import graph_auction, graph_paths
 from .screen import MAX_ROWS, Screen
 
 
-@kernel_variants([("best_in_slots",), ("cost_pairs",)])
-def kernel(name: str) -> Kernel:
-    return Kernel(__file__, name)
+@kernel_variants([("cost_pairs", torch.float64), *(("best_in_slots", dtype) for dtype in FLOAT_TYPES)])
+def kernel(name: str, dtype: torch.dtype) -> Kernel:
+    return Kernel(__file__, name, ELEMENT=dtype)
+
+
+def _pick_in_tiles(
+    tiles: Iterable[Tensor], factor: float, prices: Tensor, temperature: float, seed: int
+) -> Tensor:
+    picks: list[Tensor] = []
+    for tile in tiles:
+        in_slots = kernel("best_in_slots", tile.dtype)
+        offers = prices.new_empty(len(tile), in_slots.constants.SLOTS)
+        columns = prices.new_empty(offers.shape, dtype=torch.int32)
+        in_slots.bind(tile.device, *offers.shape)(
+            tile=tile.data_ptr(), row_stride=tile.stride(0), col_stride=tile.stride(1), factor=factor,
+            prices=prices.data_ptr(), offers=offers.data_ptr(), columns=columns.data_ptr(),
+            column_count=len(prices), temperature=temperature, seed=seed + 1021 * len(picks),
+        )  # fmt: skip
+        picks.append(columns.gather(1, offers.topk(PICKS, largest=False).indices))
+    return torch.cat(picks)
 
 
 def _pair_costs(points: PointCosts, factor: float, rows: Tensor, columns: Tensor) -> Tensor:
-    costs, pairs = points.x.new_empty(rows.shape), kernel("cost_pairs")
+    costs, pairs = points.x.new_empty(rows.shape), kernel("cost_pairs", torch.float64)
     pairs.bind(rows.device, cdiv(rows.numel() * pairs.constants.LANES_PER_PAIR, 256), 256)(
         x=points.x.data_ptr(), y=points.y.data_ptr(), rows=rows.data_ptr(), columns=columns.data_ptr(),
         costs=costs.data_ptr(), pairs=rows.numel(), dimensions=points.x.shape[2],
@@ -34,11 +52,9 @@ class _Side:
     def __init__(self, points: PointCosts, factor: float, screen: Screen | None) -> None:
         self.points, self.factor, self.screen = points, factor, screen
         self.rows = torch.arange(points.x.shape[1], dtype=torch.int32, device=points.x.device)
-        self.fine_noise: float
-        self.fine_noise, coarse_error = (
-            (0.0, 0.0) if screen is None else screen.errors.median(1).values.tolist()
-        )
-        self.coarse_noise = coarse_error / math.sqrt(points.x.shape[2] or 1)  # Its roundings are independent.
+        fine, coarse = [0.0, 0.0] if screen is None else screen.errors.median(1).values.tolist()
+        # The temperatures that drown a screening's errors. The high halves round independently.
+        self.fine_noise, self.coarse_noise = float(fine), coarse / math.sqrt(points.x.shape[2] or 1)
         self.tries_coarsely = screen is not None and screen.low_steps > 1
 
     def pick(self, prices: Tensor, temperature: float, seed: int, exactly: bool) -> Tensor:
@@ -72,28 +88,30 @@ class _Side:
         return torch.cat(picks).clamp_(max=last), torch.cat(rest).double() * screen.unit
 
     def _from_tiles(self, rows: Tensor, prices: Tensor, temperature: float, seed: int) -> Tensor:
-        slots, step, picks = (
-            kernel("best_in_slots").constants.SLOTS,
-            self.points.rows_per_tile(TILE_ELEMENTS),
-            [],
-        )
-        for many in rows.split(max(step, MAX_ROWS // 4)):
-            offers, columns = prices.new_empty(len(many), slots), rows.new_empty(len(many), slots)
-            for first in range(0, len(many), step):
-                tile, seed = self.points.tile(many[first : first + step]), seed + 1021
-                kernel("best_in_slots").bind(rows.device, tile.shape[1], slots)(
-                    tile=tile.data_ptr(), prices=prices.data_ptr(), column_count=len(prices),
-                    offers=offers[first].data_ptr(), columns=columns[first].data_ptr(),
-                    factor=self.factor, temperature=temperature, seed=seed,
-                )  # fmt: skip
-            picks.append(columns.gather(1, offers.topk(PICKS, largest=False).indices))
-        return torch.cat(picks)
+        tiles = (self.points.tile(some)[0] for some in rows.split(self.points.rows_per_tile(TILE_ELEMENTS)))
+        return _pick_in_tiles(tiles, self.factor, prices, temperature, seed)
 
 
-class PointEdges:
-    """Costs that are ``factor`` times those of one problem's points, and the ``screen`` of them if any."""
-
+class _Solvers:
     bid, augment = staticmethod(graph_auction.bid), staticmethod(graph_paths.augment)
+
+
+class MatrixEdges(_Solvers):
+    """Costs that are ``factor`` times a matrix of floats."""
+
+    def __init__(self, matrix: Tensor, factor: float) -> None:
+        self.matrix, self.factor = matrix, factor
+
+    def pick(self, turned: bool, prices: Tensor, temperature: float, seed: int, exactly: bool) -> Tensor:
+        tiles = (self.matrix.mT if turned else self.matrix).split(MAX_ROWS // 4)
+        return _pick_in_tiles(tiles, self.factor, prices, temperature, seed)
+
+    def costs(self, rows: Tensor, columns: Tensor) -> Tensor:
+        return self.matrix[rows.long(), columns.long()].double().mul_(self.factor)
+
+
+class PointEdges(_Solvers):
+    """Costs that are ``factor`` times those of one problem's points, and the ``screen`` of them if any."""
 
     def __init__(self, points: PointCosts, factor: float, screen: Screen | None) -> None:
         self.points, self.factor = points, factor

@@ -45,6 +45,8 @@ class ImplicitLists:
             team_blocks=self.team, mailboxes=self.mailbox.data_ptr(),
             progress=self.progress.data_ptr(), quote=self.quote.data_ptr(),
         )  # fmt: skip
+        shape, self.is_done = (self.team, lists.MAX_THREADS, lists.FIXED_BYTES), False
+        self.run_solver = kernel("advance_lists").bind(self.device, *shape, cooperative=True, **self.fields)
         loading = load_meanwhile(self.device, kernel("advance_lists"), kernel("relist_from_tile"))
         self.screen = screen_of(points, scaling.factor)
         self.screens_lists = scaling.limit == math.inf  # Their bounds would know nothing of a limit.
@@ -57,28 +59,37 @@ class ImplicitLists:
     def _empty(self, size: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
 
-    def solve(self, patience: float = math.inf, pause: int = 0) -> Assignment | None:
-        """Go on until solved, or until so many rows have been listed. A trip counts as at least ``pause``.
-
-        Any finite ``patience`` also ends once most rows keep needing new lists.
+    def advance(self, patience: float, pause: int) -> bool:
+        """Go on until so many rows have been listed, where a trip counts as at least ``pause``, or until most
+        rows keep needing new lists. Returns whether the problem was solved first.
         """
-        floods = 0 if patience < math.inf else -math.inf
-        shape = self.team, lists.MAX_THREADS, lists.FIXED_BYTES
-        advance = kernel("advance_lists").bind(self.device, *shape, cooperative=True, **self.fields)
+        floods = 0
         while patience > 0 and floods <= _MAX_FLOODS:
-            self.mailbox.zero_()
-            advance(queue=self.queue.data_ptr())
-            stage, queued = self.progress[:2].tolist()
-            if stage == self.source.DONE:
-                return Assignment(self.packed, (1,), self.n, self.m)
-            progress.add(queued)
-            patience, floods = patience - max(queued, pause), floods + (2 * queued > self.n)
-            # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
-            rows = self.queue[:queued].sort().values
-            if self.screen is not None and self.screens_lists and queued * self.m >= MIN_SCREENED_COSTS:
-                rows = self._relist_by_screening(self.screen, rows)
-            self._relist_exactly(rows)
-        return None
+            if (listed := self._make_trip()) is None:
+                return True
+            patience, floods = patience - max(listed, pause), floods + (2 * listed > self.n)
+        return False
+
+    def finish(self) -> Assignment:
+        while not self.is_done:
+            self._make_trip()
+        return Assignment(self.packed, (1,), self.n, self.m)
+
+    def _make_trip(self) -> int | None:
+        """Run the solver, and make the lists that it asks for. Returns how many, or None once it is done."""
+        self.mailbox.zero_()
+        self.run_solver(queue=self.queue.data_ptr())
+        stage, queued = self.progress[:2].tolist()
+        self.is_done = stage == self.source.DONE
+        if self.is_done:
+            return None
+        progress.add(queued)
+        # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
+        rows = self.queue[:queued].sort().values
+        if self.screen is not None and self.screens_lists and queued * self.m >= MIN_SCREENED_COSTS:
+            rows = self._relist_by_screening(self.screen, rows)
+        self._relist_exactly(rows)
+        return queued
 
     def _relist_by_screening(self, screen: Screen, rows: Tensor) -> Tensor:
         """Returns the rows whose near-ties are too close for it."""

@@ -1,22 +1,26 @@
-"""Which solvers take one large problem on points, and for how long."""
+"""Which solvers take a large problem, and for how long.
+
+Candidate lists go first, since they read random costs only a few times. When their patience runs out,
+edge generation takes over. If that gives up, the lists finish.
+"""
 
 import torch
+from torch import Tensor
 
 from ..._core.costs import PointCosts
 from ..._runtime import gpu
-from .._generation import generate_edges
-from .._problem import Scaling, failure
+from .._generation import generate_edges, suits_generation
+from .._problem import MIN_STEERED_COSTS, Part, Scaling, Shape, Solver, failure, solve_parts
 from .._result import Assignment, Status
 from . import lists, shapes
-from .edges import PointEdges
+from .edges import MatrixEdges, PointEdges
 from .implicit import ImplicitLists
 from .screen import screen_of
 
 MAX_HELD_COSTS = 1 << 28  # 2 GiB
-MIN_GENERATED_COSTS = 1 << 26  # With fewer, edge generation's thousands of rounds are no quicker than lists.
-# Candidate lists go first, since they read random costs only a few times. These count costs read.
-PATIENCE, PASSES = 1 << 34, 3
-HELD_PAUSE, HOST_PAUSE = 1 << 25, 1 << 28  # what a pause for lists takes, in a kernel and through the host
+STORED_PASSES, PAUSES_A_PASS = 20, 16
+# For streamed costs: the least passes, or else so many costs read; and what a trip to the host counts as.
+STREAMED_PASSES, STREAMED_COSTS, TRIP_COSTS = 1.5, 1 << 34, 1 << 28
 
 
 def most_held(device: torch.device) -> int:
@@ -24,29 +28,62 @@ def most_held(device: torch.device) -> int:
     return min(MAX_HELD_COSTS, gpu.limits(device).memory_bytes // 32 // 8)
 
 
-def _solve_held(points: PointCosts, scaling: Scaling, patience: int) -> Assignment | None:
-    n, m, device = points.x.shape[1], points.y.shape[1], points.x.device
-    team, threads = shapes.tuned_shape(1, n, m)
-    launch = team or 1, threads if team else 256
-    solve = lists.prepare((1, n, m), torch.float64, device, scaling, *launch, patience, HELD_PAUSE // m)
-    result = Assignment(solve(points.tile(), None, None), (1,), n, m)
-    return result if not patience or int(result.status) <= Status.INVALID else None
+def is_steered(n: int, m: int) -> bool:
+    """Say whether the lists are to stop for edge generation."""
+    return n * m >= MIN_STEERED_COSTS and suits_generation(*sorted((n, m)))
+
+
+def _by_lists(
+    cost: Tensor, scaling: Scaling, passes: int, rows: Tensor | None = None, cols: Tensor | None = None
+) -> Assignment:
+    """Problems that need more ``passes``, unless that is 0, end with a status past ``INVALID``."""
+    batch, n, m = cost.shape
+    team, threads = shapes.tuned_shape(batch, short := min(n, m), max(n, m))
+    options = team or 1, threads if team else 256, passes * max(n, m), short // PAUSES_A_PASS
+    solve = lists.prepare((batch, n, m), cost.dtype, cost.device, scaling, *options)
+    return Assignment(solve(cost, rows, cols), (batch,), n, m)
+
+
+def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
+    """Return a solver for stored float costs that waits for the device."""
+
+    def solve_again(matrix: Tensor) -> Assignment:
+        result = generate_edges(
+            MatrixEdges(matrix, scaling.factor), len(matrix), matrix.shape[1], scaling, device
+        )
+        return result or _by_lists(matrix[None], scaling, 0)
+
+    def solve(cost: Tensor, *masks: Tensor | None) -> Tensor:
+        result = _by_lists(cost, scaling, STORED_PASSES, *masks)
+        for index in (result.status > Status.INVALID).nonzero()[:, 0].tolist():
+            rows, cols = (None if mask is None else mask[index, None] for mask in masks)
+
+            def solve_all(parts: list[Part], one: Tensor = cost[index, None]) -> list[Assignment]:
+                return [solve_again(part.costs(one)) for part in parts]
+
+            again = Assignment(solve_parts((1, *shape[1:]), rows, cols, device, solve_all), (), *shape[1:])
+            for field in ("columns", "rows", "row_duals", "col_duals", "total", "gap", "status"):
+                getattr(result, field)[index] = getattr(again, field)
+        return result._packed
+
+    return solve
 
 
 def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
     """Solve one problem that has no more rows than columns."""
     n, m, device = points.x.shape[1], points.y.shape[1], points.x.device
-    patience = max(PATIENCE // m, PASSES * n) if n * m >= MIN_GENERATED_COSTS else 0
+    steered = is_steered(n, m)
     if n * m <= most_held(device):
-        streamed, result = None, _solve_held(points, scaling, patience)
-    elif bool(points.x_norms.isfinite().all() & points.y_norms.isfinite().all()):
-        streamed = ImplicitLists(points, scaling)
-        result = streamed.solve(patience, HOST_PAUSE // m)
-    else:
+        result = _by_lists(points.tile(), scaling, STORED_PASSES * steered)
+        if not steered or int(result.status) <= Status.INVALID:
+            return result
+        edges = PointEdges(points, scaling.factor, screen_of(points, scaling.factor))
+        return generate_edges(edges, n, m, scaling, device) or _by_lists(points.tile(), scaling, 0)
+    if not bool(points.x_norms.isfinite().all() & points.y_norms.isfinite().all()):
         return failure(Status.INVALID, n, m, device)
-    if result is None and patience:
-        screen = streamed.screen if streamed else screen_of(points, scaling.factor)
-        result = generate_edges(PointEdges(points, scaling.factor, screen), n, m, scaling, device)
-    result = result or (streamed.solve() if streamed else _solve_held(points, scaling, 0))
-    assert result is not None
-    return result
+    streamed = ImplicitLists(points, scaling)
+    if steered and not streamed.advance(max(STREAMED_PASSES * m, STREAMED_COSTS / m), TRIP_COSTS // m):
+        edges = PointEdges(points, scaling.factor, streamed.screen)
+        if generated := generate_edges(edges, n, m, scaling, device):
+            return generated
+    return streamed.finish()
