@@ -19,7 +19,7 @@ def _arrays(edges: Edges, matching: Matching) -> list[Array]:
 
 
 def _noise(rows: int, length: int, temperature: float, seed: int) -> tuple[Array, Array]:
-    """Return a run of Gumbel-tailed noise, and where each of ``rows`` starts to read its ``length`` numbers."""
+    """Return Gumbel-tailed noise, and where each of ``rows`` starts to read its ``length`` numbers."""
     generator = np.random.default_rng(seed)
     period = max(length, 4096)
     noise = np.log(generator.random(period)).clip(min=-MAX_NOISE) * temperature
