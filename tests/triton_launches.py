@@ -88,7 +88,7 @@ def check_largest(capability):
             _read(*entropic)
         if (form, depth) == ("split", 128):
             _read(*quadratic)
-    _screen()
+    _screen([(3, 1.0), (20, 0.0), (200, 0.0), (200, 1.0)])
     assert set(compiler.kernels.values()) == {"reduce_lines", "weigh_lines", "draw_columns", "screen_columns"}
 
 
@@ -96,16 +96,15 @@ def check_all(capability):
     compiler = Compiler(CARDS[capability], skips_lighter_passes=False)
     for form, depth, method in itertools.product(DTYPES, (16, 32, 64, 128, 200), METHODS):
         _read(*_solve(method, form, depth))
-    _screen()
+    _screen(itertools.product((3, 20, 200), (0.0, 1.0)))
     print(f"{len(compiler.kernels)} kernels fit sm_{capability}.")
 
 
-def _screen():
-    for depth in (3, 20, 200):
+def _screen(depths_and_temperatures):
+    for depth, temperature in depths_and_temperatures:
         screen = Screen(PointCosts.from_vectors(*torch.rand(2, 1, 600, depth), "sqeuclidean"), 1.0)
         screen.set_prices(torch.zeros(600, dtype=torch.float64))
-        for temperature in (0.0, 1.0):
-            screen(torch.arange(600, dtype=torch.int32), False, temperature)
+        screen(torch.arange(600, dtype=torch.int32), False, temperature)
 
 
 if __name__ == "__main__":

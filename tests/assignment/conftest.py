@@ -1,6 +1,6 @@
 from tests import shim
 from tests.places import places
-from unmat.assignment import _cpu, _solve, _tiles
+from unmat.assignment import _cpu, _generation, _solve, _tiles
 from unmat.assignment._cpu import race
 from unmat.assignment._cuda import direct_costs, implicit, large, shapes
 from unmat.assignment._cuda.screen import screen_of
@@ -14,6 +14,8 @@ def force(monkeypatch, words):
         for name in ("race.PASSES_BEFORE_EDGES", "PASSES_BEFORE_EDGES", "PASSES_IN_FEW_DIMENSIONS"):
             monkeypatch.setattr(f"{_cpu.__name__}.{name}", 1 if "edges" in words else 10**9)
     if "edges" in words:
+        if place == "shim":  # whose rounds are slow. Shortest paths then have more to do.
+            monkeypatch.setattr(_generation, "_LEAST_ROUNDS", 100)
         for name in ("STORED_PASSES", "STREAMED_PASSES", "STREAMED_COSTS", "MIN_STEERED_COSTS"):
             monkeypatch.setattr(large, name, 1)
         monkeypatch.setattr(_solve, "MIN_STEERED_COSTS", 1)
