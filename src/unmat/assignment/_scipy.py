@@ -72,7 +72,7 @@ def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
 
 def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | None) -> NDArray[Any]:
     if choose_implementation(backend, _CPU) == "cpu":
-        from . import _cpu
+        import unmat.assignment._cpu as _cpu  # A relative import would add a microsecond to every call.
 
         # At 64 × 64, the round trip through tensors would take as long as the solver.
         n, m = cost.shape
