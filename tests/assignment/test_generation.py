@@ -4,9 +4,10 @@ import math
 
 import pytest
 import torch
+from scipy.optimize import linear_sum_assignment as scipy_solve
 
 from unmat._core.costs import PointCosts
-from unmat.assignment import _generation, solve, solve_implicit
+from unmat.assignment import _generation, linear_sum_assignment, solve, solve_implicit
 from unmat.assignment._cpu import lists
 from unmat.assignment._cuda import large
 from unmat.assignment._cuda.screen import Screen
@@ -18,7 +19,7 @@ from .oracle import assert_optimal, point_costs
 @pytest.fixture
 def passes(monkeypatch):
     """Counts the passes, and fails a test whose answer would come from another solver."""
-    made, generate = [], _generation._Generation._generate
+    made, pick = [], _generation._Generation._pick_columns
 
     def generate_edges(*arguments):
         result = _generation.generate_edges(*arguments)
@@ -27,7 +28,8 @@ def passes(monkeypatch):
 
     for module in (lists, large):
         monkeypatch.setattr(module, "generate_edges", generate_edges)
-    monkeypatch.setattr(_generation._Generation, "_generate", lambda *all: made.append(1) or generate(*all))
+    counted = lambda *arguments, exactly: made.append(1) or pick(*arguments, exactly)  # noqa: E731
+    monkeypatch.setattr(_generation._Generation, "_pick_columns", counted)
     return made
 
 
@@ -110,6 +112,13 @@ def test_a_stored_batch_hands_over_only_its_hard_problems(stored_edge_solver, pa
     cost[2, :20] = math.nan
     masks = {name: mask.to(stored_edge_solver) for name, mask in masks.items()}
     assert_optimal(solve(cost.to(stored_edge_solver), **masks), cost, **masks)
+    assert passes
+
+
+def test_scipys_drop_in_hands_over_too(stored_edge_solver, passes, request):
+    cost = point_costs(*POINTS["patches"](*[_size(request) // 2] * 2), "sqeuclidean")
+    rows, columns = (side.cpu() for side in linear_sum_assignment(cost.to(stored_edge_solver)))
+    assert cost[rows, columns].sum().item() == pytest.approx(cost[scipy_solve(cost)].sum().item(), rel=1e-9)
     assert passes
 
 

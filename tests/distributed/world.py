@@ -66,7 +66,8 @@ def _serve(rank, size, backend, folder, seconds, pipe):
 
 class World:
     def __init__(self, size, backend, folder, seconds=120):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "numba", "unmat.distributed"])  # once for all the ranks
         self.pipes, theirs = zip(*(context.Pipe() for _ in range(size)), strict=True)
         self.processes = [
             context.Process(target=_serve, args=(rank, size, backend, folder, seconds, pipe), daemon=True)

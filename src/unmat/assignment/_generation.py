@@ -24,6 +24,8 @@ _LEAST_ROUNDS, _ROWS_A_ROUND = 1000, 32
 _FEW = 0.03  # of the rows: with more unmatched, a graph is too poor to finish by shortest paths
 _SETTLED = 0.2  # of the rows: when fewer find a better edge than they had, the graph is nearly whole
 
+Pairs = list[tuple[Tensor, Tensor]]  # rows and columns, which broadcast
+
 
 def suits_generation(n: int, m: int) -> bool:
     """Say whether ``generate_edges`` takes this size."""
@@ -60,19 +62,25 @@ class _Generation:
         self.levels = zeros.clone()  # each row's least offer in the last graph
         self.flat_costs = zeros.clone()  # what each row pays at most, whichever column it takes
         self.flat_costs[:n] = scaling.limit
+        self.first_flat = 0 if scaling.limit < math.inf else n
 
     def solve(self) -> Assignment | None:
         epsilon, allowance, failures = self._first_prices(), 0.0, 0
         finished: Edges | None = None  # a graph on which the matching is optimal
         complete = False  # whether every row is matched
         for seed in range(_MAX_PASSES if 0 < epsilon < math.inf else 0):
-            temperature = allowance / MAX_NOISE if finished else _TEMPERATURE * epsilon
-            edges = self._generate(temperature, seed, finished)
-            survey = self._survey(edges)
-            goal = max(survey.magnitude * NEGLIGIBLE, self.scaling.tolerance * self.n)
-            if finished and (result := self._proved(allowance, goal, survey.magnitude)):
-                return result
-            allowance = goal / self.n / 5  # for the row's own pair, the noise, and twice for the floor
+            if finished:
+                pairs = self._pick_columns(allowance / MAX_NOISE, seed, exactly=True)
+                if result := self._proved(pairs[0][1], allowance):
+                    return result
+                pairs += self._pick_rows(allowance / MAX_NOISE, seed, exactly=True)
+                pairs += [(finished.rows, finished.columns)] * (len(finished.rows) < _MAX_KEPT * self.m)
+            else:
+                pairs = self._pick_rows(_TEMPERATURE * epsilon, seed, exactly=False)
+                pairs += self._pick_columns(_TEMPERATURE * epsilon, seed, exactly=False)
+            survey = self._survey(edges := self._graph(pairs))
+            # A share each for the row's own pair and the noise, two for the floor, and one to spare
+            allowance = self._goal(survey.magnitude) / self.n / 5
             finishing = complete and (survey.improved < _SETTLED * self.m or epsilon <= allowance)
             if not survey.dearest * 2.0**-50 < (allowance if finishing or finished else epsilon):
                 return None  # The prices would round the steps away.
@@ -125,27 +133,32 @@ class _Generation:
         places[:, 0] = 0
         return order.int()[places]
 
-    def _generate(self, temperature: float, seed: int, finished: Edges | None) -> Edges:
-        """Make a pass over the costs each way. One that is to prove a matching keeps its graph's edges."""
-        (columns, owners, _, prices), n, m = self.matching, self.n, self.m
-        lines, exactly = self.numbers[:m, None], finished is not None
-        first_flat = 0 if self.scaling.limit < math.inf else n
-
+    def _pick_rows(self, temperature: float, seed: int, exactly: bool) -> Pairs:
+        """Make a pass in which each column draws rows."""
+        (_, owners, _, prices), n, m = self.matching, self.n, self.m
+        lines = self.numbers[:m, None]
         rows = self.backend.pick(True, -self.levels[:n], temperature, 2 * seed, exactly)
-        if first_flat < m:
+        progress.add(m)
+        if self.first_flat < m:
             rows = torch.cat([rows, self._draw_by_softmin(self.flat_costs - self.levels, temperature, m)], 1)
         # A vacant column's price has stood still while the others rose, and it would draw all the picks.
         if len(vacant := (owners < 0).nonzero()[:, 0]):
             prices[vacant] = (self.levels[rows[vacant]] - self._costs(rows[vacant], lines[vacant])).amax(1)
+        return [(rows, lines)]
 
-        picks = self.backend.pick(False, prices, temperature, 2 * seed + 1, exactly)
-        progress.add(n + m)
-        matched = (columns >= 0).nonzero()[:, 0]
-        pairs = [(rows, lines), (lines[:n], picks), (matched, columns[matched])]
-        if first_flat < m:
-            pairs.append((lines[first_flat:], self._draw_by_softmin(prices, temperature, m - first_flat)))
-        if finished and len(finished.rows) < _MAX_KEPT * m:
-            pairs.append((finished.rows, finished.columns))
+    def _pick_columns(self, temperature: float, seed: int, exactly: bool) -> Pairs:
+        """Make a pass in which each row draws columns. The draws from the costs come first."""
+        prices, lines = self.matching.prices, self.numbers[: self.m, None]
+        pairs = [(lines[: self.n], self.backend.pick(False, prices, temperature, 2 * seed + 1, exactly))]
+        progress.add(self.n)
+        if len(flat := lines[self.first_flat :]):
+            pairs.append((flat, self._draw_by_softmin(prices, temperature, len(flat))))
+        return pairs
+
+    def _graph(self, pairs: Pairs) -> Edges:
+        """Join these pairs and the matching's."""
+        matched = (self.matching.columns >= 0).nonzero()[:, 0]
+        pairs = [*pairs, (matched, self.matching.columns[matched])]
         keys = torch.cat([(row.long() << 32 | column).flatten() for row, column in pairs]).unique()
         rows, columns = (keys >> 32).int(), keys.int()
         return Edges(torch.searchsorted(rows, self.numbers), rows, columns, self._costs(rows, columns))
@@ -183,14 +196,20 @@ class _Generation:
             self.backend.augment(edges, self.matching)
         return self._unmatched() == 0
 
-    def _proved(self, noise: float, goal: float, magnitude: float) -> Assignment | None:
-        """Return the result, if an exact pass's levels, less its ``noise``, bring the gap to ``goal``."""
+    def _goal(self, magnitude: float) -> float:
+        return max(magnitude * NEGLIGIBLE, self.scaling.tolerance * self.n)
+
+    def _proved(self, picks: Tensor, noise: float) -> Assignment | None:
+        """Return the result, if an exact pass's best offers, less its ``noise``, close the gap."""
         (columns, _, paid, prices), n = self.matching, self.n
+        offers = self._costs(self.numbers[:n, None], picks).add_(prices[picks]).amin(1)
+        levels = torch.minimum(offers, paid[:n] + prices[columns[:n]])
+        levels = torch.minimum(levels, self.scaling.limit + prices.min())
         # The spare columns must share the least price. Raising prices keeps the levels true.
         floor = prices[columns[n:]].max() if n < self.m else prices.min()
-        levels, prices = self.levels[:n] - noise - floor, (prices - floor).clamp_(min=0)
+        levels, prices = levels - noise - floor, (prices - floor).clamp_(min=0)
         result = success(columns[:n].long(), paid[:n], levels, prices, self.scaling)
-        gap = float(result.gap) * abs(self.scaling.factor)
+        gap, magnitude = float(result.gap) * abs(self.scaling.factor), float(paid[:n].abs().sum())
         if gap > magnitude * NEGLIGIBLE:
             result.status.fill_(Status.WITHIN_TOLERANCE)
-        return result if gap <= goal else None
+        return result if gap <= self._goal(magnitude) else None

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._runtime import Backend, choose_implementation
 from ._problem import Scaling
 from ._result import Status
-from ._solve import solve
+from ._solve import solve_stored
 
 _INFEASIBLE, _CPU = int(Status.INFEASIBLE), torch.device("cpu")
 
@@ -62,7 +62,7 @@ def _raise_as_scipy(status: int) -> None:
 
 
 def _columns(cost: Tensor, maximize: bool, backend: Backend | None) -> Tensor:
-    result = solve(cost, maximize=maximize, check=False, backend=backend)
+    result = solve_stored(cost, True, None, None, maximize, None, 0.0, backend)
     status = int(result.status)
     if status >= _INFEASIBLE and not cost.is_floating_point():  # They are too large to be solved exactly.
         return _columns(cost.double(), maximize, backend)

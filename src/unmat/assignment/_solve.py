@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,20 +52,23 @@ def solve(
         >>> result.columns.tolist(), result.total.item()
         ([1, 0, 2], 5.0)
     """
-    check_matrices("cost", cost, "[..., N, M]", " To match two sets of vectors, use solve_implicit.")
-    *batch_shape, n, m = cost.shape
-    options = _checked_options(
-        "cost", cost, n, m, row_mask, col_mask, maximize, cost_limit, tolerance, backend
-    )
-    operator = solve_waiting_op if check and n * m >= MIN_STEERED_COSTS and cost.numel() else solve_op
-    result = Assignment(operator(_flat_batch(cost), *options), batch_shape, n, m)
+    result = solve_stored(cost, check, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
     if check and (failed := _first_failure(result)):
         raise ValueError(_explain_costs(cost, maximize, *failed))
     if needs_derivative(cost):
         columns = result.columns
-        paid = cost.gather(-1, columns.clamp(min=0)[..., None])[..., 0] if m else cost.sum(-1)
+        paid = cost.gather(-1, columns.clamp(min=0)[..., None])[..., 0] if cost.shape[-1] else cost.sum(-1)
         result._differentiable_total = torch.where(columns >= 0, paid.double(), 0).sum(-1)
     return result
+
+
+def solve_stored(cost: Tensor, may_wait: bool, *options: Any) -> Assignment:
+    """Leave a failure in the status. The ``options`` are ``_checked_options``'s, from the masks on."""
+    check_matrices("cost", cost, "[..., N, M]", " To match two sets of vectors, use solve_implicit.")
+    *batch_shape, n, m = cost.shape
+    options = _checked_options("cost", cost, n, m, *options)
+    operator = solve_waiting_op if may_wait and n * m >= MIN_STEERED_COSTS and cost.numel() else solve_op
+    return Assignment(operator(_flat_batch(cost), *options), batch_shape, n, m)
 
 
 def solve_implicit(

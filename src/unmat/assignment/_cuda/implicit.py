@@ -45,7 +45,7 @@ class ImplicitLists:
             team_blocks=self.team, mailboxes=self.mailbox.data_ptr(),
             progress=self.progress.data_ptr(), quote=self.quote.data_ptr(),
         )  # fmt: skip
-        shape, self.is_done = (self.team, lists.MAX_THREADS, lists.FIXED_BYTES), False
+        shape, self.is_done, self.queued = (self.team, lists.MAX_THREADS, lists.FIXED_BYTES), False, 0
         self.run_solver = kernel("advance_lists").bind(self.device, *shape, cooperative=True, **self.fields)
         loading = load_meanwhile(self.device, kernel("advance_lists"), kernel("relist_from_tile"))
         self.screen = screen_of(points, scaling.factor)
@@ -60,14 +60,14 @@ class ImplicitLists:
         return torch.empty(size, dtype=dtype, device=self.device)
 
     def advance(self, patience: float, pause: int) -> bool:
-        """Go on until so many rows have been listed, where a trip counts as at least ``pause``, or until most
-        rows keep needing new lists. Returns whether the problem was solved first.
+        """Go on while no more than so many rows are to be listed, where a trip counts as at least ``pause``,
+        and unless most rows keep needing new lists. Returns whether the problem was solved.
         """
         floods = 0
         while patience > 0 and floods <= _MAX_FLOODS:
-            if (listed := self._make_trip()) is None:
+            if self._make_trip():
                 return True
-            patience, floods = patience - max(listed, pause), floods + (2 * listed > self.n)
+            patience, floods = patience - max(self.queued, pause), floods + (2 * self.queued > self.n)
         return False
 
     def finish(self) -> Assignment:
@@ -75,21 +75,20 @@ class ImplicitLists:
             self._make_trip()
         return Assignment(self.packed, (1,), self.n, self.m)
 
-    def _make_trip(self) -> int | None:
-        """Run the solver, and make the lists that it asks for. Returns how many, or None once it is done."""
+    def _make_trip(self) -> bool:
+        """Make the lists that the solver asked for, and run it until it asks again or is done."""
+        if self.queued:
+            progress.add(self.queued)
+            # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
+            rows = self.queue[: self.queued].sort().values
+            if self.screen is not None and self.screens_lists and self.queued * self.m >= MIN_SCREENED_COSTS:
+                rows = self._relist_by_screening(self.screen, rows)
+            self._relist_exactly(rows)
         self.mailbox.zero_()
         self.run_solver(queue=self.queue.data_ptr())
-        stage, queued = self.progress[:2].tolist()
+        stage, self.queued = self.progress[:2].tolist()
         self.is_done = stage == self.source.DONE
-        if self.is_done:
-            return None
-        progress.add(queued)
-        # Sorted, rows fall in the same tiles on every run, and so get the same roundings.
-        rows = self.queue[:queued].sort().values
-        if self.screen is not None and self.screens_lists and queued * self.m >= MIN_SCREENED_COSTS:
-            rows = self._relist_by_screening(self.screen, rows)
-        self._relist_exactly(rows)
-        return queued
+        return self.is_done
 
     def _relist_by_screening(self, screen: Screen, rows: Tensor) -> Tensor:
         """Returns the rows whose near-ties are too close for it."""

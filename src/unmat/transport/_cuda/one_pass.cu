@@ -166,9 +166,9 @@ struct Walk {
 template <int SIDE_BY_SIDE>
 __device__ __noinline__ void walk(const Path path) { Walk<SIDE_BY_SIDE>{path}.run(); }
 
-template <int SIDE_BY_SIDE = BIAS_IN_REGISTERS ? 1 : 32>
+template <int SIDE_BY_SIDE = SHARES_WARPS ? 1 : 32>
 DEVICE void walk_any(const Path& path) {
-  if constexpr (SIDE_BY_SIDE < 32)
+  if constexpr (SIDE_BY_SIDE < 16)
     if (path.lanes > SIDE_BY_SIDE) return walk_any<2 * SIDE_BY_SIDE>(path);
   walk<SIDE_BY_SIDE>(path);
 }
@@ -254,13 +254,16 @@ DEVICE double propose_by_passes(Problem& problem, const StoredArgs& args, const 
   if (rows_too) {
     for (int column : problem.share(COLUMNS))
       Sinkhorn::set_bias(problem, COLUMNS, column, problem.array(POTENTIAL, COLUMNS)[column], problem.rounds.epsilon);
-    problem.team.sync();
-    Sinkhorn::update_rows(problem, 0, reduce_lines<Sinkhorn>(problem, args, matrix, ROWS));
   } else {
     finish_rows(problem);
   }
-  problem.team.sync();
-  return Sinkhorn::propose_from_totals(problem, reduce_lines<Sinkhorn>(problem, args, matrix, COLUMNS));
+#pragma unroll 1  // A second copy of the pass would add a sixth to the time to compile.
+  for (Side side = rows_too ? ROWS : COLUMNS;; side = COLUMNS) {
+    problem.team.sync();
+    const auto totals = reduce_lines<Sinkhorn>(problem, args, matrix, side);
+    if (side == COLUMNS) return Sinkhorn::propose_from_totals(problem, totals);
+    Sinkhorn::update_rows(problem, 0, totals);
+  }
 }
 
 // A sweep rounds each bias minus cost, which for the terms that matter is about the row's top.
@@ -288,9 +291,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
     const bool due = sizeof(Real) == 4 && !careful && (round - args.rounds.first_round) % 16 == 0;
     careful = careful || (due && rounding_shows(problem));
     const bool by_passes = careful || error != error;
-    if (by_passes) {
-      error = propose_by_passes(problem, args.stored, matrix, careful);
-    }
+    if (by_passes) error = propose_by_passes(problem, args.stored, matrix, careful);
     if (Sinkhorn::ends(problem, round, error, args.solve.tolerance)) {
       if (!by_passes) finish_rows(problem);
       Sinkhorn::finish(problem, round, error);

@@ -15,10 +15,13 @@ def _widths(cost: torch.dtype) -> tuple[int, ...]:
     return (8,) if cost == torch.float64 else (16, 32)
 
 
-@kernel_variants([(cost, real, width) for cost, real in PRECISIONS for width in _widths(cost)])
-def kernel(cost: torch.dtype, real: torch.dtype, width: int) -> Kernel:
-    """A thread holds ``width`` columns."""
-    return Kernel(__file__, "sinkhorn_one_pass", COST=cost, REAL=real, WIDTH=width)
+@kernel_variants(
+    [(*precision, width, False) for precision in PRECISIONS for width in _widths(precision[0])]
+    + [(*precision, _widths(precision[0])[0], True) for precision in PRECISIONS]
+)
+def kernel(cost: torch.dtype, real: torch.dtype, width: int, shares_warps: bool) -> Kernel:
+    """A thread holds ``width`` columns. The code for rows that share a warp is a third of the whole."""
+    return Kernel(__file__, "sinkhorn_one_pass", COST=cost, REAL=real, WIDTH=width, SHARES_WARPS=shares_warps)
 
 
 def bind(batch: Batch) -> Launch | None:
@@ -38,4 +41,5 @@ def bind(batch: Batch) -> Launch | None:
         return None
     fields.update(lanes=lanes, sums_at=sums_at, block_sums_at=fields["words"])
     fields["words"] += 0 if team == 1 and sums_at else team * lanes * width * real // 8
-    return batch.bind(kernel(batch.cost, batch.real, width), count * team, threads, shared.used, fields)
+    chosen = kernel(batch.cost, batch.real, width, lanes < 32)
+    return batch.bind(chosen, count * team, threads, shared.used, fields)
