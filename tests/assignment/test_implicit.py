@@ -66,6 +66,13 @@ def test_awkward_points_get_the_float64_optimum(implicit_solver, kind):
     check(*POINTS[kind](44), implicit_solver)
 
 
+@pytest.mark.parametrize("kind", ["far-apart-clusters", "near-ties", "duplicates", "tiny", "huge", "strided"])
+def test_lists_from_a_rounded_copy_of_the_costs_miss_no_column(list_solver, kind):
+    q, k = POINTS[kind](60)
+    check(q, k, list_solver)
+    check(q, k[:55], list_solver, "dot", row_mask=(torch.arange(60) % 7 > 0).to(list_solver))
+
+
 def test_a_far_point_leaves_the_near_ones_their_partners(implicit_solver):
     q, k = (torch.tensor(side, device=implicit_solver)[:, None] for side in ([0, 1, 1e20], [1, 0, 1e20]))
     result = solve_implicit(q, k)

@@ -127,6 +127,7 @@ static float __int_as_float(int x) { return host::bit_cast<float>(x); }
 static float __uint_as_float(unsigned x) { return host::bit_cast<float>(x); }
 static double __longlong_as_double(long long x) { return host::bit_cast<double>(x); }
 static long long __double_as_longlong(double x) { return host::bit_cast<long long>(x); }
+static float __double2float_rd(double x) { return float(x) > x ? nextafterf(x, -INFINITY) : float(x); }
 static int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
 static double __hiloint2double(unsigned high, unsigned low) {
   return host::bit_cast<double>(uint64_t(high) << 32 | low);

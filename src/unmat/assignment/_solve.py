@@ -87,7 +87,7 @@ def solve_implicit(
     """Match two sets of vectors, in memory that grows with N + M and not with N × M.
 
     The total is the optimum of the float64 costs to 1e-7 relative. Costs are held only up to a cap:
-    1 GiB on a CPU, and on a GPU 1/32 of its memory, up to 2 GiB. A problem of more than 2**22 pairs
+    1 GiB on a CPU, and on a GPU 1/24 of its memory, up to 3 GiB. A problem of more than 2**22 pairs
     (2,048 × 2,048) may wait for the device, and cannot be captured in a CUDA graph.
 
     Args:

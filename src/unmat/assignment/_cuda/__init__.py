@@ -1,5 +1,7 @@
 """Assignment on a GPU. For stored costs, nothing here waits for it."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -17,7 +19,9 @@ def _as_int64(cost: Tensor) -> Tensor:
 
 
 @per_shape
-def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
+def prepare(
+    shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, may_copy: bool = False
+) -> Solver:
     if dtype not in ELEMENTS:
         wider, widen = (torch.int32, Tensor.int) if dtype.itemsize <= 2 else (torch.int64, _as_int64)
         solve_wider = prepare(shape, wider, device, scaling)
@@ -26,7 +30,9 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
     team, threads = shapes.tuned_shape(shape[0], short, long)
     if team == 0 and paths.fits(short, long, dtype, gpu.limits(device)):
         return paths.prepare(shape, dtype, device, scaling, threads)
-    return lists.prepare(shape, dtype, device, scaling, team or 1, threads if team else 256)
+    return lists.prepare(
+        shape, dtype, device, scaling, team or 1, threads if team else 256, may_copy=may_copy
+    )
 
 
 def prepare_waiting(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
@@ -35,4 +41,6 @@ def prepare_waiting(shape: Shape, dtype: torch.dtype, device: torch.device, scal
     return (large.prepare if is_steered else prepare)(shape, dtype, device, scaling)
 
 
-solve_implicit = TileSolver(prepare, large.solve_points, costs_of, large.most_held).solve
+solve_implicit = TileSolver(
+    partial(prepare, may_copy=True), large.solve_points, costs_of, large.most_held
+).solve

@@ -10,22 +10,22 @@ from torch import Tensor
 from ..._core.costs import PointCosts
 from ..._runtime import gpu
 from .._generation import generate_edges, suits_generation
-from .._problem import MIN_STEERED_COSTS, Part, Scaling, Shape, Solver, failure, solve_parts
+from .._problem import MIN_STEERED_COSTS, Masks, Part, Scaling, Shape, Solver, failure, solve_parts
 from .._result import Assignment, Status
 from . import lists, shapes
 from .edges import MatrixEdges, PointEdges
 from .implicit import ImplicitLists
 from .screen import screen_of
 
-MAX_HELD_COSTS = 1 << 28  # 2 GiB
+MAX_HELD_COSTS = 1 << 28  # 3 GiB, in float64 and float32
 STORED_PASSES, PAUSES_A_PASS = 20, 16
 # For streamed costs: the least passes, or else so many costs read; and what a trip to the host counts as.
 STREAMED_PASSES, STREAMED_COSTS, TRIP_COSTS = 1.5, 1 << 34, 1 << 28
 
 
 def most_held(device: torch.device) -> int:
-    """Count the float64 costs in 1/32 of the card. Going by free memory, results would not repeat."""
-    return min(MAX_HELD_COSTS, gpu.limits(device).memory_bytes // 32 // 8)
+    """Count the costs that fill 1/24 of the card. Going by free memory, results would not repeat."""
+    return min(MAX_HELD_COSTS, gpu.limits(device).memory_bytes // 24 // 12)
 
 
 def is_steered(n: int, m: int) -> bool:
@@ -34,14 +34,14 @@ def is_steered(n: int, m: int) -> bool:
 
 
 def _by_lists(
-    cost: Tensor, scaling: Scaling, passes: int, rows: Tensor | None = None, cols: Tensor | None = None
+    cost: Tensor, scaling: Scaling, passes: int, masks: Masks = (None, None), may_copy: bool = False
 ) -> Assignment:
     """Problems that need more ``passes``, unless that is 0, end with a status past ``INVALID``."""
     batch, n, m = cost.shape
     team, threads = shapes.tuned_shape(batch, short := min(n, m), max(n, m))
     options = team or 1, threads if team else 256, passes * max(n, m), short // PAUSES_A_PASS
-    solve = lists.prepare((batch, n, m), cost.dtype, cost.device, scaling, *options)
-    return Assignment(solve(cost, rows, cols), (batch,), n, m)
+    solve = lists.prepare((batch, n, m), cost.dtype, cost.device, scaling, *options, may_copy)
+    return Assignment(solve(cost, *masks), (batch,), n, m)
 
 
 def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:
@@ -54,7 +54,7 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
         return result or _by_lists(matrix[None], scaling, 0)
 
     def solve(cost: Tensor, *masks: Tensor | None) -> Tensor:
-        result = _by_lists(cost, scaling, STORED_PASSES, *masks)
+        result = _by_lists(cost, scaling, STORED_PASSES, (masks[0], masks[1]))
         for index in (result.status > Status.INVALID).nonzero()[:, 0].tolist():
             rows, cols = (None if mask is None else mask[index, None] for mask in masks)
 
@@ -74,11 +74,13 @@ def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
     n, m, device = points.x.shape[1], points.y.shape[1], points.x.device
     steered = is_steered(n, m)
     if n * m <= most_held(device):
-        result = _by_lists(points.tile(), scaling, STORED_PASSES * steered)
+        result = _by_lists(points.tile(), scaling, STORED_PASSES * steered, may_copy=True)
         if not steered or int(result.status) <= Status.INVALID:
             return result
         edges = PointEdges(points, scaling.factor, screen_of(points, scaling.factor))
-        return generate_edges(edges, n, m, scaling, device) or _by_lists(points.tile(), scaling, 0)
+        return generate_edges(edges, n, m, scaling, device) or _by_lists(
+            points.tile(), scaling, 0, may_copy=True
+        )
     if not bool(points.x_norms.isfinite().all() & points.y_norms.isfinite().all()):
         return failure(Status.INVALID, n, m, device)
     streamed = ImplicitLists(points, scaling)

@@ -1,5 +1,7 @@
 """The candidate-list solver on stored costs."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,15 +10,16 @@ from ..._core._cuda.transpose import contiguous_copy
 from ..._runtime import Constants, Kernel, address, allocator, cdiv, gpu, kernel_variants
 from .._problem import Scaling, Shape, Solver
 from .._result import packed_size
-from .problem import VARIANTS, problem_fields, solver_kernel
+from .problem import ELEMENTS, problem_fields, solver_kernel
 
 MAX_THREADS = 512
 FIXED_BYTES = GROUP_BYTES + Constants("assignment/_cuda/market.cuh").ARRAYS_BYTES
+_AS_GIVEN = [(dtype, False) for dtype in ELEMENTS]
 
 
-@kernel_variants(VARIANTS[:4], VARIANTS[4:])
-def kernel(dtype: torch.dtype) -> Kernel:
-    return solver_kernel(__file__, "solve_by_lists", dtype)
+@kernel_variants([*_AS_GIVEN[:4], (torch.float64, True)], _AS_GIVEN[4:])
+def kernel(dtype: torch.dtype, rounds_down: bool) -> Kernel:
+    return solver_kernel(__file__, "solve_by_lists", dtype, ROUNDS_DOWN=rounds_down)
 
 
 def state_bytes(short: int, long: int) -> int:
@@ -26,7 +29,7 @@ def state_bytes(short: int, long: int) -> int:
 
 def prepare(
     shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling, team: int, threads: int,
-    patience: int = 0, pause: int = 0,
+    patience: int = 0, pause: int = 0, may_copy: bool = False,
 ) -> Solver:  # fmt: skip
     """Give each problem a ``team`` of blocks, as far as the card has them. ``lists.cu`` tells of the rest."""
     (batch, n, m), limits, threads = shape, gpu.limits(device), min(threads, MAX_THREADS)
@@ -37,9 +40,15 @@ def prepare(
     room = (limits.shared_bytes + 1024) // neighbours - 1024
     shared_bytes = FIXED_BYTES if team > 1 else min(FIXED_BYTES + state, room)
     stride = 16 * cdiv(n + m, 4) + (0 if shared_bytes == FIXED_BYTES + state else state)
-    fields = dict(problem_fields(shape, scaling, shared_bytes), workspace_stride=stride, team_blocks=team)
-    fields |= {"patience": patience, "pause": pause}
-    launch = kernel(dtype).bind(device, batch * team, threads, shared_bytes, cooperative=team > 1, **fields)
+    rounds_down = (
+        may_copy and scaling.limit == math.inf
+    )  # Rounded, the ties at a limit would all be in doubt.
+    rounded_at, stride = stride, stride + 16 * cdiv(n * m, 4) * rounds_down
+    launch = kernel(dtype, rounds_down).bind(
+        device, batch * team, threads, shared_bytes, cooperative=team > 1,
+        **problem_fields(shape, scaling, shared_bytes), workspace_stride=stride, team_blocks=team,
+        patience=patience, pause=pause, rounded_at=rounded_at,
+    )  # fmt: skip
     new_result = allocator([packed_size(*shape)], torch.int64, device)
     new_workspace = team_memory(batch * stride // 8, batch, team, device)
 

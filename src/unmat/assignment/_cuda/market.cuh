@@ -93,19 +93,25 @@ struct Arrays {
     listed_cost[slot / 4 * n + i].at[slot % 4] = j < 0 ? INF : cost;
   }
 
-  // Makes row i's list from its stored costs.
+  // Returns the offer of the entry that this thread stored, if any.
+  DEVICE double store_list(int rank, const Problem& problem, const Element* costs, int i, const Shortlist& best) const {
+    if (rank >= LIST) return INF;
+    const double cost = problem.cost(problem.stored(costs, max(best.position, 0)));
+    store_entry(problem.rows.count, i, rank, best.position, cost);
+    if (rank == 0) bound[i] = best.bound;
+    return best.position < 0 ? INF : cost + quote[best.position];
+  }
+
+  // Makes row i's list from its stored costs. With a BATCH of 0, it has only the code that takes any of them.
   template <int BATCH, class Threads>
   DEVICE void relist(Threads& threads, const Problem& problem, const Element* costs, int i, double width) const {
     const double* prices = quote;
     const auto plain = [&](int j) { return widened(costs[j]) * problem.args.factor + prices[j]; };
     const auto general = [&](int j) { return problem.checked_cost(problem.stored(costs, j)) + prices[j]; };
     const bool is_plain = !IS_INTEGER && !problem.cols.ids && problem.cols.stride == 1 && problem.args.limit == INF;
-    const Shortlist best = is_plain ? shortlist<BATCH>(threads, i, problem.cols.count, width, plain)
-                                    : shortlist<4>(threads, i, problem.cols.count, width, general);
-    if (threads.rank() >= LIST) return;
-    const double cost = problem.cost(problem.stored(costs, max(best.position, 0)));
-    store_entry(problem.rows.count, i, threads.rank(), best.position, cost);
-    if (threads.rank() == 0) bound[i] = best.bound;
+    const Shortlist best = BATCH && is_plain ? shortlist<BATCH ? BATCH : 4>(threads, i, problem.cols.count, width, plain)
+                                             : shortlist<4>(threads, i, problem.cols.count, width, general);
+    store_list(threads.rank(), problem, costs, i, best);
   }
 };
 
