@@ -22,7 +22,7 @@ from unmat.transport import (
     sinkhorn,
     sinkhorn_implicit,
 )
-from unmat.transport._problem import Settings, uniform
+from unmat.transport._problem import Problem, Settings
 
 from .harness import Call, Row, copy_bandwidth, graph_time, matmul_rate, optional, wall_time, wall_times
 from .report import duration
@@ -171,8 +171,9 @@ def ascent(n: int, depth: int | None, target: float | None, name: str, device: t
         (q, k), epsilon = unit_vectors(n, depth, device, torch.bfloat16), float(n)
         cost = torch.cdist(q.float(), k.float()).square_()[None]
         ours = partial(dual_ascent_implicit, q, k, epsilon=epsilon, **FIXED)
-    settings, a = Settings(True, "", False, (epsilon,), ITERATIONS, None, None, None), uniform((1, n), device)
-    eager = partial(reference.dual_ascent, reference.dense_slack_totals(cost), a, a, None, settings)
+    settings = Settings(True, "", False, (epsilon,), ITERATIONS, None, None, None)
+    totals, problem = reference.dense_slack_totals(cost), Problem(cost, None, None, None)
+    eager = partial(reference.dual_ascent, totals, problem, None, settings)
     errors = float(ours().marginal_error), float(eager()[0, -2])
     group = "20 iterations" if device.type == "cpu" else "Against eager PyTorch, 20 iterations"
     note = "marginal error {:.1e} against {:.1e}".format(*errors)

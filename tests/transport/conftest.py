@@ -1,7 +1,15 @@
 from tests import shim
 from tests.places import places
 from unmat.transport import _cpu, _points, _tiles
-from unmat.transport._cuda import in_registers, logsumexp_sm90, one_pass, pack_points, route_tokens, stored
+from unmat.transport._cuda import (
+    few_dimensions,
+    in_registers,
+    logsumexp_sm90,
+    one_pass,
+    pack_points,
+    route_tokens,
+    stored,
+)
 
 
 def force(monkeypatch, words):
@@ -18,15 +26,20 @@ def force(monkeypatch, words):
     if "passes" in methods:
         monkeypatch.setattr(one_pass, "bind", lambda batch: None)
     if "tiles" in methods:
-        monkeypatch.setattr(_cpu, "MAX_KERNEL_ELEMENTS", 0)
+        monkeypatch.setattr(_cpu, "MAX_SMALL_COSTS", 0)
+        monkeypatch.setattr(_cpu.large, "MAX_KERNEL_ELEMENTS", 400)  # some of the rows
         monkeypatch.setattr(_tiles, "CPU_TILE_ELEMENTS", 200)
     if "triton" in methods:
         monkeypatch.setattr(logsumexp_sm90, "takes", lambda *_: False)
     if "hopper" in methods:
         monkeypatch.setattr(shim, "LIMITS", shim.LIMITS._replace(shared_bytes=shim.HOPPER_SHARED_BYTES))
-    if {"tiles", "triton", "hopper"} & {*methods}:
+    if "direct" in methods:
+        monkeypatch.setattr(few_dimensions, "MAX_DEPTHS", {"sqeuclidean": 8, "euclidean": 8})
+    elif methods:
+        monkeypatch.setattr(few_dimensions, "MAX_DEPTHS", {})
+    if {"tiles", "triton", "hopper", "direct"} & {*methods}:
         monkeypatch.setattr(_points, "MAX_WHOLE_COSTS", 0)
-    if place == "shim" and {"triton", "hopper"} & {*methods}:
+    if place == "shim" and {"triton", "hopper", "direct"} & {*methods}:
         shim.require_interpreter()
 
 
@@ -34,7 +47,10 @@ ON_TENSOR_CORES = ("shim-triton", "shim-hopper", "cuda-triton", "cuda-hopper")
 KERNELS = [f"{place}{way}" for place in ("shim", "cuda") for way in ("", "-solo", "-team", "-passes-team")]
 solver = places(force, "reference", "cpu", "cpu-tiles", *KERNELS)
 kernel_solver = places(force, "shim", "shim-solo", "shim-team", "cuda", "cuda-solo", "cuda-team")
-implicit_solver = places(force, "reference", "cpu", "cpu-tiles", "shim", "cuda", *ON_TENSOR_CORES)
+implicit_solver = places(
+    force, "reference", "cpu", "cpu-tiles", "shim", "cuda", "cuda-direct", *ON_TENSOR_CORES
+)
+direct_solver = places(force, "shim-direct", "cuda-direct")
 tensor_core_solver = places(force, *ON_TENSOR_CORES)
 quick_solver = places(force, "cpu", "cpu-tiles", "cuda", "cuda-hopper")  # for hundreds of solves
 router = places(force, "cpu", "shim", "shim-team", "cuda", "cuda-team")

@@ -20,6 +20,8 @@ def point_costs(q, k, metric="sqeuclidean"):
     q, k = q.double(), k.double()
     if metric == "sqeuclidean":
         return (q[..., :, None, :] - k[..., None, :, :]).square().sum(-1)
+    if metric == "euclidean":
+        return torch.linalg.vector_norm(q[..., :, None, :] - k[..., None, :, :], dim=-1)
     if metric == "cosine":
         q, k = (torch.nn.functional.normalize(side, dim=-1, eps=1e-300) for side in (q, k))
         return 1 - q @ k.mT
@@ -40,15 +42,16 @@ def entropic(cost, a, b, epsilon, relax=None):
     """Return POT's plan and its primal value."""
     cost = np.minimum(array(cost), 1e200)
     a, b = _marginals(cost, a, b)
+    of_a, of_b = relax if isinstance(relax, tuple) else (relax, relax)
     with warnings.catch_warnings(action="ignore"):
         if relax is None:
             plan = ot.sinkhorn(a, b, cost, epsilon, method="sinkhorn_log", stopThr=1e-13, numItermax=20000)
         else:
             plan = ot.unbalanced.sinkhorn_unbalanced(
-                a, b, cost, epsilon, relax, stopThr=1e-14, numItermax=20000
+                a, b, cost, epsilon, (of_a or np.inf, of_b or np.inf), stopThr=1e-14, numItermax=20000
             )
     value = (plan * cost).sum() + epsilon * _kl(plan, np.outer(a, b))
-    return plan, value + (relax or 0) * (_kl(plan.sum(1), a) + _kl(plan.sum(0), b))
+    return plan, value + (of_a or 0) * _kl(plan.sum(1), a) + (of_b or 0) * _kl(plan.sum(0), b)
 
 
 def quadratic(cost, a, b, epsilon):

@@ -20,9 +20,9 @@ FIXED = {"tolerance": None, "max_iterations": 5, "check": False}
 
 
 def test_operators_pass_opcheck(device):
-    ops, settings = torch.ops.unmat, (False, "cosine", True, [1.0, 0.5], 5, None, 2.0, None)
+    ops, settings = torch.ops.unmat, (False, "cosine", True, [1.0, 0.5], 5, None, 2.0, None, 3.0, 0)
     q, k = torch.rand(2, 6, 3, device=device), torch.rand(2, 5, 3, device=device)
-    problem = (q, k, weights(2, 6, device=device), weights(2, 5, device=device))
+    problem = (q, k, weights(2, 6, device=device), weights(2, 5, device=device), weights(2, device=device))
     torch.library.opcheck(ops._transport_solve, (*problem, None, *settings))
     packed = ops._transport_solve(*problem, None, *settings)
     for what, values in (
@@ -34,7 +34,7 @@ def test_operators_pass_opcheck(device):
     ):
         reading = (*problem, packed, values, what)
         torch.library.opcheck(ops._transport_read, (*reading, *settings))
-        upstream, wanted = ops._transport_read(*reading, *settings), [True] * 4 + [values is not None]
+        upstream, wanted = ops._transport_read(*reading, *settings), [True] * 5 + [values is not None]
         torch.library.opcheck(ops._transport_pull_back, (*reading, upstream, wanted, *settings))
     torch.library.opcheck(ops._transport_sample, (*problem, packed, 3, 2, 100, *settings))
     torch.library.opcheck(ops._transport_route, (q, None, 2, 1.0, None))
@@ -44,6 +44,8 @@ def training_step(x, y, a):
     points = sinkhorn_implicit(x, y, a, epsilon=(1.0, 0.5), **FIXED)
     stored = dual_ascent((x[:, None] - y).abs().sum(2), epsilon=50.0, **FIXED)
     loss = points.cost + points.apply(y, normalize=True).square().mean() + stored.objective
+    options = {"metric": "euclidean", "relative_epsilon": True, "relax": (None, 1.0), **FIXED}
+    loss = loss + sinkhorn_implicit(x, y, epsilon=a[0], **options).objective
     loss = loss + sinkhorn_divergence(x, y, epsilon=0.5, **FIXED) + route(x, top_k=2).weights.mean()
     return loss, points.f, points.converged, points.sample(seed=1), stored.plan()
 

@@ -27,7 +27,14 @@ COST, THIRDS = torch.rand(3, 4), torch.full((3,), 1 / 3)
         ({"epsilon": []}, ValueError, "non-empty"),
         ({"epsilon": None}, TypeError, "epsilon"),
         ({"epsilon": "small"}, TypeError, "epsilon"),
-        ({"epsilon": torch.tensor(0.1)}, TypeError, "tolist"),
+        ({"epsilon": torch.ones(2)}, ValueError, r"each problem, so it must have shape \(\); got \(2,\)"),
+        ({"epsilon": torch.tensor(0.0)}, ValueError, "epsilon must be from 1e-30"),
+        ({"epsilon": torch.tensor(1j)}, TypeError, "epsilon must hold"),
+        ({"epsilon": torch.tensor(0.1, device="meta")}, ValueError, "same device"),
+        ({"cost": -COST, "relative_epsilon": True}, ValueError, "mean cost, which cannot be negative"),
+        ({"relax": (1.0, 2.0, 3.0)}, ValueError, "a pair with one for a and one for b; got 3"),
+        ({"relax": (None, -1.0)}, ValueError, "relax must be a number above 0"),
+        ({"relax": (None, None), "a": 2 * THIRDS}, ValueError, "same total mass"),
         ({"max_iterations": 0}, ValueError, "max_iterations"),
         ({"max_iterations": 2.5}, TypeError, "max_iterations"),
         ({"tolerance": -1e-3}, ValueError, "tolerance"),
@@ -185,7 +192,7 @@ def test_schedules():
 
 def test_a_schedule_saves_iterations():
     q, k = torch.rand(60, 2), torch.rand(60, 2) + torch.tensor([1.0, 0.0])
-    direct = sinkhorn_implicit(q, k, epsilon=5e-4, tolerance=1e-2, max_iterations=10000)
+    direct = sinkhorn_implicit(q, k, epsilon=[5e-4], tolerance=1e-2, max_iterations=10000)
     gradual = sinkhorn_implicit(q, k, epsilon=epsilon_schedule(1, 5e-4, decay=0.9), tolerance=1e-2)
     assert gradual.iterations < direct.iterations / 3
 

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from unmat.transport import _ops, dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_implicit
+from unmat.transport._cpu import large
 
 from .oracle import marginal_error, weights
 
@@ -28,7 +29,8 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("method", [sinkhorn_implicit, dual_ascent_implicit])
-def test_the_cpu_never_holds_the_matrix(method):
+def test_the_cpu_holds_no_more_of_the_matrix_than_its_cap(method, monkeypatch):
+    monkeypatch.setattr(large, "MAX_KERNEL_ELEMENTS", 2100**2 // 10)
     q, k = torch.rand(2100, 3, requires_grad=True), torch.rand(2100, 3)
     with LargestTensor() as largest:
         result = method(q, k, epsilon=1e4, tolerance=None, max_iterations=1)

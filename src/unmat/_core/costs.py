@@ -10,9 +10,8 @@ from torch import Tensor
 from ._backend import backend_for
 from .checks import check_matrices, check_same_device
 
-Metric = Literal["dot", "sqeuclidean", "cosine"]
-MatchingMetric = Literal[Metric, "euclidean"]
-METRICS, MATCHING_METRICS = get_args(Metric), get_args(MatchingMetric)
+Metric = Literal["dot", "sqeuclidean", "cosine", "euclidean"]
+METRICS = get_args(Metric)
 POWERS = {"dot": 0, "euclidean": 1, "sqeuclidean": 2, "cosine": 2}  # as in PointCosts
 
 TILE_ELEMENTS = 1 << 24  # 128 MiB

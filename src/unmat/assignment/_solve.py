@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_matrices, checked_mask, checked_number
-from .._core.costs import MATCHING_METRICS, MatchingMetric, checked_points, paired_costs
+from .._core.costs import Metric, checked_points, paired_costs
 from .._runtime import Backend, check_backend, needs_derivative
 from ._ops import solve_implicit_op, solve_op, solve_waiting_op
 from ._problem import MAX_SIDE, MIN_STEERED_COSTS, integer_magnitude
@@ -75,7 +75,7 @@ def solve_implicit(
     q: Tensor,
     k: Tensor,
     *,
-    metric: MatchingMetric = "sqeuclidean",
+    metric: Metric = "sqeuclidean",
     maximize: bool = False,
     row_mask: Tensor | None = None,
     col_mask: Tensor | None = None,
@@ -104,7 +104,7 @@ def solve_implicit(
         >>> solve_implicit(q, q.flip(0) + 0.1).columns.tolist()
         [1, 0]
     """
-    q, k = checked_points(q, k, metric, metrics=MATCHING_METRICS)
+    q, k = checked_points(q, k, metric)
     batch_shape, n, m = q.shape[:-2], q.shape[-2], k.shape[-2]
     options = _checked_options("q", q, n, m, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
     packed = solve_implicit_op(_flat_batch(q), _flat_batch(k), metric, *options)

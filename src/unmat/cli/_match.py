@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .._core.costs import MatchingMetric, paired_costs
+from .._core.costs import Metric, paired_costs
 from .._core.progress import showing_progress
 from ..assignment import Assignment, Status, solve, solve_implicit
 from ._files import read_matrix
@@ -66,7 +66,7 @@ def _match_costs(arguments: argparse.Namespace, device: torch.device) -> tuple[T
 
 
 def _match_vectors(arguments: argparse.Namespace, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    metric: MatchingMetric = arguments.metric or "sqeuclidean"
+    metric: Metric = arguments.metric or "sqeuclidean"
     q, k, truth = _demo_vectors() if arguments.a is None else (*_read_vectors(arguments.a, arguments.b), None)
     result = _solve_and_report(
         lambda: solve_implicit(q.to(device), k.to(device), metric=metric, maximize=arguments.maximize), device

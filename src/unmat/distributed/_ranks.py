@@ -108,3 +108,8 @@ class _Replicated(torch.autograd.Function):
 def differentiable_total(part: Tensor, ranks: Ranks) -> Tensor:
     """Return the ranks' sum. All go on to compute the same from it, so each has the whole gradient."""
     return _Total.apply(part, ranks)
+
+
+def replicated(whole: Tensor, ranks: Ranks) -> Tensor:
+    """Return what all ranks have, for each to compute its own part from. Their gradients are summed."""
+    return _Replicated.apply(whole, ranks)

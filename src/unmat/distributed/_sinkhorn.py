@@ -13,6 +13,7 @@ from ..transport._internal import (
     ROWS,
     Epsilon,
     Problem,
+    Relax,
     Settings,
     backend_for,
     check_outcome,
@@ -23,13 +24,16 @@ from ..transport._internal import (
     fault_of_side,
     first_failure,
     mass_tolerance,
+    mean_cost,
     pack,
     potentials,
+    scaled,
     scaled_to,
     solve_op,
+    total_cost,
 )
 from ._agreement import Agreement, checksum, needs_gradient
-from ._ranks import Group, Ranks, differentiable_total
+from ._ranks import Group, Ranks, differentiable_total, replicated
 from ._transport import ShardedTransport, shards_of, with_a_row
 
 
@@ -43,9 +47,10 @@ def sinkhorn_implicit(
     metric: Metric = "sqeuclidean",
     maximize: bool = False,
     epsilon: Epsilon,
+    relative_epsilon: bool = False,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-3,
-    relax: float | None = None,
+    relax: Relax = None,
     init: Transport | None = None,
     check: bool = True,
     backend: Backend | None = None,
@@ -65,24 +70,30 @@ def sinkhorn_implicit(
         q, wide_k = checked_points(q_shard, k, metric, ("q_shard", "k"))
         ranks.check_carries("q_shard", q.device)
         own, batch_shape = checked_problem("q_shard", q, wide_k, a, b, False)
-        options = epsilon, max_iterations, tolerance, relax, backend
-        settings = checked_settings(own, False, metric, maximize, *options)
+        options = epsilon, False, max_iterations, tolerance, relax, backend
+        own, settings = checked_settings(own, batch_shape, False, metric, maximize, *options)
         start = None if init is None else checked_start(init, own, batch_shape, settings.maximize)
         agreed.same(**settings._replace(backend=None)._asdict(), check=bool(check), device=q.device.type)
         agreed.same(backend=choose_implementation(backend, q.device))
         agreed.same(batch_shape=tuple(batch_shape), dtype=own.dtype, k=checksum(k), b=checksum(b))
         agreed.same(a=None if a is None else a.dtype, init=checksum(None if init is None else init.g))
-        agreed.same(requires_grad=[needs_gradient(part) for part in (q, k, a, b)])
+        agreed.same(epsilon=checksum(own.scales), relative_epsilon=bool(relative_epsilon))
+        agreed.same(requires_grad=[needs_gradient(part) for part in (q, k, a, b, own.scales)])
         agreed.share(q.shape[-2])
     rows = agreed.counts
     problem, mass = _weighted(own, a, b, sum(rows), settings, ranks)
     with without_autocast(q.device):
+        if relative_epsilon:
+            own_part = total_cost(own._replace(second=replicated(own.second, ranks)), settings)  # type: ignore[arg-type]
+            problem = scaled(
+                problem, settings, mean_cost(*differentiable_total(torch.stack(own_part), ranks))
+            )
         packed = _solve(problem.detach(), start, sum(rows), settings, ranks)
     if check:
         _check_shard(packed[:, -2], problem.detach(), batch_shape, ranks)
         whole_a = None if a is None else mass.detach().view(*batch_shape, 1)
         padded = with_a_row(problem.detach())
-        check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"))
+        check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"), stacklevel=4)
     kept = problem if torch.is_grad_enabled() else problem.detach()
     return ShardedTransport(kept, settings, packed, batch_shape, ranks, rows)
 

@@ -1,9 +1,10 @@
 """Regularised optimal transport on stored or implicit costs, and balanced expert routing."""
 
-from ._arguments import epsilon_schedule
+from ._divergence import sinkhorn_divergence
+from ._epsilon import epsilon_schedule
 from ._result import Transport
 from ._route import Routing, route
-from ._solve import dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_divergence, sinkhorn_implicit
+from ._solve import dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_implicit
 
 __all__ = [
     "Routing",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._coupling import Coupling
-from ._problem import COLUMNS, DEFAULT_TOLERANCE, ROWS, Settings, may_wait
+from ._problem import COLUMNS, DEFAULT_TOLERANCE, PLAIN, ROWS, Settings, may_wait
 
 STEPS_PER_WAIT = 4
 
@@ -15,8 +15,9 @@ STEPS_PER_WAIT = 4
 def _most_steps(settings: Settings, lines: int, waits: bool) -> int:
     steps = settings.max_iterations
     if not waits and not settings.quadratic:
-        # Conjugate gradients take about the square root of the steps of a plain iteration.
-        steps = min(steps, 3 * math.isqrt(steps))
+        # Conjugate gradients take about the square root of the steps of a plain iteration. An
+        # accelerated one solves harder problems.
+        steps = min(steps, (3 if settings.update == PLAIN else 10) * math.isqrt(steps))
     return 10 + min(steps, 2 * lines)
 
 
@@ -37,9 +38,9 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
     def multiply(side: int, vector: Tensor) -> Tensor:
         return coupling.joined(side, slopes(side, vector))
 
-    stiffness = 1 + settings.epsilon / (settings.relax or math.inf)
-    row_inverse = _inverse(stiffness * multiply(ROWS, torch.ones_like(right[COLUMNS])))
-    diagonal = stiffness * multiply(COLUMNS, torch.ones_like(right[ROWS]))
+    stiffness = [1 + coupling.epsilon / settings.penalty(side) for side in (ROWS, COLUMNS)]
+    row_inverse = _inverse(stiffness[ROWS] * multiply(ROWS, torch.ones_like(right[COLUMNS])))
+    diagonal = stiffness[COLUMNS] * multiply(COLUMNS, torch.ones_like(right[ROWS]))
     inverse, gauge = _inverse(diagonal), diagonal * _inverse(diagonal.sum(1, keepdim=True))
 
     def dot(x: Tensor, y: Tensor) -> Tensor:

@@ -2,77 +2,85 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_real, check_same_device, checked_count, checked_number
 from .._runtime import check_backend
-from ._problem import Problem, Settings, uniform
+from ._epsilon import (
+    Epsilon,
+    checked_for_each,
+    checked_scale,
+    checked_schedule,
+    mean_cost,
+    scaled,
+    total_cost,
+)
+from ._problem import ACCELERATED, PLAIN, Problem, Settings, uniform
 
 MAX_SIDE = 1 << 26  # the kernels index a side with 32 bits, and count its lines with 28
 MAX_ITERATIONS = 1 << 30
 
-Epsilon = float | Iterable[float]
+Relax = float | tuple[float | None, float | None] | None
 
 
-def epsilon_schedule(start: float, end: float, *, decay: float = 0.5) -> tuple[float, ...]:
-    """Return ε from ``start`` down to ``end``, multiplied by ``decay`` each iteration.
-
-    A small ε takes far fewer iterations when reached this way. A good ``start`` is the spread of the costs.
-
-    Example:
-        >>> epsilon_schedule(1.0, 0.2)
-        (1.0, 0.5, 0.25, 0.2)
-    """
-    start = checked_number("start", start, "a finite number above 0", above=0)
-    end = checked_number("end", end, f"a number above 0 and at most start, {start}", above=0, at_most=start)
-    decay = checked_number("decay", decay, "a number between 0 and 1", above=0, below=1)
-    steps = math.ceil((math.log(end) - math.log(start)) / math.log(decay) - 1e-9)
-    if steps > 1_000_000:
-        raise ValueError(f"decay must reach end within a million steps; got {decay}, which takes {steps:,}.")
-    return (*(start * decay**step for step in range(steps)), end)
+def is_balanced(relax: Relax) -> bool:
+    """Say whether it keeps both constraints."""
+    if isinstance(relax, (tuple, list)):
+        return all(is_balanced(side) for side in relax)
+    return relax is None or (isinstance(relax, float) and relax == math.inf)
 
 
-def _checked_scale(name: str, value: float, wide: bool) -> float:
-    # Its inverse, and its products with costs, have to stay in the working precision's range.
-    low, high = (1e-290, 1e290) if wide else (1e-30, 1e30)
-    if type(value) is float and low <= value <= high:
-        return value
-    return checked_number(name, value, f"a number above 0, from {low} to {high}", at_least=low, at_most=high)
+def _checked_penalties(relax: Any, dtype: torch.dtype) -> tuple[float | None, float | None]:
+    """Return the ``relax`` and ``column_relax`` of ``Settings``."""
+    sides = relax if isinstance(relax, (tuple, list)) else (relax, relax)
+    if len(sides) != 2:
+        raise ValueError(f"relax must be a number, or a pair with one for a and one for b; got {len(sides)}.")
+    of_a, of_b = (
+        math.inf if side is None or side == math.inf else checked_scale("relax", side, dtype)
+        for side in sides
+    )
+    return (of_a, of_b) if of_a != of_b else (None if of_a == math.inf else of_a, None)
 
 
 def checked_settings(
-    problem: Problem,
-    quadratic: bool,
-    metric: str,
-    maximize: bool,
-    epsilon: Epsilon,
-    max_iterations: int,
-    tolerance: float | None,
-    relax: float | None,
-    backend: str | None,
-) -> Settings:
-    """Check the options that every solver has."""
-    wide = problem.dtype is torch.float64
+    problem: Problem, batch_shape: Sequence[int], quadratic: bool, metric: str, maximize: bool, epsilon: Epsilon,
+    relative_epsilon: bool, max_iterations: int, tolerance: float | None, relax: Relax, backend: str | None,
+) -> tuple[Problem, Settings]:  # fmt: skip
+    """Check the options that every solver has. The problem comes back with the ``scales`` of its ε."""
+    dtype, column_relax, for_each = problem.dtype, None, None
     max_iterations = checked_count("max_iterations", max_iterations, "from 1 to 2**30", 1, MAX_ITERATIONS)
-    if type(epsilon) is not float and isinstance(epsilon, Tensor):  # The second test is slow.
-        raise TypeError(
-            "epsilon must be a number or a sequence of them; got a Tensor. Pass epsilon.tolist()."
-        )
-    if isinstance(epsilon, (float, int)) or not isinstance(epsilon, Iterable):
-        epsilons: tuple[float, ...] = (_checked_scale("epsilon", epsilon, wide),)
-    else:
-        epsilons = tuple([_checked_scale("epsilon", value, wide) for value in epsilon])
-        if not epsilons:
-            raise ValueError("epsilon must be a number or a non-empty sequence of them; got an empty one.")
-        epsilons = (*epsilons[:-1][: max_iterations - 1], epsilons[-1])
     if tolerance is not None:
         tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more, or None", at_least=0)
+    update = PLAIN if tolerance is None else ACCELERATED
+    if type(epsilon) is float or not isinstance(epsilon, Iterable):  # The second test is slow.
+        epsilons: tuple[float, ...] = (checked_scale("epsilon", epsilon, dtype),)
+    elif isinstance(epsilon, Tensor):
+        epsilons, for_each = (1.0,), checked_for_each(epsilon, batch_shape, problem.first.device)
+    else:
+        epsilons, update = checked_schedule(epsilon, max_iterations, dtype), PLAIN
     if relax is not None:
-        relax = None if relax == math.inf else _checked_scale("relax", relax, wide)
+        relax, column_relax = _checked_penalties(relax, dtype)
     check_backend(backend)
-    return Settings(quadratic, metric, bool(maximize), epsilons, max_iterations, tolerance, relax, backend)
+    settings = Settings(
+        quadratic,
+        metric,
+        bool(maximize),
+        epsilons,
+        max_iterations,
+        tolerance,
+        relax,
+        backend,
+        column_relax,
+        update,
+    )
+    if for_each is not None:
+        problem = scaled(problem, settings, for_each)
+    if relative_epsilon:
+        problem = scaled(problem, settings, mean_cost(*total_cost(problem, settings)))
+    return problem, settings
 
 
 def mass_tolerance(a: Tensor | None, b: Tensor | None) -> float:

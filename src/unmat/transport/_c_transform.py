@@ -11,18 +11,18 @@ from torch import Tensor
 
 from ._coupling import Coupling, Field, Transform, field_tile
 from ._problem import COLUMNS, ROWS, Problem
-from ._tiles import Tiles
+from ._tiles import Tiles, over_tile
 
 
 def c_transform(
     coupling: Coupling, side: int, chosen: Tensor, potentials: Tensor, field: Field | None = None
 ) -> Transform:
     """Transform the other side's ``potentials``, for the lines that ``chosen`` [B, lines or 1] marks."""
-    first, second, a, b = coupling.problem
+    first, second, a, b, scales = coupling.problem
     if side == COLUMNS:
         first, second = (first.mT, None) if second is None else (second, first)
         a, b, field = b, a, None if field is None else field.transposed()
-    lines = Problem(first, second, a, b)
+    lines = Problem(first, second, a, b, scales)
     chosen = chosen.expand(first.shape[:2])
     if coupling.transform_kernel and coupling.shards.is_alone:
         return coupling.transform_kernel(lines, coupling.settings, chosen, potentials, field)
@@ -38,8 +38,10 @@ def _by_tiles(
     # Each problem's chosen lines come first, so that the work is that of the problem with the most.
     places = chosen.byte().argsort(dim=1, descending=True, stable=True)[:, : int(chosen.sum(1).max())]
     problems = torch.arange(len(places), device=places.device)[:, None]
-    weights, epsilon = coupling.weights[1 - side], coupling.settings.epsilon
-    some = Problem(lines.first[problems, places], lines.second, weights.new_ones(places.shape), weights)
+    weights, epsilon = coupling.weights[1 - side], coupling.epsilon
+    some = Problem(
+        lines.first[problems, places], lines.second, weights.new_ones(places.shape), weights, lines.scales
+    )
     field = None if field is None else field.of_rows(problems, places)
 
     tops = weights.new_full(places.shape, torch.finfo(torch.float64).min)
@@ -48,7 +50,7 @@ def _by_tiles(
     for window, costs in Tiles(some, coupling.settings).over(ROWS):
         values, shares = potentials[window[0], None] - costs, weights[window[0], None]
         tops[window] = tops[window].maximum(values.amax(2))
-        exponents = values.sub_(tops[window][:, :, None]).div_(epsilon)
+        exponents = values.sub_(tops[window][:, :, None]).div_(over_tile(epsilon, window))
         terms = (exponents == 0).double() if coupling.settings.quadratic else shares * exponents.exp()
         totals[window], shortfalls[window] = terms.sum(2), (shares * exponents.expm1_()).sum(2)
         if field is not None:

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from ._far_lines import FarLines, add_differences
-from ._points import Points, fits_whole
+from ._points import DISTANCES, Points, fits_whole
 from ._problem import COLUMNS, ROWS, Problem, Settings, potentials, uniform
 from ._shards import Shards
-from ._tiles import Tiles, Window, exponentiate_
+from ._tiles import Tiles, Window, exponentiate_, over_tile
 
 MAX_DOUBLE_SLOPES = 1 << 24  # More slopes than this are kept in the results' dtype.
+
+TileFactor = Callable[[Window, Tensor], Tensor]  # makes a new tile from one of costs
 
 
 class Field(NamedTuple):
@@ -66,7 +68,7 @@ class Coupling(abc.ABC):
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         self.problem, self.packed, self.settings = problem, packed, settings
         self.potentials = potentials(packed, problem.shape[1])
-        self.shards = Shards.alone(problem.shape[1])
+        self.shards, self.epsilon = Shards.alone(problem.shape[1]), problem.epsilon(settings)
 
     def joined(self, side: int, sums: Tensor) -> Tensor:
         """Complete sums along a side's lines: a column also runs through the other shards."""
@@ -120,9 +122,8 @@ class Coupling(abc.ABC):
 
     def kept_share(self, side: int) -> Tensor:
         """Return how much of each line's weight is transported."""
-        relax = self.settings.relax
-        potential = self.potentials[side]
-        return torch.ones_like(potential) if relax is None else (-potential / relax).exp()
+        potential, relax = self.potentials[side], self.settings.penalty(side)
+        return torch.ones_like(potential) if relax == math.inf else (-potential / relax).exp()
 
     def mass(self, side: int) -> Tensor:
         """Return what each line should sum to."""
@@ -136,11 +137,11 @@ class Coupling(abc.ABC):
         """Return what a side's lines add to the negated costs: -inf for those with no mass."""
         values, settings = self.potentials[side], self.settings
         if self.problem.a is None and settings.relax is None:  # the same, in one operation
-            shift = settings.epsilon * math.log(values.shape[1] or 1)
+            shift = self.epsilon * math.log(values.shape[1] or 1)
             return values if settings.quadratic else values - shift
         weights = self.weights[side]
         if not settings.quadratic:
-            values = values + settings.epsilon * weights.log()
+            values = values + self.epsilon * weights.log()
         return values.masked_fill((weights == 0) | (values == math.inf), -math.inf)
 
 
@@ -170,11 +171,15 @@ class TiledCoupling(Coupling):
         """Return what makes a row of weights: its mass for Sinkhorn, and its bias for dual ascent."""
         return self.bias(ROWS) if self.settings.quadratic else self.mass(ROWS)
 
-    def _weighted(self, of_plan: bool, field: Field | None) -> Iterator[tuple[Window, Tensor]]:
-        epsilon, quadratic, bias = self.settings.epsilon, self.settings.quadratic, self.bias(COLUMNS)
-        own = self.row_numbers()
+    def _weighted(
+        self, of_plan: bool, field: Field | None, also: TileFactor | None = None
+    ) -> Iterator[tuple[Window, Tensor]]:
+        quadratic, bias, own = self.settings.quadratic, self.bias(COLUMNS), self.row_numbers()
         for window, costs in self.tiles.over(ROWS):
+            epsilon = over_tile(self.epsilon, window)
             factor = None if field is None else field_tile(field, window, costs)
+            if also is not None:
+                factor = also(window, costs) if factor is None else factor.mul_(also(window, costs))
             tile = torch.sub(bias[window[0], None], costs, out=costs)
             if quadratic:
                 tile.add_(own[window][:, :, None]).relu_()
@@ -182,8 +187,8 @@ class TiledCoupling(Coupling):
                 tile = (tile if of_plan else tile.ceil_().clamp_(max=1)).div_(epsilon)
             else:
                 exponentiate_(tile, epsilon)
-                sums = tile.sum(2).clamp_(min=1)
-                tile *= (own[window] / (sums if of_plan else epsilon * sums))[:, :, None]
+                sums = tile.sum(2, keepdim=True).clamp_(min=1)
+                tile *= own[window][:, :, None] / (sums if of_plan else epsilon * sums)
             yield window, tile if factor is None else tile.mul_(factor)
 
     def totals(
@@ -193,13 +198,19 @@ class TiledCoupling(Coupling):
 
     def point_gradient(self, side: int, of_plan: bool, field: Field | None) -> Tensor:
         points = self.points
-        if points is None or points.metric != "sqeuclidean":
+        if points is None or points.metric not in DISTANCES:
             return super().point_gradient(side, of_plan, field)
         far, others = FarLines(self.tiles, side), points.split(points.vectors)[1 - side]
-        weighted = far.summing(self._weighted(of_plan, field), self.add_differences)
+        also = _slopes_of_roots if points.metric == "euclidean" else None
+        weighted = far.summing(self._weighted(of_plan, field, also), self.add_differences)
         sums, products = self._total(side, weighted, others)
         assert products is not None
         return far.mended(points.gradient(self.problem, side, sums, products), points.factor)
+
+    def along_slacks(self, field: Field) -> Tensor:
+        """Return the sum [B] of W ∘ field ∘ (f + g − C)."""
+        slacks = functools.partial(field_tile, Field((self.finite(ROWS), self.finite(COLUMNS)), cost=-1))
+        return self._total(ROWS, self._weighted(False, field, slacks), None).sums.sum(1)
 
     def _total(self, side: int, weighted: Iterator[tuple[Window, Tensor]], values: Tensor | None) -> Totals:
         sums = torch.zeros_like(self.weights[side])
@@ -222,18 +233,20 @@ class TiledCoupling(Coupling):
         return matrix
 
     def slopes(self) -> Callable[[int, Tensor], Tensor]:
-        first, second, _, _ = self.problem
+        first, second = self.problem.first, self.problem.second
         if second is not None and not fits_whole(self.problem.shape, first.shape[2]):
             return super().slopes()
         # Scaled to the size of a plan of mass 1, they are within float32's range at any ε.
-        unit = self.weights[ROWS].sum(1).clamp_(min=1e-300) if not self.settings.quadratic else 1
-        unit = torch.ones_like(self.packed[:, 0]) * unit / self.settings.epsilon
-        kept = self.matrix(False, None, self._slope_dtype(), 1 / unit)
+        unit = (
+            self.weights[ROWS].sum(1, keepdim=True).clamp_(min=1e-300) if not self.settings.quadratic else 1
+        )
+        unit = torch.ones_like(self.packed[:, :1]) * unit / self.epsilon
+        kept = self.matrix(False, None, self._slope_dtype(), 1 / unit[:, 0])
 
         def multiply(side: int, vector: Tensor) -> Tensor:
             size = vector.abs().amax(1, keepdim=True).clamp_(min=1e-300)
             product = torch.bmm((vector / size).to(kept.dtype)[:, None], kept.mT if side == ROWS else kept)
-            return product[:, 0] * (size * unit[:, None])
+            return product[:, 0] * (size * unit)
 
         return multiply
 
@@ -248,6 +261,11 @@ class TiledCoupling(Coupling):
             drawn = torch.where(passed.any(2), first, tile.argmax(2))
             columns[window] = torch.where(totals[:, :, 0] > 0, drawn, -1)
         return columns
+
+
+def _slopes_of_roots(window: Window, costs: Tensor) -> Tensor:
+    """Return the slopes of distances in their squares, with 0 at 0."""
+    return torch.where(costs == 0, 0, 0.5 / costs.abs())
 
 
 def field_tile(field: Field, window: Window, costs: Tensor) -> Tensor:

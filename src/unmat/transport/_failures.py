@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ._arguments import mass_tolerance
-from ._problem import COLUMNS, Problem, Settings
+from ._epsilon import RANGES
+from ._problem import COLUMNS, PLAIN, ROWS, Problem, Settings
 
 _LEAST_SHARE = 1e-6  # of the mass, that a relaxed plan can move without a warning
 
@@ -41,6 +42,7 @@ def check_outcome(
     batch_shape: Sequence[int],
     weights: tuple[Tensor | None, Tensor | None],
     names: Sequence[str],
+    stacklevel: int,
 ) -> None:
     """Raise for a failed problem, or warn of a result that is of no use. ``weights`` are as given."""
     errors = packed[:, -2]
@@ -54,13 +56,14 @@ def check_outcome(
             fault = _fault_of_weights(given[0], given[1], problem.shape[1:], settings, where)
             raise ValueError(fault or _fault_of_costs(problem, number, settings, where, names))
     if settings.relax is not None and (doubt := _lost_mass(packed, problem, settings, batch_shape)):
-        warnings.warn(doubt, stacklevel=4)
+        warnings.warn(doubt, stacklevel=stacklevel)
     if worst == math.inf:
+        epsilon = _epsilon(problem, settings, int(errors.argmax()))
         warnings.warn(
-            f"The points spread too far for Tensor Core products to resolve epsilon={settings.epsilon:g}, "
+            f"The points spread too far for Tensor Core products to resolve epsilon={epsilon:g}, "
             "so the result means nothing. Give far points weight 0, raise epsilon, or pass a tolerance, "
             "which lets the solve go on more precisely.",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
     elif settings.tolerance is not None and worst > settings.tolerance:
         short = int((errors > settings.tolerance).sum())
@@ -69,30 +72,39 @@ def check_outcome(
         warnings.warn(
             f"The solver stopped at a marginal error of {worst:.3g}"
             f"{which}, above the tolerance of {settings.tolerance:g}. Raise max_iterations "
-            f"({settings.max_iterations}) or epsilon, or approach epsilon with epsilon_schedule."
+            f"({settings.max_iterations}) or epsilon."
+            + (
+                " One epsilon, and no schedule, lets the solver accelerate."
+                if settings.update == PLAIN
+                else ""
+            )
             + (" An error this small may need float64 inputs." if float32 else ""),
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
+
+
+def _epsilon(problem: Problem, settings: Settings, number: int) -> float:
+    return settings.epsilon * (1 if problem.scales is None else float(problem.scales[number]))
 
 
 def _lost_mass(
     packed: Tensor, problem: Problem, settings: Settings, batch_shape: Sequence[int]
 ) -> str | None:
     """Say so if a relaxed plan is as good as empty. Only the columns are read, which every shard has."""
-    assert settings.relax is not None
-    b = problem.weights()[COLUMNS]
-    if 0 in problem.shape:
+    b, of_a, of_b = problem.weights()[COLUMNS], settings.penalty(ROWS), settings.penalty(COLUMNS)
+    if 0 in problem.shape or math.inf in (of_a, of_b):
         return None
-    log_shares = (b.log() - packed[:, -2 - b.shape[1] : -2] / settings.relax).logsumexp(1) - b.sum(1).log()
+    log_shares = (b.log() - packed[:, -2 - b.shape[1] : -2] / of_b).logsumexp(1) - b.sum(1).log()
     least, number = log_shares.nan_to_num(0, neginf=0).min(0)
     if (log_share := float(least)) >= math.log(_LEAST_SHARE):
         return None
     index = list(map(int, np.unravel_index(int(number), tuple(batch_shape))))
     # A pair of cost C keeps exp(−C / (2 relax + ε)) of its mass.
-    cost = -log_share * (2 * settings.relax + settings.epsilon)
+    cost = -log_share * (of_a + of_b + _epsilon(problem, settings, int(number)))
+    relax = f"{of_a:g}" if of_a == of_b else f"({of_a:g}, {of_b:g})"
     return (
         f"The plan moves almost no mass{f' in problem {index} of the batch' if index else ''}: "
-        f"{math.exp(log_share):.2g} of b's. That is what relax={settings.relax:g} leaves of costs of about "
+        f"{math.exp(log_share):.2g} of b's. That is what relax={relax} leaves of costs of about "
         f"{cost:.3g}. Raise relax to the costs' scale, or scale them down."
     )
 
@@ -111,6 +123,9 @@ def _fault_of_weights(
             f"a and b must have the same total mass; got {masses[0]:.7g} and {masses[1]:.7g}{where}. "
             f"Rescale one of them{'' if settings.quadratic else ', or pass relax'}."
         )
+    for side, name in enumerate("ab"):
+        if settings.penalty(side) == math.inf and masses[side] > 0 == masses[1 - side]:
+            return f"{name} keeps its constraint, but the other side has no mass{where}. Relax both sides."
     return None
 
 
@@ -132,13 +147,22 @@ def _fault_of_costs(
                 "and leave padding out with a zero weight."
             )
         allowed = live & cost.isfinite()
-        for kind, stranded in (("row", rows & ~allowed.any(1)), ("column", cols & ~allowed.any(0))):
-            if settings.relax is None and stranded.any():
+        for side, kind, stranded in (
+            (ROWS, "row", rows & ~allowed.any(1)),
+            (COLUMNS, "column", cols & ~allowed.any(0)),
+        ):
+            if settings.penalty(side) == math.inf and stranded.any():
                 return (
                     f"cost is infeasible{where}: all the pairs of {kind} {int(stranded.nonzero()[0])} are "
                     f"forbidden. Give it weight 0{'' if settings.quadratic else ', or pass relax'}."
                 )
+    if math.isnan(epsilon := _epsilon(problem, settings, number)):
+        low, high = RANGES[problem.dtype]
+        return (
+            f"epsilon must be from {low} to {high}, and is not{where}. "
+            "With relative_epsilon that is after its product with the mean cost, which cannot be negative."
+        )
     return (
-        f"The costs overflow {problem.dtype} at epsilon={settings.epsilon:g}{where}. "
+        f"The costs overflow {problem.dtype} at epsilon={epsilon:g}{where}. "
         "Scale them down, or raise epsilon."
     )

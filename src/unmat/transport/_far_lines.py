@@ -18,7 +18,9 @@ class FarLines:
     def __init__(self, tiles: Tiles, side: int) -> None:
         assert tiles.points is not None
         self.tiles, self.side, self.vectors = tiles, side, tiles.points.split(tiles.points.vectors)
-        self.far = tiles.points.split(tiles.norms)[side] > _FAR * tiles.resolution
+        blur = tiles.resolution
+        squared_blur = blur * blur if tiles.points.metric == "euclidean" else blur
+        self.far = tiles.points.split(tiles.norms)[side] > _FAR * squared_blur
         # A GPU is not asked whether there are any.
         has_none = self.far.is_cpu and not self.far.any()
         self.sums = None if has_none else self.vectors[side].new_zeros(self.vectors[side].shape)

@@ -30,7 +30,9 @@ def objective(coupling: Coupling) -> Tensor:
     # The semi-dual is at its maximum, so an error in g enters only squared.
     g = _without_noise(coupling, of_columns)
     minima = c_transform(coupling, ROWS, swamped[:, None], g).minima
-    of_rows = _weighted_sum(coupling, ROWS, _slope(coupling, minima, _other_mass(coupling, ROWS, swamped)))
+    of_rows = _weighted_sum(
+        coupling, ROWS, _slope(coupling, ROWS, minima, _other_mass(coupling, ROWS, swamped))
+    )
     again = coupling.shards.total(of_rows) + _columns_value(coupling, g)
     return torch.where(swamped, again, value)
 
@@ -46,9 +48,21 @@ def objective_slopes(coupling: Coupling) -> list[Tensor]:
     for side in (ROWS, COLUMNS):
         chosen, mass = swamped[:, None] | (coupling.weights[side] == 0), _other_mass(coupling, side, swamped)
         minima = c_transform(coupling, side, chosen, potentials[1 - side]).minima
-        slopes.append(torch.where(chosen, _slope(coupling, minima, mass), _solved_slope(coupling, side)))
-        potentials[side] = torch.where(chosen, potential_of(coupling, minima, mass), potentials[side])
+        slopes.append(
+            torch.where(chosen, _slope(coupling, side, minima, mass), _solved_slope(coupling, side))
+        )
+        potentials[side] = torch.where(chosen, potential_of(coupling, side, minima, mass), potentials[side])
     return slopes
+
+
+def objective_slope_in_epsilon(coupling: Coupling) -> Tensor:
+    """Return the regulariser's value [B]."""
+    slacks = Field((coupling.finite(ROWS), coupling.finite(COLUMNS)), cost=-1)
+    of_rows = coupling.totals(ROWS, True, slacks).sums / coupling.epsilon
+    if coupling.settings.quadratic:
+        return coupling.shards.total(of_rows.sum(1)) / 2
+    a, b = coupling.weights
+    return coupling.shards.total((of_rows - coupling.mass(ROWS) + a * b.sum(1, keepdim=True)).sum(1))
 
 
 def is_swamped(coupling: Coupling) -> Tensor:
@@ -59,12 +73,12 @@ def is_swamped(coupling: Coupling) -> Tensor:
     return _is_swamped(coupling, value)
 
 
-def potential_of(coupling: Coupling, minima: Tensor, mass: Tensor | None) -> Tensor:
+def potential_of(coupling: Coupling, side: int, minima: Tensor, mass: Tensor | None) -> Tensor:
     """Turn soft minima into potentials. ``mass`` [B, 1] is the other side's, or None for 1."""
-    epsilon, relax = coupling.settings.epsilon, coupling.settings.relax
+    epsilon, relax = coupling.epsilon, coupling.settings.penalty(side)
     if mass is not None and not coupling.settings.quadratic:
         minima = minima - epsilon * mass.log()
-    return minima if relax is None else minima / (1 + epsilon / relax)
+    return minima if relax == math.inf else minima / (1 + epsilon / relax)
 
 
 def _weighted_sum(coupling: Coupling, side: int, values: Tensor) -> Tensor:
@@ -74,30 +88,30 @@ def _weighted_sum(coupling: Coupling, side: int, values: Tensor) -> Tensor:
     return torch.where(weights == 0, 0, weights * values).sum(1)
 
 
-def _conjugate(coupling: Coupling, potential: Tensor) -> Tensor:
+def _conjugate(coupling: Coupling, side: int, potential: Tensor) -> Tensor:
     """Return what a potential earns under the marginal's constraint or penalty."""
-    relax = coupling.settings.relax
-    return potential if relax is None else -relax * (-potential / relax).expm1()
+    relax = coupling.settings.penalty(side)
+    return potential if relax == math.inf else -relax * (-potential / relax).expm1()
 
 
 def _solved_slope(coupling: Coupling, side: int) -> Tensor:
-    settings, slope = coupling.settings, _conjugate(coupling, coupling.potentials[side])
+    settings, slope = coupling.settings, _conjugate(coupling, side, coupling.potentials[side])
     if settings.quadratic or (coupling.problem.a is None and settings.relax is None):
         return slope
     other_mass = coupling.joined(side, coupling.weights[1 - side].sum(1, keepdim=True))
-    return slope - settings.epsilon * (coupling.kept_share(side) - other_mass)
+    return slope - coupling.epsilon * (coupling.kept_share(side) - other_mass)
 
 
-def _slope(coupling: Coupling, minima: Tensor, mass: Tensor | None) -> Tensor:
+def _slope(coupling: Coupling, side: int, minima: Tensor, mass: Tensor | None) -> Tensor:
     """Return ``_solved_slope`` from soft minima, with no two terms of ε's size that cancel."""
-    epsilon, relax = coupling.settings.epsilon, coupling.settings.relax
-    if coupling.settings.quadratic or (relax is None and mass is None):
+    epsilon, relax = coupling.epsilon, coupling.settings.penalty(side)
+    if coupling.settings.quadratic or (relax == math.inf and mass is None):
         return minima
     mass = minima.new_ones(1) if mass is None else mass
-    if relax is None:
+    if relax == math.inf:
         return minima + epsilon * (mass - 1 - mass.log())
     lost = (-(minima + relax * mass.log()) / (relax + epsilon)).expm1().masked_fill_(mass == 0, 0)
-    return _conjugate(coupling, potential_of(coupling, minima, mass)) - epsilon * mass * lost
+    return _conjugate(coupling, side, potential_of(coupling, side, minima, mass)) - epsilon * mass * lost
 
 
 def _rows_value(coupling: Coupling) -> Tensor:
@@ -108,11 +122,12 @@ def _rows_value(coupling: Coupling) -> Tensor:
 
 
 def _columns_value(coupling: Coupling, g: Tensor) -> Tensor:
-    return _weighted_sum(coupling, COLUMNS, _conjugate(coupling, g))
+    return _weighted_sum(coupling, COLUMNS, _conjugate(coupling, COLUMNS, g))
 
 
 def _is_swamped(coupling: Coupling, value: Tensor) -> Tensor:
     mass = 1 if coupling.problem.b is None else coupling.problem.b.sum(1)
+    mass = mass if coupling.problem.scales is None else mass * coupling.problem.scales
     return value.abs() < _SWAMPED * coupling.settings.epsilon * mass
 
 
@@ -129,4 +144,7 @@ def _without_noise(coupling: Coupling, value: Tensor) -> Tensor:
     g, settings = coupling.potentials[COLUMNS], coupling.settings
     if settings.relax is None:
         g = g - (value if coupling.problem.b is None else value / coupling.problem.b.sum(1))[:, None]
-    return g.hardshrink(_NOISE[coupling.problem.dtype] * min(settings.epsilon, settings.relax or math.inf))
+    noise, softest = _NOISE[coupling.problem.dtype], min(settings.penalty(ROWS), settings.penalty(COLUMNS))
+    if isinstance(coupling.epsilon, Tensor):
+        return g.masked_fill(g.abs() <= noise * coupling.epsilon.clamp(max=softest), 0)
+    return g.hardshrink(noise * min(coupling.epsilon, softest))

@@ -14,7 +14,7 @@ from . import _readings
 from ._backend import backend_for
 from ._coupling import Coupling, TiledCoupling
 from ._padding import TransportPadding
-from ._problem import PROBLEM_SCHEMA, SETTINGS_SCHEMA, Problem, Settings, pack
+from ._problem import COLUMNS, PROBLEM_SCHEMA, ROWS, SETTINGS_SCHEMA, Problem, Settings, pack
 
 _PARTS = len(Problem._fields)
 _READING = f"{PROBLEM_SCHEMA}, Tensor packed, Tensor? values, str what"
@@ -32,10 +32,11 @@ def solve_op(
     second: Tensor | None,
     a: Tensor | None,
     b: Tensor | None,
+    scales: Tensor | None,
     start: Tensor | None,
     *options: Any,
 ) -> Tensor:
-    problem, settings = Problem(first, second, a, b), Settings._make(options)
+    problem, settings = Problem(first, second, a, b, scales), Settings._make(options)
     if type(settings.epsilons) is not tuple:  # The dispatcher makes it a list, which no cache takes.
         settings = settings._replace(epsilons=tuple(settings.epsilons))
     solve = backend_for(settings.backend, first.device).solve
@@ -47,6 +48,8 @@ def _solve_empty(problem: Problem, settings: Settings) -> Tensor:
     """Relaxed, the points of the other side lose all their mass. A bad weight is a failure here too."""
     weights = torch.cat(problem.weights(), 1)
     error = torch.where((weights >= 0) & (weights < torch.inf), 0 * weights, torch.nan).sum(1)
+    if settings.relax is not None and settings.penalty(ROWS if problem.shape[1] else COLUMNS) == torch.inf:
+        error = error.masked_fill((weights > 0).any(1), torch.nan)
     lost = torch.zeros_like(weights).masked_fill_(weights > 0, torch.inf if settings.relax else 0)
     return pack(lost, lost[:, :0], error, torch.zeros_like(error))
 
@@ -164,10 +167,10 @@ def read(problem: Problem, packed: Tensor, values: Tensor | None, what: str, set
     if not any(part is not None and needs_derivative(part) for part in (*problem, values)):
         values = values.detach() if values is not None and values.requires_grad else values
         return read_op(*problem.detach(), packed, values, what, *settings)
-    first, second, a, b = problem
+    first, second, a, b, scales = problem
     # The compiler refuses a function that is given one tensor twice.
     second = second.view_as(second) if second is not None and second is first else second
     b = b.view_as(b) if b is not None and b is a else b
     if values is not None and (values is first or values is second):
         values = values.view_as(values)
-    return _Read.apply(first, second, a, b, values, packed, what, settings)
+    return _Read.apply(first, second, a, b, scales, values, packed, what, settings)

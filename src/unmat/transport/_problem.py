@@ -1,5 +1,6 @@
 """What the operators take and give: a flat batch of problems, the settings, and the packed result."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,12 +11,13 @@ from .._runtime import is_capturing
 
 ROWS, COLUMNS = 0, 1
 DEFAULT_TOLERANCE = 1e-3
+PLAIN, ACCELERATED, SYMMETRIC = range(3)  # the updates; the last is for a set of points against itself
 
 # The operators' schemas for the two tuples below.
-PROBLEM_SCHEMA = "Tensor first, Tensor? second, Tensor? a, Tensor? b"
+PROBLEM_SCHEMA = "Tensor first, Tensor? second, Tensor? a, Tensor? b, Tensor? scales"
 SETTINGS_SCHEMA = (
     "bool quadratic, str metric, bool maximize, float[] epsilons, int max_iterations, "
-    "float? tolerance, float? relax, str? backend"
+    "float? tolerance, float? relax, str? backend, float? column_relax, int update"
 )
 
 
@@ -26,6 +28,7 @@ class Problem(NamedTuple):
     second: Tensor | None
     a: Tensor | None  # float64 and contiguous. Both are None for uniform weights.
     b: Tensor | None
+    scales: Tensor | None = None  # float64 and contiguous [B]: what each problem multiplies ε by
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -36,7 +39,7 @@ class Problem(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """Of the results: float64 for float64 costs or points, and float32 otherwise."""
-        first, second, _, _ = self
+        first, second = self.first, self.second
         wide = first.dtype is torch.float64 or (second is not None and second.dtype is torch.float64)
         return torch.float64 if wide else torch.float32
 
@@ -46,6 +49,14 @@ class Problem(NamedTuple):
             return self.a, self.b
         batch, n, m = self.shape
         return uniform((batch, n), self.first.device), uniform((batch, m), self.first.device)
+
+    def epsilon(self, settings: "Settings") -> float | Tensor:
+        """Return the ε of the result: one for all, or [B, 1]."""
+        return settings.epsilon if self.scales is None else settings.epsilon * self.scales[:, None]
+
+    def take(self, index: slice | Tensor) -> "Problem":
+        """Return some of the batch."""
+        return Problem._make(None if part is None else part[index] for part in self)
 
     def detach(self) -> "Problem":
         """Return it without its history."""
@@ -87,8 +98,14 @@ class Settings(NamedTuple):
     epsilons: tuple[float, ...]  # of the first rounds; the last holds from then on
     max_iterations: int
     tolerance: float | None
-    relax: float | None
+    relax: float | None  # None only if balanced. Beside a ``column_relax``, either can be inf.
     backend: str | None
+    column_relax: float | None = None  # if it is not the rows'
+    update: int = PLAIN
+
+    def penalty(self, side: int) -> float:
+        """Return a side's ``relax``, which is inf for a constraint."""
+        return (side == COLUMNS and self.column_relax) or self.relax or math.inf
 
     @property
     def epsilon(self) -> float:

@@ -12,11 +12,11 @@ from torch import Tensor
 from ._adjoint import solve_adjoint
 from ._c_transform import c_transform
 from ._coupling import Coupling, Field, TiledCoupling
-from ._objective import is_swamped, objective, objective_slopes, potential_of
+from ._objective import is_swamped, objective, objective_slope_in_epsilon, objective_slopes, potential_of
 from ._problem import COLUMNS, ROWS
 
 _SIDES = (ROWS, COLUMNS)
-_FIRST, _SECOND, _A, _B, _VALUES = range(5)  # the inputs that can have a gradient
+_FIRST, _SECOND, _A, _B, _SCALES, _VALUES = range(6)  # the inputs that can have a gradient
 
 
 def read(coupling: Coupling, values: Tensor | None, what: str) -> Tensor:
@@ -77,9 +77,26 @@ def pull_back(
         # A line of weight 0 with no finite limit is padding.
         slope = slope.masked_fill((coupling.weights[side] == 0) & ~slope.isfinite(), 0)
         gradients[_A + side] = slope if scale is None else slope * scale[:, None]
+    if wanted[_SCALES]:
+        slope = (
+            objective_slope_in_epsilon(coupling)
+            if field is None
+            else _slope_in_epsilon(coupling, field, what)
+        )
+        gradients[_SCALES] = settings.epsilon * (slope if scale is None else slope * scale)
     if wanted[_FIRST] or wanted[_SECOND]:
         gradients |= _of_costs(coupling, what == "objective", field, scale, wanted)
     return gradients
+
+
+def _slope_in_epsilon(coupling: Coupling, field: Field, what: str) -> Tensor:
+    """A change of ε moves the plan as a change of (f + g − C) / ε in the costs would."""
+    tiled = TiledCoupling(coupling.problem, coupling.packed, coupling.settings)
+    moved = tiled.along_slacks(field)[:, None]
+    if what == "cost":  # Its field also has the costs' own part, which ε does not have.
+        slacks = Field((coupling.finite(ROWS), coupling.finite(COLUMNS)), cost=-1)
+        moved -= tiled.totals(ROWS, True, slacks).sums.sum(1, keepdim=True)
+    return coupling.shards.total((moved / coupling.epsilon)[:, 0])
 
 
 def _product_field(side: int, upstream: Tensor, values: Tensor) -> Field:
@@ -110,10 +127,10 @@ def _weight_slopes(coupling: Coupling, multipliers: Sequence[Tensor], field: Fie
     for side in _SIDES:
         empty = coupling.weights[side] == 0
         minima, means = c_transform(coupling, side, empty, coupling.potentials[1 - side], field)
-        if settings.relax is not None:
+        if (relax := settings.penalty(side)) < torch.inf:
             mass = coupling.joined(side, coupling.weights[1 - side].sum(1, keepdim=True))
-            means = means * (-potential_of(coupling, minima, mass) / settings.relax).exp()
-        response = coupling.kept_share(side) * (1 + settings.epsilon / (settings.relax or torch.inf))
+            means = means * (-potential_of(coupling, side, minima, mass) / relax).exp()
+        response = coupling.kept_share(side) * (1 + coupling.epsilon / relax)
         slopes.append(torch.where(empty, -means, multipliers[side] * response))
     return slopes
 
@@ -121,10 +138,12 @@ def _weight_slopes(coupling: Coupling, multipliers: Sequence[Tensor], field: Fie
 def _cost_adjoint(coupling: Coupling, of_weights: bool) -> tuple[Field, list[Tensor]]:
     # Here ∂L/∂P = C, and α and β are close to f and g. Solving for the difference keeps its digits, unless
     # f and g are mostly the rounding of a large ε.
-    swamped, relax = is_swamped(coupling)[:, None], coupling.settings.relax
+    swamped, settings = is_swamped(coupling)[:, None], coupling.settings
     f, g = (coupling.finite(side).masked_fill_(swamped, 0) for side in _SIDES)
     known = f, g
-    extra = [0 if relax is None else -coupling.mass(s) * known[s] / relax for s in _SIDES]
+    extra = [
+        0 if settings.relax is None else -coupling.mass(s) * known[s] / settings.penalty(s) for s in _SIDES
+    ]
     field, _ = _adjoint(coupling, Field(known, cost=-1), extra)
     assert field.terms is not None
     slopes = _weight_slopes(coupling, field.terms, field) if of_weights else []
@@ -132,7 +151,7 @@ def _cost_adjoint(coupling: Coupling, of_weights: bool) -> tuple[Field, list[Ten
     alpha, beta = field.terms
     if coupling.settings.quadratic:
         return Field((alpha + f, beta + g), cost=-2), slopes
-    return Field((alpha + coupling.settings.epsilon, beta), cost=-1), slopes
+    return Field((alpha + coupling.epsilon, beta), cost=-1), slopes
 
 
 def _of_costs(

@@ -25,7 +25,7 @@ class Transport:
 
     Whatever needs the costs again is computed when it is read, so the inputs must not be changed in
     place before then. ``objective``, ``cost``, ``plan()`` and ``apply()`` are differentiable once, in
-    the costs or points and in the weights; the gradients are those of the converged solution, and a
+    the costs or points, the weights and a tensor ε; the gradients are those of the converged solution, and a
     second derivative raises. Results are float64 for float64 inputs, and float32 otherwise.
     The solvers make these objects.
     """

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ._problem import Settings
 
-# A term's exponent about the last round's total passes this only at an ε so small that the costs' rounding
-# is all that is left.
+# A term's exponent is kept within this of its shift. A column that gets less catches up in later rounds.
 REACH = 680.0
 
 
@@ -30,8 +29,7 @@ class Shards(NamedTuple):
 def needs_new_shifts(at: int, settings: Settings) -> bool:
     """Whether round ``at`` has to find the shifts about which the ranks sum the columns' exponentials.
 
-    A shift must be near the sum's result. In a balanced round at an unchanged ε, no row's weight in a column
-    moves by more than the ratio of the mass to that row's, so the last result will do. Otherwise it is the
-    greatest of the ranks' own.
+    A shift must be near the sum's result. In a balanced round no column gets more than all the mass, so −g
+    will do, once a schedule has ended. Otherwise it is the greatest of the ranks' own.
     """
     return at < len(settings.epsilons) or settings.relax is not None

@@ -8,9 +8,9 @@ from torch import Tensor
 from .._core.checks import check_matrices, check_same_device
 from .._core.costs import Metric, checked_points
 from .._runtime import Backend
-from ._arguments import Epsilon, checked_problem, checked_settings
+from ._arguments import Relax, checked_problem, checked_settings, is_balanced
+from ._epsilon import Epsilon
 from ._failures import check_outcome
-from ._objective import MASS_ROUNDING
 from ._ops import solve_op
 from ._problem import Problem, Settings
 from ._result import Transport
@@ -22,9 +22,10 @@ def sinkhorn(
     b: Tensor | None = None,
     *,
     epsilon: Epsilon,
+    relative_epsilon: bool = False,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-3,
-    relax: float | None = None,
+    relax: Relax = None,
     init: Transport | None = None,
     check: bool = True,
     backend: Backend | None = None,
@@ -39,12 +40,15 @@ def sinkhorn(
         a: [..., N] weights, by default 1/N each. A point of weight 0 takes no part, and its costs
             may hold anything.
         b: [..., M], the same for the columns, with the same total as ``a``.
-        epsilon: ε, in the units of the costs, or one for each iteration (see ``epsilon_schedule``).
-            The last one holds from then on, and is the ε of the result.
+        epsilon: ε, in the units of the costs. A tensor [...] has one for each problem. A sequence has one
+            for each iteration (see ``epsilon_schedule``); the last holds from then on, and is the result's.
+        relative_epsilon: Multiply ε by the problem's mean cost, over the allowed pairs that take part.
         max_iterations: The most updates of both potentials.
-        tolerance: Stop when ``marginal_error`` is at most this. None runs all the iterations.
+        tolerance: Stop when ``marginal_error`` is at most this. Unless ε is a sequence, the solver then
+            anneals and accelerates by itself. None runs all the iterations, and plain ones.
         relax: Instead of fixing the marginals, add ``relax`` × their KL divergences from ``a`` and
-            ``b`` (unbalanced transport). The totals may then differ.
+            ``b`` (unbalanced transport). The totals may then differ. A pair has one for each, of
+            which None keeps that side's constraint.
         init: An earlier result of the same shape to start from.
         check: Raise for invalid input, and warn above the tolerance. Otherwise ``converged`` tells,
             and the results of an invalid problem are NaN.
@@ -55,8 +59,20 @@ def sinkhorn(
         [[0.5, 0.0], [0.0, 0.5]]
     """
     check_matrices("cost", cost, "[..., N, M]", " For two sets of points, use sinkhorn_implicit.")
-    problem, batch_shape = checked_problem("cost", cost, None, a, b, _is_balanced(relax))
-    settings = checked_settings(problem, False, "", False, epsilon, max_iterations, tolerance, relax, backend)
+    problem, batch_shape = checked_problem("cost", cost, None, a, b, is_balanced(relax))
+    problem, settings = checked_settings(
+        problem,
+        batch_shape,
+        False,
+        "",
+        False,
+        epsilon,
+        relative_epsilon,
+        max_iterations,
+        tolerance,
+        relax,
+        backend,
+    )
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
 
@@ -69,9 +85,10 @@ def sinkhorn_implicit(
     metric: Metric = "sqeuclidean",
     maximize: bool = False,
     epsilon: Epsilon,
+    relative_epsilon: bool = False,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-3,
-    relax: float | None = None,
+    relax: Relax = None,
     init: Transport | None = None,
     check: bool = True,
     backend: Backend | None = None,
@@ -84,8 +101,8 @@ def sinkhorn_implicit(
     Args:
         q: [..., N, D], the rows.
         k: [..., M, D], the columns. The batch dimensions broadcast with those of ``q``.
-        metric: ``"sqeuclidean"`` (‖q − k‖²), ``"cosine"`` (1 − cos, and 1 for a zero vector) or
-            ``"dot"`` (q · k).
+        metric: ``"sqeuclidean"`` (‖q − k‖²), ``"euclidean"`` (‖q − k‖, whose gradient at 0 is 0),
+            ``"cosine"`` (1 − cos, and 1 for a zero vector) or ``"dot"`` (q · k).
         maximize: Maximise ⟨P, C⟩ − ε KL instead. Then P = a bᵀ ∘ exp((C − f − g) / ε).
 
     The other arguments are those of ``sinkhorn``.
@@ -96,9 +113,19 @@ def sinkhorn_implicit(
         [1, 0]
     """
     q, k = checked_points(q, k, metric)
-    problem, batch_shape = checked_problem("q", q, k, a, b, _is_balanced(relax))
-    settings = checked_settings(
-        problem, False, metric, maximize, epsilon, max_iterations, tolerance, relax, backend
+    problem, batch_shape = checked_problem("q", q, k, a, b, is_balanced(relax))
+    problem, settings = checked_settings(
+        problem,
+        batch_shape,
+        False,
+        metric,
+        maximize,
+        epsilon,
+        relative_epsilon,
+        max_iterations,
+        tolerance,
+        relax,
+        backend,
     )
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
@@ -109,6 +136,7 @@ def dual_ascent(
     b: Tensor | None = None,
     *,
     epsilon: Epsilon,
+    relative_epsilon: bool = False,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-3,
     init: Transport | None = None,
@@ -128,7 +156,19 @@ def dual_ascent(
     """
     check_matrices("cost", cost, "[..., N, M]", " For two sets of points, use dual_ascent_implicit.")
     problem, batch_shape = checked_problem("cost", cost, None, a, b, True)
-    settings = checked_settings(problem, True, "", False, epsilon, max_iterations, tolerance, None, backend)
+    problem, settings = checked_settings(
+        problem,
+        batch_shape,
+        True,
+        "",
+        False,
+        epsilon,
+        relative_epsilon,
+        max_iterations,
+        tolerance,
+        None,
+        backend,
+    )
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
 
@@ -141,6 +181,7 @@ def dual_ascent_implicit(
     metric: Metric = "sqeuclidean",
     maximize: bool = False,
     epsilon: Epsilon,
+    relative_epsilon: bool = False,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-3,
     init: Transport | None = None,
@@ -150,66 +191,20 @@ def dual_ascent_implicit(
     """``dual_ascent`` between two sets of points. It is called like ``sinkhorn_implicit``."""
     q, k = checked_points(q, k, metric)
     problem, batch_shape = checked_problem("q", q, k, a, b, True)
-    settings = checked_settings(
-        problem, True, metric, maximize, epsilon, max_iterations, tolerance, None, backend
+    problem, settings = checked_settings(
+        problem,
+        batch_shape,
+        True,
+        metric,
+        maximize,
+        epsilon,
+        relative_epsilon,
+        max_iterations,
+        tolerance,
+        None,
+        backend,
     )
     return _solve(problem, batch_shape, settings, (a, b), init, check)
-
-
-def sinkhorn_divergence(
-    x: Tensor,
-    y: Tensor,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
-    *,
-    epsilon: Epsilon,
-    max_iterations: int = 1000,
-    tolerance: float | None = 1e-3,
-    relax: float | None = None,
-    check: bool = True,
-    backend: Backend | None = None,
-) -> Tensor:
-    """Return OT(x, y) − OT(x, x) / 2 − OT(y, y) / 2 [...], a differentiable loss that is 0 for equal sets.
-
-    OT is the ``objective`` of ``sinkhorn_implicit`` with squared distances, whose arguments these are
-    (Feydy et al. 2019). Under ``relax``, (ε/2) (Σa − Σb)² is added (Séjourné et al. 2019).
-
-    Example:
-        >>> x = torch.tensor([[0.0], [1.0]])
-        >>> round(sinkhorn_divergence(x, x + 3, epsilon=0.5).item(), 3)
-        9.0
-    """
-    x, y = checked_points(x, y, "sqeuclidean", "xy")
-    across, batch_shape = checked_problem("x", x, y, a, b, _is_balanced(relax))
-    options = (epsilon, max_iterations, tolerance, relax, backend)
-    settings = checked_settings(across, False, "sqeuclidean", False, *options)
-    x, y, weights, mass = across.first, across.second, (across.a, across.b), None  # type: ignore[assignment]
-    if settings.relax is None and across.a is not None and across.b is not None:
-        # At any other mass than 1, each term holds a multiple of ε that could swamp it. They would cancel.
-        mass = across.a.sum(1, keepdim=True).abs()
-        divisor = torch.where(mass > 0, mass, 1)
-        weights = across.a / divisor, across.b / divisor
-    terms = [
-        Problem(x, y, *weights),
-        Problem(x, x, weights[0], weights[0]),
-        Problem(y, y, weights[1], weights[1]),
-    ]
-    # The terms nearly cancel, so they are subtracted in float64.
-    values = []
-    for term in terms:
-        values.append(_solve(term, batch_shape, settings, (a, b), None, check, "xy")._read_once("objective"))
-    divergence = values[0] - (values[1] + values[2]) / 2
-    if mass is not None:
-        divergence = divergence * mass[:, 0]
-    if settings.relax is not None:
-        of_x, of_y = (side.sum(1) for side in across.weights())
-        is_rounding = (of_x - of_y).abs() < MASS_ROUNDING * of_y
-        divergence = divergence + settings.epsilon / 2 * (of_x - of_y).masked_fill(is_rounding, 0).square()
-    return divergence.to(across.dtype).view(batch_shape)
-
-
-def _is_balanced(relax: object) -> bool:
-    return relax is None or (isinstance(relax, float) and relax == torch.inf)
 
 
 def checked_start(init: Transport, problem: Problem, batch_shape: Sequence[int], maximize: bool) -> Tensor:
@@ -230,11 +225,10 @@ def _solve(
     given_weights: tuple[Tensor | None, Tensor | None],
     init: Transport | None,
     check: bool,
-    names: str = "qk",
 ) -> Transport:
     start = None if init is None else checked_start(init, problem, batch_shape, settings.maximize)
     detached = problem.detach()
     packed = solve_op(*detached, start, *settings)
     if check:
-        check_outcome(packed, detached, settings, batch_shape, given_weights, names)
+        check_outcome(packed, detached, settings, batch_shape, given_weights, "qk", stacklevel=4)
     return Transport(problem if torch.is_grad_enabled() else detached, settings, packed, batch_shape)

@@ -39,7 +39,8 @@ class Tiles:
         self.points = None if problem.second is None else Points.of(problem, settings)
         self.settings = settings
         # The difference of two costs that changes a plan of mass 1
-        self.resolution = min(settings.epsilons) / (max(*problem.shape[1:], 1) if settings.quadratic else 1)
+        resolution = min(settings.epsilons) / (max(*problem.shape[1:], 1) if settings.quadratic else 1)
+        self.resolution = resolution if problem.scales is None else resolution * problem.scales[:, None]
 
     @functools.cached_property
     def norms(self) -> Tensor:
@@ -56,7 +57,7 @@ class Tiles:
     def _may_cancel(self) -> bool:
         """Whether a product's rounding could show in the plan. A GPU is not asked, and always takes care."""
         if self.settings.metric != "sqeuclidean":
-            return False
+            return self.settings.metric == "euclidean"
         if choose_implementation(self.settings.backend, self.problem.first.device) != "cpu":
             return True
         error = min(_UNSEEN_ERROR, (self.settings.tolerance or 1) / 8)
@@ -92,6 +93,7 @@ class Tiles:
                 norms[1 - side][problems],
             )
             tile = squared_distances(parts, _CANCELLATION, self.settings.backend)
+            tile = tile.sqrt_() if self.settings.metric == "euclidean" else tile
             tile = tile.neg_() if self.settings.maximize else tile
         else:
             vectors, offsets = self.points.split(self.points.vectors), self.points.split(self._offsets)
@@ -108,7 +110,12 @@ class Tiles:
             yield Tile(window, self.costs(side, window))
 
 
-def exponentiate_(values: Tensor, epsilon: float) -> Tensor:
+def over_tile(epsilon: float | Tensor, window: Window) -> float | Tensor:
+    """Return a number for all problems, or one for each [B, 1], as it broadcasts over a tile."""
+    return epsilon[window[0], :, None] if isinstance(epsilon, Tensor) else epsilon
+
+
+def exponentiate_(values: Tensor, epsilon: float | Tensor) -> Tensor:
     """Turn each line of ``values`` into ``exp((values − top) / ε)``, and return the greatest values."""
     top = values.amax(2, keepdim=True).clamp_(min=torch.finfo(values.dtype).min)
     # Denormal results are many times slower on a CPU, here and in whatever uses them.

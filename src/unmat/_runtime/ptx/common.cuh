@@ -78,6 +78,11 @@ DEVICE float power_of_two(float x) {
   return power;
 }
 
+DEVICE float square_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE float reciprocal(float x) {
   float inverse;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
@@ -122,6 +127,7 @@ DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
 DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2(x); }
+DEVICE float square_root(float x) { return sqrtf(x); }
 DEVICE float reciprocal(float x) { return 1 / x; }
 DEVICE void keep_in_register(float&) {}
 DEVICE void keep_in_register(int&) {}

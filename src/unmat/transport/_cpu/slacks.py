@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._runtime import cdiv
 from ..._runtime.cpu import jit, run_in_threads
+from .._problem import ROWS
+from .._tiles import Tiles
 
 Array = NDArray[Any]
 
@@ -55,7 +58,7 @@ def _across(
         totals[0, problem, some], totals[1, problem, some], totals[2, problem, some] = total, count, top
 
 
-def total_slacks(costs: Tensor, own: Tensor, bias: Tensor, margin: Tensor, totals: Tensor) -> None:
+def _total_slacks(costs: Tensor, own: Tensor, bias: Tensor, margin: Tensor, totals: Tensor) -> None:
     """Fill ``totals`` [3, B, lines] for ``costs`` [B, lines, length], reading them in their stored order."""
     batch, lines, length = costs.shape
     arrays = [tensor.numpy() for tensor in (costs, own, bias, margin, totals)]
@@ -65,3 +68,23 @@ def total_slacks(costs: Tensor, own: Tensor, bias: Tensor, margin: Tensor, total
     else:
         work = length * min(lines, _STRIP) // 8
         run_in_threads(lambda *jobs: _across(*arrays, *jobs), batch * cdiv(lines, _STRIP), work)
+
+
+class SlackTotals:
+    """The function that the reference's loop asks for. It keeps the costs if they are ``whole``."""
+
+    def __init__(self, tiles: Tiles, whole: bool) -> None:
+        self.tiles, stored = tiles, tiles.problem.first
+        if tiles.points is None and stored.dtype in (torch.float32, torch.float64):
+            self.whole: Tensor | None = stored
+        else:
+            self.whole = tiles.costs(ROWS) if whole else None
+
+    def __call__(self, side: int, own: Tensor, bias: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        totals = own.new_empty(3, *own.shape)
+        if self.whole is not None:
+            _total_slacks(self.whole if side == ROWS else self.whole.mT, own, bias, margin, totals)
+        else:
+            for window, costs in self.tiles.over(side):
+                _total_slacks(costs, own[window], bias[window[0]], margin[window], totals[:, *window])
+        return totals[0], totals[1], totals[2]

@@ -11,7 +11,7 @@ from ..._core._cuda.groups import team_memory
 from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, per_shape
 from .._coupling import Coupling
 from .._points import fits_whole
-from .._problem import ROWS, Problem, Settings
+from .._problem import ROWS, SYMMETRIC, Problem, Settings
 from .._tiles import Tiles
 from . import implicit, in_registers, one_pass, two_pass
 from .implicit import solve_shard
@@ -25,7 +25,9 @@ __all__ = ["coupling", "route", "solve", "solve_shard"]
 
 
 @per_shape
-def _choose(batch: Batch, quadratic: bool, balanced: bool) -> Launch:
+def _choose(batch: Batch, quadratic: bool, balanced: bool, symmetric: bool) -> Launch:
+    if symmetric:  # Its update needs f, which the other kernels find only at the end.
+        return two_pass.bind(batch, quadratic)
     small = in_registers.bind(batch) if balanced and not quadratic else None
     return small or (None if quadratic else one_pass.bind(batch)) or two_pass.bind(batch, quadratic)
 
@@ -34,8 +36,11 @@ def _choose(batch: Batch, quadratic: bool, balanced: bool) -> Launch:
 def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
     """Return the solve, for the addresses of the costs, the weights and the start."""
     batch, stopping = Batch(len(settings.epsilons) == 1, *sizes), stopping_fields(settings)
-    (count, n, m), bound = batch.shape, _choose(batch, settings.quadratic, settings.relax is None)
-    unused = dict.fromkeys(("a", "b", "start", "workspace", "mailboxes"), 0)
+    (count, n, m), bound = (
+        batch.shape,
+        _choose(batch, settings.quadratic, settings.relax is None, settings.update == SYMMETRIC),
+    )
+    unused = dict.fromkeys(("a", "b", "epsilon_scales", "start", "workspace", "mailboxes"), 0)
     launch = bound.with_fields(**stopping, **next(settings.stages())._asdict(), **unused)
     new_result = allocator((count, n + m + 2), torch.float64, batch.device)
     words = count * bound.fields["words"]
@@ -55,7 +60,7 @@ def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
 
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
-    cost, second, a, b = problem
+    cost, second, a, b, scales = problem
     real = torch.float64 if (dtype := cost.dtype) is torch.float64 else torch.float32
     if second is not None:
         if not fits_whole(problem.shape, cost.shape[2]):
@@ -65,15 +70,20 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     elif dtype not in FLOAT_TYPES:
         cost = cost.to(dtype := torch.float32 if dtype.itemsize <= 2 else torch.float64)
     fields = {"costs": (costs := cost.data_ptr())}
-    if a is not None or start is not None:
-        fields.update(a=address(a), b=address(b), start=address(start))
+    if a is not None or start is not None or scales is not None:
+        fields.update(a=address(a), b=address(b), epsilon_scales=address(scales), start=address(start))
     return _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)(fields)
 
 
 def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
     is_large = problem.second is not None and not fits_whole(problem.shape, problem.first.shape[2])
     # Sinkhorn's objective sums no plan, so no points need packing.
-    if is_large and what != "plan" and (what != "objective" or settings.quadratic):
+    if (
+        is_large
+        and settings.metric != "euclidean"
+        and what != "plan"
+        and (what != "objective" or settings.quadratic)
+    ):
         on_tensor_cores = TensorCoreCoupling(problem, packed, settings)
         if on_tensor_cores.is_precise:
             return on_tensor_cores

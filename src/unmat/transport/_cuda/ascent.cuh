@@ -23,7 +23,7 @@ struct Ascent {
     int count = 0;
 
     DEVICE Total(const Problem& problem, Side side, int line)
-        : own(problem.array(POTENTIAL, side)[line]), floor(-margin(problem, side, line, problem.rounds.epsilon)) {}
+        : own(problem.array(POTENTIAL, side)[line]), floor(-margin(problem, side, line, problem.epsilon)) {}
 
     template <int COUNT>
     DEVICE void add(const double (&values)[COUNT]) {
@@ -84,8 +84,8 @@ struct Ascent {
   // the slope. The next margin is a share of the mean slack, or more if the line is moving fast.
   static DEVICE Step step(Problem& problem, Side side, int line, Total total, bool cold) {
     if (!(fabs(total.top) < INF) || total.sum != total.sum) return {NOT_A_NUMBER, NOT_A_NUMBER};
-    const double wanted = target(problem, side, line, problem.rounds.epsilon), shortfall = wanted - total.sum;
-    const double limit = margin(problem, side, line, problem.rounds.epsilon);
+    const double wanted = target(problem, side, line, problem.epsilon), shortfall = wanted - total.sum;
+    const double limit = margin(problem, side, line, problem.epsilon);
     if (cold) return {limit - total.top, shortfall};
     const double move =
         total.count == 0 ? limit - total.top : lesser(lesser(shortfall / total.count, wanted - total.top), limit);
@@ -127,10 +127,10 @@ struct Ascent {
       problem.array(PROPOSAL, COLUMNS)[column] = next;
       error += fabs(found.shortfall);
       const double heading = next - problem.array(PREVIOUS, COLUMNS)[column];
-      const double wanted = target(problem, COLUMNS, column, problem.rounds.epsilon);
+      const double wanted = target(problem, COLUMNS, column, problem.epsilon);
       slope += found.shortfall * heading - LEVEL * wanted * fabs(heading);
     }
-    error = problem.relative(problem.team.sum(error)) / problem.rounds.epsilon;
+    error = problem.relative(problem.team.sum(error)) / problem.epsilon;
     Progress& progress = problem.progress;
     const bool reached = problem.reached(error, tolerance);
     if (round == problem.args.last_round || error != error || (reached && progress.holding)) {
@@ -139,7 +139,8 @@ struct Ascent {
     }
     progress.holding = reached || round + 1 == problem.args.last_round;
     // Momentum starts again when it points downhill, or epsilon changes.
-    const bool uphill = problem.team.sum(slope) > 0 && problem.rounds.next_epsilon == problem.rounds.epsilon;
+    const bool anneals = problem.args.update == ACCELERATED && problem.anneal(round, error, tolerance, ASCENT_PATIENCE);
+    const bool uphill = problem.team.sum(slope) > 0 && !anneals && problem.next_epsilon == problem.epsilon;
     progress.momentum = uphill ? progress.momentum + 1 : 0;
     const double share = max(progress.momentum - 1, 0) / (progress.momentum + 2.0);
     extrapolate(problem, ROWS, share);

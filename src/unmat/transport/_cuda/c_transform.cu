@@ -4,7 +4,7 @@
 
 using Cost = COST;
 
-enum Metric { STORED, DOT, SQEUCLIDEAN, COSINE };
+enum Metric { STORED, DOT, SQEUCLIDEAN, EUCLIDEAN, COSINE };
 
 struct TransformArgs {
   const u8* chosen;
@@ -17,6 +17,7 @@ struct TransformArgs {
   const Cost* others;  // [B, depth, length]. From here on, all is contiguous.
   const double* potentials;  // [B, length]
   const double* weights;  // [B, length], or null for equal ones
+  const double* epsilon_scales;  // [B], or null
   const double* terms;  // of the field: [B, length], or null if there is no field
   const double* own_factors;  // [B, lines, rank]
   const double* other_factors;  // [B, rank, length]
@@ -52,9 +53,9 @@ struct Line {
     double sum = 0;
     for (i64 d = 0; d < args.depth; ++d) {
       const double x = widened(own[d * args.entry_stride]), y = widened(other[d * args.length]);
-      sum += args.metric == SQEUCLIDEAN ? (x - y) * (x - y) : x * y;
+      sum += args.metric == SQEUCLIDEAN || args.metric == EUCLIDEAN ? (x - y) * (x - y) : x * y;
     }
-    return args.sign * (args.metric == COSINE ? 1 - sum : sum) + 0 * sum;  // NaN unless finite
+    return args.sign * (args.metric == COSINE ? 1 - sum : args.metric == EUCLIDEAN ? sqrt(sum) : sum) + 0 * sum;  // NaN unless finite
   }
 
   DEVICE double value(int j, double cost) const {
@@ -78,6 +79,7 @@ extern "C" __global__ void __launch_bounds__(128) c_transform(const __grid_const
     return;
   }
   Warp warp;
+  const double epsilon = args.epsilon * (args.epsilon_scales ? args.epsilon_scales[line.problem] : 1);
   double top = -1.7976931348623157e308;
   for (int j : warp.share(args.length))
     if (line.weight(j) != 0) top = greater(top, line.value(j, line.cost(j)));
@@ -87,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(128) c_transform(const __grid_const
   for (int j : warp.share(args.length)) {
     const double weight = line.weight(j);
     if (weight == 0) continue;
-    const double cost = line.cost(j), exponent = (line.value(j, cost) - top) / args.epsilon;
+    const double cost = line.cost(j), exponent = (line.value(j, cost) - top) / epsilon;
     const double term = !args.quadratic ? weight * exp(exponent) : exponent == exponent ? exponent == 0 : exponent;
     mass += weight, total += term, shortfall += weight * expm1(exponent);
     if (args.terms && term != 0) weighted += term * line.field(j, cost);
@@ -95,6 +97,6 @@ extern "C" __global__ void __launch_bounds__(128) c_transform(const __grid_const
   mass = warp.sum(mass), total = warp.sum(total), shortfall = warp.sum(shortfall), weighted = warp.sum(weighted);
   if (lane() > 0) return;
   const double logarithm = args.quadratic ? 0 * total : 2 * total > mass ? log1p(shortfall / mass) : log(total / mass);
-  args.minima[line.number] = total == 0 ? INF : -(top + args.epsilon * logarithm);
+  args.minima[line.number] = total == 0 ? INF : -(top + epsilon * logarithm);
   if (args.terms) args.means[line.number] = total == 0 ? 0 : weighted / total;
 }

@@ -18,7 +18,7 @@ def c_transform(
     rows: Problem, settings: Settings, chosen: Tensor, potentials: Tensor, field: Field | None
 ) -> Transform:
     """Transform the columns' ``potentials`` for the ``chosen`` rows."""
-    (own, others, _, weights), (batch, count, length) = rows, rows.shape
+    (own, others, _, weights, scales), (batch, count, length) = rows, rows.shape
     if others is not None and settings.metric == "cosine":
         own, others = unit_vectors(own.double()), unit_vectors(others.double())
     if own.dtype not in FLOAT_TYPES or (others is not None and others.dtype != own.dtype):
@@ -43,7 +43,7 @@ def c_transform(
         means=means.data_ptr(), problems=batch, lines=count, length=length, depth=own.shape[2],
         metric=getattr(variant.constants, settings.metric.upper() or "STORED"), quadratic=settings.quadratic,
         sign=-1 if settings.maximize else 1, cost_factor=0 if field is None else field.cost,
-        epsilon=settings.epsilon,
+        epsilon=settings.epsilon, epsilon_scales=address(scales),
         rank=0 if field is None or field.factors is None else field.factors[ROWS].shape[2],
     )  # fmt: skip
     return Transform(minima, means if field is None or field.terms is None else means + field.terms[ROWS])

@@ -38,7 +38,7 @@ struct Exchange {
     const int pieces = side == ROWS ? args.row_pieces : args.col_pieces;
     const i64 place = 2 * problem.number() + side;
     const Partials<const Real> partials{args.partials + place * args.partial_words, pieces, problem.count(side)};
-    const auto total_of = merged<METHOD>(problem, side, partials, unit(problem.rounds.epsilon));
+    const auto total_of = merged<METHOD>(problem, side, partials, unit(problem.epsilon));
     return [total_of, own_offsets = offsets(side)](int line) {
       auto total = total_of(line);
       // Dual ascent's passes add the line's own bias. Its test of the offset catches a NaN point.
@@ -85,7 +85,8 @@ struct Exchange {
 
   // Updates the columns from `source.totals`, and readies the next round.
   template <class Source>
-  DEVICE void end_round(const Source& source, int mode, i64 round, double epsilon, double next_epsilon) const {
+  DEVICE void end_round(const Source& source, int mode, i64 round) const {
+    const double epsilon = problem.epsilon;
     // Products that are off by more than epsilon give no start to go on from, which an infinite error tells.
     const double floor = noise(2, epsilon) >= 1 ? INF : noise(2, epsilon);
     const double tolerance = mode & COARSE ? -1 : greater(problem.args.tolerance, args.refinable ? floor : -1);
@@ -93,6 +94,7 @@ struct Exchange {
     // An error below that of the products proves nothing, so the host is told of the larger.
     double& reported = problem.result()[problem.lines()];
     if (problem.progress.done && problem.team.rank() == 0) reported = greater(reported, floor);
+    const double next_epsilon = problem.next_epsilon;
     const bool coarse = mode & COARSE && coarse_will_do(round + 1, error, next_epsilon);
     const int next_mode = (coarse ? COARSE : 0) | (next_epsilon == epsilon ? STEADY : 0);
     prepare_round(problem.progress.done ? DONE : next_mode, next_epsilon);

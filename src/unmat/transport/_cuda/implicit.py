@@ -1,4 +1,4 @@
-"""Solves implicit problems on Tensor Cores: a pass and a vector update for each side of each round."""
+"""Solves implicit problems: a pass and a vector update for each side of each round."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from .. import _tile_totals
 from .._points import fits_whole
 from .._problem import COLUMNS, ROWS, Problem, Settings, Stage, may_wait
 from .._shards import Shards
-from . import logsumexp_sm90, update_potentials
+from . import few_dimensions, logsumexp_sm90, update_potentials
+from .logsumexp_direct import DirectPass
 from .logsumexp_sm90 import HopperPass
 from .pack_points import Buffers, Kind, PackedPoints
 from .reduce_lines import TritonPass, tuned_shape
@@ -27,22 +28,32 @@ def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shar
     """Solve for a process's rows, as precisely as one process would for all of them."""
     batch, _, m = problem.shape
     is_small = fits_whole((batch, shards.rows, m), problem.first.shape[2])
-    return _solve_from(torch.float64 if is_small else problem.dtype, problem, start, settings, shards)
+    return _solve_from(_kind(problem, settings, is_small), problem, start, settings, shards)
 
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Solve a batch."""
-    return _solve_from(problem.dtype, problem, start, settings, None)
+    if few_dimensions.suits(problem, settings):
+        return few_dimensions.solve(
+            partial(_solve_from, Kind.direct(problem.first.shape[2])), problem, start, settings
+        )
+    return _solve_from(_kind(problem, settings, False), problem, start, settings)
+
+
+def _kind(problem: Problem, settings: Settings, in_doubles: bool) -> Kind:
+    # The root of a float32 product near 0 would have three digits.
+    in_doubles = in_doubles or settings.metric == "euclidean"
+    return Kind.of(problem, settings.metric, torch.float64 if in_doubles else problem.dtype)
 
 
 def _solve_from(
-    real: torch.dtype, problem: Problem, start: Tensor | None, settings: Settings, shards: Shards | None
+    kind: Kind, problem: Problem, start: Tensor | None, settings: Settings, shards: Shards | None = None
 ) -> Tensor:
-    """What float32 products cannot bring to the tolerance goes on in float64, and then on exact costs."""
+    """What float32 cannot bring to the tolerance goes on in float64 products, and then on exact costs."""
     tolerance = settings.tolerance
     if tolerance is None or not may_wait(problem.first.device, settings):
-        return _run(problem, start, settings, shards, real, refinable=False)
-    result = _run(problem, start, settings, shards, real, refinable=True)
+        return _run(problem, start, settings, shards, kind, refinable=False)
+    result = _run(problem, start, settings, shards, kind, refinable=True)
     ends = result[:, -2:]
     ends = ends if shards is None else shards.greatest(ends.nan_to_num(math.inf, math.inf))
     errors, iterations = ends.cpu().unbind(1)
@@ -50,7 +61,7 @@ def _solve_from(
     short = (lost | (errors > tolerance) & (iterations < settings.max_iterations)).nonzero()[:, 0]
     if not len(short):
         return result
-    some = Problem._make(None if part is None else part[short] for part in problem)
+    some = problem.take(short)
     taken: Tensor | int
     if lost.any():
         start, taken = None if start is None else start[short], 0
@@ -58,16 +69,25 @@ def _solve_from(
         left = settings.max_iterations - int(iterations[short].max())
         settings = settings._replace(epsilons=settings.epsilons[-1:], max_iterations=left)
         start, taken = result[short], result[short, -1]
-    go_on = partial(_solve_from, torch.float64) if real == torch.float32 else _tile_totals.solve
+    go_on = (
+        partial(_solve_from, _kind(some, settings, True))
+        if kind.real == torch.float32
+        else _tile_totals.solve
+    )
     refined = go_on(some, start, settings, shards)
     refined[:, -1] += taken
     result[short] = refined
     return result
 
 
-def _passes(problem: Problem, settings: Settings, real: torch.dtype) -> Sequence[HopperPass | TritonPass]:
-    """Pack the points for products in ``real``, and return the rows' pass and the columns'."""
-    limits, kind = gpu.limits(problem.first.device), Kind.of(problem, settings.metric, real)
+def _passes(
+    problem: Problem, settings: Settings, kind: Kind
+) -> Sequence[DirectPass | HopperPass | TritonPass]:
+    """Pack the points, and return the rows' pass and the columns'."""
+    if kind.format == "direct":
+        packed = PackedPoints(problem, settings, kind)
+        return [DirectPass(packed, side, problem, settings) for side in (ROWS, COLUMNS)]
+    limits = gpu.limits(problem.first.device)
     on_hopper = logsumexp_sm90.takes(kind, settings.quadratic, limits)
     packed = PackedPoints(problem, settings, kind, in_tiles=on_hopper)
     if on_hopper:
@@ -81,11 +101,11 @@ def _run(
     start: Tensor | None,
     settings: Settings,
     shards: Shards | None,
-    real: torch.dtype,
+    kind: Kind,
     refinable: bool,
 ) -> Tensor:
     (batch, n, m), device, threads = problem.shape, problem.first.device, update_potentials.THREADS
-    of_rows, of_columns = _passes(problem, settings, real)
+    of_rows, of_columns = _passes(problem, settings, kind)
     packed, source = of_rows.packed, SOURCES[settings.quadratic]
     lines = max(n if shards is None else shards.rows, m)
     team = max(1, min(gpu.limits(device).multiprocessors // batch, lines // threads, MAX_TEAM))
@@ -99,7 +119,7 @@ def _run(
     partial_words += -partial_words % 4  # which keeps both sides aligned
 
     result, padded = torch.empty(batch, n + m + 2, dtype=torch.float64, device=device), sum(packed.padded)
-    size = real.itemsize
+    size = kind.real.itemsize
     # Each side has its own partial totals, since its pass reads its last.
     bias_planes = 16 * padded * isinstance(of_rows, HopperPass)
     sizes = 8 * words, 8 * MAILBOX_WORDS, 2 * size * padded, bias_planes, size, 4, 2 * size * partial_words
@@ -109,13 +129,13 @@ def _run(
     buffers = Buffers(*regions)
     fields = dict(
         stopping_fields(settings), result=result.data_ptr(), a=address(problem.a), b=address(problem.b),
-        start=address(start), workspace=workspace.address, mailboxes=mailboxes.address, words=words,
+        epsilon_scales=address(problem.scales), start=address(start), workspace=workspace.address, mailboxes=mailboxes.address, words=words,
         rows=n, cols=m, team=team, offsets=packed.offsets.address, scales=packed.scales.address,
         **buffers.addresses(), partial_words=partial_words, coarse_rounds=coarse_rounds, refinable=refinable,
         padded_rows=packed.padded[ROWS], padded_cols=packed.padded[COLUMNS],
         row_pieces=of_rows.pieces, col_pieces=of_columns.pieces,
     )  # fmt: skip
-    kernel = update_potentials.kernel(real, settings.quadratic)
+    kernel = update_potentials.kernel(kind.real, settings.quadratic)
     update = partial(kernel.bind, device, batch * team, threads, GROUP_BYTES, **fields)
     update_rows, update_columns = update(side=ROWS), update(side=COLUMNS, cooperative=team > 1)
     waits = settings.tolerance is not None and may_wait(device, settings)

@@ -40,7 +40,7 @@ class TensorCoreCoupling(Coupling):
         if not self.is_precise and self.real == torch.float32:
             self._lay_out(torch.float64)
             self.is_precise = self._meets_tolerance()
-        self.rate = 1 if settings.quadratic else math.log2(math.e) / settings.epsilon
+        self.rate = 1 if settings.quadratic else math.log2(math.e) / self.epsilon
         offsets = self.planes.offsets.view(torch.float64).view(len(packed), -1)
         self.offsets = offsets.split(list(self.planes.counts), 1)
         self.own_biases = [(self.bias(side) - self.offsets[side]) * self.rate for side in (ROWS, COLUMNS)]
@@ -56,10 +56,10 @@ class TensorCoreCoupling(Coupling):
         tolerance = self.settings.tolerance
         if tolerance is None or not may_wait(self.packed.device, self.settings):
             return True  # The solve's marginal_error has told of the products' error.
-        unit: Tensor | float = self.settings.epsilon
+        unit = self.epsilon
         if self.settings.quadratic:  # as in exchange.cuh
-            unit = unit * self.weights[COLUMNS].sum(1) / max(self.planes.counts)
-        noisy = self.scales[:, 2] > max(tolerance, _LEAST_ERROR) * unit
+            unit = unit * self.weights[COLUMNS].sum(1, keepdim=True) / max(self.planes.counts)
+        noisy = (self.scales[:, 2:] > max(tolerance, _LEAST_ERROR) * unit)[:, 0]
         if self.real == torch.float32 and (self.problem.a is not None or self.settings.relax is not None):
             masses = torch.cat([self.mass(side) for side in (ROWS, COLUMNS)], 1)
             noisy |= ((masses > 0) & (masses < _LEAST_MASS)).any(1)
@@ -88,8 +88,8 @@ class TensorCoreCoupling(Coupling):
 
     def _factors(self, cost: float) -> Tensor:
         if cost not in self._known_factors:
-            factors = self.scales[:, 0]
-            self._known_factors[cost] = torch.stack([factors * -self.rate, factors * cost], 1).to(self.real)
+            factors = self.scales[:, :1]
+            self._known_factors[cost] = torch.cat([factors * -self.rate, factors * cost], 1).to(self.real)
         return self._known_factors[cost]
 
     @functools.cached_property
@@ -147,7 +147,7 @@ class TensorCoreCoupling(Coupling):
         self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
     ) -> Totals:
         totals, products = self._weigh(side, of_plan, field, values)
-        (tops, plain, sums), epsilon = totals.unbind(1), self.settings.epsilon
+        (tops, plain, sums), epsilon = totals.unbind(1), self.epsilon
         if self.settings.quadratic:
             scale = (1 / epsilon + 0 * self.packed[:, -2:-1]).expand_as(sums)  # NaN for a failed problem
         else:

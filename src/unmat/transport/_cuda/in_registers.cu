@@ -1,7 +1,8 @@
 // Balanced Sinkhorn on a problem small enough to stay in registers, with no exponential in most rounds.
 // A grid of threads holds K = b exp((g0 - cost - top) / epsilon), TILE x TILE entries each, with every row's
 // greatest at 1. Then g = g0 + epsilon log v, and a round is two products with K. When v would leave the
-// range in which K has enough digits, that round's columns are totalled from the costs, and K is made anew.
+// range in which K has enough digits, that round's columns are totalled from the costs, and K is made anew,
+// as it is when momentum carries v that far, or annealing changes epsilon.
 // Small grids share a warp. Each thread has its own copy of the numbers of its rows and columns.
 #include "transport/_cuda/stored.cuh"
 
@@ -32,16 +33,22 @@ struct alignas(16) Numbers {
 
 #define EACH(k) _Pragma("unroll") for (int k = 0; k < TILE; ++k)
 
+DEVICE bool in_warp(bool flag) { return __ballot_sync(ALL_LANES, flag); }
+
 struct Grid {
   const RegistersArgs& args;
   const int width = args.grid.width, size = width * args.grid.height, place = threadIdx.x & (size - 1);
   int across = place & (width - 1), down = place >> __popc(width - 1);
   const i64 problem = (i64(blockIdx.x) * blockDim.x + threadIdx.x) >> __popc(size - 1);
-  const double epsilon = args.rounds.epsilon;
+  double epsilon = last_epsilon();
   int parity = 0;
   float entries[TILE][TILE];
 
   DEVICE explicit Grid(const RegistersArgs& args) : args(args) {}
+
+  DEVICE double last_epsilon() const {
+    return args.rounds.epsilon * (args.solve.epsilon_scales && count(ROWS) ? args.solve.epsilon_scales[problem] : 1);
+  }
 
   // Without this, the addresses of all the costs would be worked out once and held in registers.
   DEVICE void forget_addresses() { keep_in_register(across), keep_in_register(down); }
@@ -78,6 +85,9 @@ struct Grid {
     return reinterpret_cast<Numbers<float>*>(shared_memory())[(4 + side) * blockDim.x + threadIdx.x];
   }
 
+  // And the columns' momentum, in units of epsilon.
+  DEVICE Numbers<float>& pushes() const { return reinterpret_cast<Numbers<float>*>(shared_memory())[6 * blockDim.x + threadIdx.x]; }
+
   // Combines the numbers of all the threads that share each line of a side.
   template <Side SIDE, class T, class Combine>
   DEVICE void along(Numbers<T>& numbers, Combine combine) {
@@ -88,7 +98,7 @@ struct Grid {
     if (SIDE == ROWS || size <= 32) return;
     // Two sets used in turn: a fast warp can write one while a slow warp still reads the other.
     const int warps = size / 32;
-    double* set = reinterpret_cast<double*>(shared_memory()) + (3 * size + (parity ^= 1) * warps * width) * TILE;
+    double* set = reinterpret_cast<double*>(shared_memory()) + (7 * size / 2 + (parity ^= 1) * warps * width) * TILE;
     Numbers<T>* of_warps = reinterpret_cast<Numbers<T>*>(set) + across;
     if (lane() < width) of_warps[threadIdx.x / 32 * width] = numbers;
     __syncthreads();
@@ -208,9 +218,10 @@ struct Solver {
   const SolveArgs& args;
   Numbers<float>&a = grid.shares(ROWS), &b = grid.shares(COLUMNS);
   Numbers<float> v;
-  float error = 0;
+  float error = INF;
   int round = 0;
-  bool done = false;
+  Annealing annealing{};
+  bool done = false, stale = false;  // K has to be made anew, about g and its push
 
   DEVICE double inverse_mass() const {
     double mass = 0;
@@ -222,7 +233,7 @@ struct Solver {
     const double inverse = inverse_mass();
     const auto share = [&](double weight) { return weight == 0 ? 0 : float(greater(weight * inverse, 1e-36)); };
     EACH(k) {
-      a[k] = share(grid.weight(ROWS, k)), b[k] = share(grid.weight(COLUMNS, k)), v[k] = 1;
+      a[k] = share(grid.weight(ROWS, k)), b[k] = share(grid.weight(COLUMNS, k)), v[k] = 1, grid.pushes()[k] = 0;
       const double start = args.start && b[k] != 0 ? args.start[grid.result_at(COLUMNS, k)] : 0;
       grid.parked(COLUMNS, k) = fabs(start) < INF ? start : 0;
     }
@@ -231,9 +242,50 @@ struct Solver {
   // Returns whether the solve goes on.
   DEVICE bool end_round(float found) {
     error = found;
-    done = round == args.last_round || !(error > args.tolerance);
+    done = round == args.last_round || (annealing.level == 0 ? !(error > args.tolerance) : error != error);
     round += !done;
     return !done;
+  }
+
+  // Sets the level and the pushes, for a grid that `goes_on` from a round in which its columns had this excess.
+  // Returns whether any grid of the warp has pushes.
+  template <class Excess>
+  DEVICE bool accelerate(bool goes_on, float last_error, Excess excess) {
+    if (goes_on) stale = annealing.advance(error, args.tolerance, args.last_round - round + 1, SINKHORN_PATIENCE);
+    const bool wanted = goes_on && !stale && error > SLOW * last_error;
+    Numbers<float> pushes = {};
+    const bool any_wanted = in_warp(wanted);
+    if (any_wanted) {
+      float slope = 0;
+      pushes = grid.pushes();
+      EACH(j) {
+        const float pull = b[j] == 0 ? 0 : -fminf(excess(j), MOST_PULL);
+        slope += b[j] * pull * (pushes[j] + pull);
+        pushes[j] += float(1 + OVERSHOOT) * pull;
+      }
+      if (!(grid.sum_of_columns(slope) > 0 && wanted)) pushes = {};
+    }
+    if (goes_on) grid.pushes() = pushes;
+    return any_wanted;
+  }
+
+  DEVICE void push_scalings(bool goes_on) {
+    Numbers<float> pushed = grid.pushes();
+    int strays = 0;
+    EACH(j) {
+      pushed[j] = v[j] * power_of_two(pushed[j] * float(LOG2_E));
+      strays += !(pushed[j] < MOST_SCALING && pushed[j] > 1 / MOST_SCALING);
+    }
+    strays = grid.sum_of_columns(strays);
+    if (goes_on && strays) stale = true;
+    else if (goes_on) v = pushed;
+  }
+
+  DEVICE void move_anchors() {
+    if (!stale) return;
+    EACH(j) grid.parked(COLUMNS, j) += grid.epsilon * (logf(v[j]) + grid.pushes()[j]), v[j] = 1;
+    grid.epsilon = grid.last_epsilon() * annealing.factor();
+    stale = false;
   }
 
   // Returns false, having changed nothing, if the round has to be taken from the costs.
@@ -248,7 +300,11 @@ struct Solver {
       found += b[j] == 0 ? 0 : in_range ? fabsf(sums[j] * v[j] - b[j]) : float(INF);
     }
     found = grid.sum_of_columns(found);
-    if (!done && found < float(INF) && end_round(found)) v = next;
+    const float last_error = error;
+    const bool goes_on = !done && found < float(INF) && end_round(found);
+    const bool pushes = args.update == ACCELERATED && accelerate(goes_on, last_error, [&](int j) { return v[j] * reciprocal(next[j]) - 1; });
+    if (goes_on) v = next;
+    if (pushes) push_scalings(goes_on);
     return done || found < float(INF);
   }
 
@@ -262,14 +318,19 @@ struct Solver {
     EACH(i) ones[i] = 1;
     const Numbers<float> sums = grid.times<COLUMNS>(ones);
     const Numbers<double> g = grid.potentials(COLUMNS, v, b);
+    Numbers<float> excess;
     double found = 0;
     EACH(j) {
       next[j] = grid.balancing(next[j], sums[j], b[j]);
-      const float excess = (g[j] - next[j]) * (1 / grid.epsilon);
-      found += grid.weight(COLUMNS, j) * fabsf(expm1f(excess > 80 ? 80 : excess));
+      const float exponent = (g[j] - next[j]) * (1 / grid.epsilon);
+      found += grid.weight(COLUMNS, j) * fabsf(excess[j] = expm1f(exponent > 80 ? 80 : exponent));
     }
     found = grid.sum_of_columns(found) * inverse_mass();
-    if (needed && end_round(found)) EACH(j) grid.parked(COLUMNS, j) = next[j], v[j] = 1;
+    const float last_error = error;
+    const bool goes_on = needed && end_round(found);
+    if (goes_on) EACH(j) grid.parked(COLUMNS, j) = next[j], v[j] = 1;
+    if (args.update == ACCELERATED) accelerate(goes_on, last_error, [&](int j) { return excess[j]; });
+    stale |= goes_on;
   }
 
   DEVICE void finish() {
@@ -297,16 +358,15 @@ struct Solver {
   }
 };
 
-DEVICE bool in_warp(bool flag) { return __ballot_sync(ALL_LANES, flag); }
-
 extern "C" __global__ void __launch_bounds__(256, 2) sinkhorn_in_registers(const __grid_constant__ RegistersArgs args) {
   Solver solver(args);
   for (;;) {
     solver.grid.make_kernel(solver.a, solver.b);
     bool quick = true;
-    while (in_warp(!solver.done) && !in_warp(!quick)) quick = solver.quick_round();
-    if (!in_warp(!quick)) break;
-    solver.careful_round(!quick);
+    while (in_warp(!solver.done) && !in_warp(!quick || solver.stale)) quick = solver.quick_round();
+    if (in_warp(!quick)) solver.careful_round(!quick);
+    else if (!in_warp(solver.stale)) break;
+    solver.move_anchors();
   }
   solver.finish();
 }

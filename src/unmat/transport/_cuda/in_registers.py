@@ -25,7 +25,7 @@ def bind(batch: Batch) -> Launch | None:
         if width <= 32 and (size := height * width) <= most:
             threads, grid = max(32, size), dict(problems=count, height=height, width=width, team=1)
             fields = dict(dict.fromkeys(_UNUSED, 0), row_weight=1 / n, col_weight=1 / m, **grid)
-            shared_bytes = tile * (24 * threads + (size // 2 * width if size > 32 else 0))
+            shared_bytes = tile * (28 * threads + (size // 2 * width if size > 32 else 0))
             blocks = cdiv(count * size, threads)
             return batch.bind(kernel(batch.cost, tile), blocks, threads, shared_bytes, fields)
     return None

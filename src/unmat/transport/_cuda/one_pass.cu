@@ -178,7 +178,7 @@ struct Sweep {
   const OnePassArgs& args;
   const Matrix& matrix;
   const int lanes = args.groups.lanes, padded = lanes * WIDTH, groups = blockDim.x / lanes;
-  const Real rate = LOG2_E / args.rounds.epsilon;
+  const Real rate = LOG2_E / problem.epsilon;
 
   // A bias is split so that an outlier column's large one keeps its small part: high + low / rate.
   DEVICE void split_biases() {
@@ -197,7 +197,7 @@ struct Sweep {
     const int rows = args.solve.rows, group = threadIdx.x / lanes;
     const int per_step = groups * problem.team.blocks, steps = (rows - 1) / per_step + 1;
     const int first_row = (upwards ? steps - 1 : 0) * per_step + problem.team.member * groups + group;
-    const Real relaxed_share = args.solve.inverse_relax == 0 ? 0 : 1 - Sinkhorn::damping(problem);
+    const Real relaxed_share = args.solve.row_inverse_relax == 0 ? 0 : 1 - Sinkhorn::damping(problem, ROWS);
     return {matrix.costs, matrix.row_stride, problem.array(WEIGHT), problem.array(Sinkhorn::ARRAYS),
             sums + group * padded, rate, relaxed_share, rows, int(args.solve.cols), lanes, first_row,
             upwards ? -per_step : per_step, steps, matrix.aligned};
@@ -240,7 +240,7 @@ struct Sweep {
       const Real ratio = sum / Real(weight);
       if (g == INF) return g;
       const bool in_range = sum > LEAST_SUM && ratio > LEAST_SUM && ratio < 1 / LEAST_SUM;
-      return in_range ? g - args.rounds.epsilon * log(ratio) : NOT_A_NUMBER;
+      return in_range ? g - problem.epsilon * log(ratio) : NOT_A_NUMBER;
     });
   }
 };
@@ -253,7 +253,7 @@ DEVICE void finish_rows(Problem& problem) {
 DEVICE double propose_by_passes(Problem& problem, const StoredArgs& args, const Matrix& matrix, bool rows_too) {
   if (rows_too) {
     for (int column : problem.share(COLUMNS))
-      Sinkhorn::set_bias(problem, COLUMNS, column, problem.array(POTENTIAL, COLUMNS)[column], problem.rounds.epsilon);
+      Sinkhorn::set_bias(problem, COLUMNS, column, problem.array(POTENTIAL, COLUMNS)[column], problem.epsilon);
   } else {
     finish_rows(problem);
   }
@@ -270,7 +270,7 @@ DEVICE double propose_by_passes(Problem& problem, const StoredArgs& args, const 
 // Past epsilon, that scales the row's mass exponentially, so no weight is small enough to hide it.
 DEVICE bool rounding_shows(Problem& problem) {
   const double* tops = problem.array(Sinkhorn::ARRAYS);
-  const double epsilon = problem.rounds.epsilon;
+  const double epsilon = problem.epsilon;
   double error = 0;
   for (int row : problem.share(ROWS)) {
     const double weight = problem.array(WEIGHT)[row], rounding = fabs(tops[row]) * 0x1p-24;
@@ -288,7 +288,8 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
   bool careful = false;
   for (i64 round = args.rounds.first_round; round < args.rounds.stop_round; ++round) {
     double error = careful ? 0 : Sweep{problem, args, matrix}.propose(round);
-    const bool due = sizeof(Real) == 4 && !careful && (round - args.rounds.first_round) % 16 == 0;
+    const i64 age = args.solve.update == ACCELERATED ? problem.progress.annealing.age : round - args.rounds.first_round;
+    const bool due = sizeof(Real) == 4 && !careful && age % 16 == 0;
     careful = careful || (due && rounding_shows(problem));
     const bool by_passes = careful || error != error;
     if (by_passes) error = propose_by_passes(problem, args.stored, matrix, careful);
@@ -297,7 +298,7 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
       Sinkhorn::finish(problem, round, error);
       break;
     }
-    Sinkhorn::accept_columns(problem);
+    Sinkhorn::accept_columns(problem, round, error, args.solve.tolerance);
   }
   if (!args.rounds.may_stop) problem.suspend();
 }

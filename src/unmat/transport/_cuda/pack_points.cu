@@ -5,8 +5,10 @@
 
 using Coordinate = COORDINATE;
 
-enum Metric { DOT, SQEUCLIDEAN, COSINE };
-enum Format { HALF, SPLIT, DOUBLE };  // one float16 plane, two, or doubles
+enum Metric { DOT, SQEUCLIDEAN, EUCLIDEAN, COSINE };
+// One float16 plane, two, doubles, or floats that are not centred, as [padded_depth, lines], to take differences of.
+// EUCLIDEAN doubles get two more coordinates, which make a product the squared distance.
+enum Format { HALF, SPLIT, DOUBLE, DIRECT };
 
 struct PackArgs {
   const Coordinate* q;  // contiguous
@@ -46,6 +48,7 @@ struct Layout {
   const int lines = args.rows + args.cols, depth = args.depth;
   Range* const of_blocks = reinterpret_cast<Range*>(args.workspace) + problem * (args.team + 1) * depth;
   double* const centre = reinterpret_cast<double*>(of_blocks + args.team * depth);
+  const bool is_distance = args.metric == SQEUCLIDEAN || args.metric == EUCLIDEAN;
 
   DEVICE double weight(int line) const {
     if (!args.a) return 1;
@@ -80,7 +83,7 @@ struct Layout {
   // One plane must hold a centred coordinate exactly. The difference of two numbers within a factor of
   // two needs no more digits than they have, and a coordinate that ranges wider gains little from centring.
   DEVICE double centre_of(const Range& range, int count) const {
-    const double mean = args.metric == SQEUCLIDEAN && count ? range.sum / count : 0;
+    const double mean = is_distance && count ? range.sum / count : 0;
     if (args.format != HALF) return mean;
     const double short_mean = __longlong_as_double(__double_as_longlong(mean) >> 45 << 45);
     const double half = short_mean / 2, twice = short_mean * 2;
@@ -119,6 +122,11 @@ struct Layout {
   DEVICE double store(i64 padded_line, int along, double value) const {
     const int depth = args.padded_depth, planes = args.format == SPLIT ? 2 : 1;
     if (args.format == DOUBLE) return static_cast<double*>(args.planes)[padded_line * depth + along] = value;
+    if (args.format == DIRECT) {
+      const i64 padded = args.padded_rows + args.padded_cols, at = (problem * (depth - 1) + along) * padded + padded_line;
+      const double middle = along < this->depth ? centre[along] : 0;
+      return (static_cast<float*>(args.planes)[at] = value + middle) - middle;
+    }
     double held = 0;
     for (int plane = 0; plane < planes; ++plane) {
       const i64 at = args.in_tiles ? place_in_tiles(padded_line, plane, along, planes, depth)
@@ -126,6 +134,13 @@ struct Layout {
       held += widened(static_cast<Half*>(args.planes)[at] = to_half(value - held));
     }
     return held;
+  }
+
+  // A row becomes (-2 x, |x|^2, 1), and a column (y, 1, |y|^2).
+  DEVICE void complete_square(i64 padded_line, bool is_row, double squares) const {
+    double* point = static_cast<double*>(args.planes) + padded_line * args.padded_depth;
+    for (int along : Warp().share(depth + 2))
+      point[along] = along < depth ? point[along] * (is_row ? -2 : 1) : (along == depth) == is_row ? squares : 1;
   }
 
   DEVICE void write(double unit) {
@@ -146,8 +161,9 @@ struct Layout {
       }
       lost += share * errors;
       squares = Warp().sum(squares) * unit * unit;
+      if (args.metric == EUCLIDEAN && args.format == DOUBLE && share != 0) complete_square(problem * padded + place, column < 0, squares);
       if (!present || lane() > 0) continue;
-      const double offset = args.metric == SQEUCLIDEAN ? squares : args.metric == COSINE;
+      const double offset = args.metric == SQEUCLIDEAN && args.format != DIRECT ? squares : args.metric == COSINE;
       args.offsets[problem * lines + line] = offset * -args.factor / 2 + 0 * squares;  // NaN unless finite
       size += share * squares, mass += share;
     }
@@ -159,10 +175,12 @@ struct Layout {
     // Beside one far point, the near ones can be too small for the planes to hold.
     const double of_underflow = sqrt(size + lost) * sqrt(lost) * per_mass;
     // In doubles, only a distance is any worse than the float64 cost of the given points.
-    const double rounding = args.format != DOUBLE ? 0x1p-22 : args.metric == SQEUCLIDEAN ? 0x1p-51 : 0;
+    const double rounding = args.format == DIRECT ? 0x1p-24 : args.format != DOUBLE ? 0x1p-22 : is_distance ? 0x1p-51 : 0;
     double* scales = args.scales + 3 * problem;
-    scales[0] = args.factor * unit * unit;
+    scales[0] = args.format == DIRECT || args.metric == EUCLIDEAN ? args.factor / -2 : args.factor * unit * unit;
     scales[2] = greater(size * per_mass * rounding, of_underflow);
+    if (args.metric == EUCLIDEAN)  // Near 0, a root has half of the digits of a product.
+      scales[2] = sqrt(size * per_mass * (args.format == DIRECT ? 0x1p-46 : rounding)) + sqrt(lost * per_mass);
     // The roundings of the terms mostly cancel.
     scales[1] = greater(size * per_mass * 0x1p-12 / sqrt(double(max(depth, 1))), scales[2]);
   }
@@ -173,5 +191,5 @@ extern "C" __global__ void __launch_bounds__(1024) pack_points(const __grid_cons
   const double largest = args.metric == COSINE ? 1 : greater(layout.find_centre(), 0x1p-300);
   // With the largest entry near 2^14, even the low planes of small ones stay clear of underflow.
   const double power = __longlong_as_double(__double_as_longlong(largest) >> 52 << 52);
-  layout.write(args.format == DOUBLE ? 1 : power * 0x1p-13);
+  layout.write(args.format >= DOUBLE ? 1 : power * 0x1p-13);
 }

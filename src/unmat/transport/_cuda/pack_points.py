@@ -11,6 +11,7 @@ from .._problem import ROWS, Problem, Settings
 
 PAD = 256  # Each side is padded to a multiple of this many lines.
 ONE_STEP_DEPTHS = (16, 32, 64, 128)  # Deeper points, and float64 ones, are read in steps.
+DIRECT_DEPTHS = (2, 3, 4, 8)
 DEEP_STEP, DOUBLE_STEP = 64, 16
 _THREADS = 1024
 
@@ -23,7 +24,7 @@ def kernel(dtype: torch.dtype) -> Kernel:
 class Kind(NamedTuple):
     """What a kernel's code depends on in the points."""
 
-    format: str  # "half", "split" (two float16 planes) or "double"
+    format: str  # "half", "split" (two float16 planes), "double" or "direct" (float32, for differences)
     step: int
     one_step: bool
 
@@ -32,14 +33,19 @@ class Kind(NamedTuple):
         """Choose the least that holds the points exactly, or to the precision of ``real``."""
         if real == torch.float64:
             return Kind("double", DOUBLE_STEP, False)
-        q, k, _, _ = problem
+        q, k = problem.first, problem.second
         step = next((step for step in ONE_STEP_DEPTHS if step >= q.shape[2]), None)
         short = k is not None and q.dtype == k.dtype and q.dtype in (torch.float16, torch.bfloat16)
         return Kind("half" if short and metric != "cosine" else "split", step or DEEP_STEP, step is not None)
 
+    @staticmethod
+    def direct(depth: int) -> "Kind":
+        """Return that of ``logsumexp_direct.cu``."""
+        return Kind("direct", next(step for step in DIRECT_DEPTHS if step >= depth), True)
+
     def step_bytes(self) -> int:
         """Count a point's bytes in one step."""
-        return self.step * {"half": 2, "split": 4, "double": 8}[self.format]
+        return self.step * {"half": 2, "split": 4, "direct": 4, "double": 8}[self.format]
 
     @property
     def real(self) -> torch.dtype:
@@ -69,13 +75,15 @@ class PackedPoints:
     """
 
     def __init__(self, problem: Problem, settings: Settings, kind: Kind, in_tiles: bool = False) -> None:
-        q, k, a, b = problem
+        q, k, a, b, _ = problem
         assert k is not None
         (batch, n, m), depth, device = problem.shape, q.shape[2], q.device
         if q.dtype != k.dtype or q.dtype not in FLOAT_TYPES:
             q, k = q.double(), k.double()
         q, k, source = q.contiguous(), k.contiguous(), kernel(q.dtype).constants
-        self.kind, self.batch, self.device, self.steps = kind, batch, device, max(1, cdiv(depth, kind.step))
+        self.takes_roots = settings.metric == "euclidean" and kind.format == "double"
+        self.kind, self.batch, self.device = kind, batch, device
+        self.steps = max(1, cdiv(depth + 2 * self.takes_roots, kind.step))
         self.counts, self.padded = (n, m), (n + -n % PAD, m + -m % PAD)
         team = max(1, min(gpu.limits(device).multiprocessors // batch, (n + m) // 64, MAX_TEAM))
         sizes = sum(self.padded) * self.steps * kind.step_bytes(), 8 * (n + m), 24, 24 * (team + 1) * depth

@@ -66,6 +66,7 @@ def _total_piece(  # type: ignore[no-untyped-def]
     padded,
     tiles,
     QUADRATIC: tl.constexpr,
+    ROOT: tl.constexpr,
     REFINED: tl.constexpr,
     ONE_STEP: tl.constexpr,
 ):
@@ -83,6 +84,8 @@ def _total_piece(  # type: ignore[no-untyped-def]
     for tile in range(tiles):
         first = tile * cols
         product = products(x, y + first.to(tl.int64) * width, x_high, x_low, steps, REFINED, ONE_STEP)
+        if ROOT:
+            product = tl.sqrt(tl.abs(product))
         value = product * factor + tl.load(other_biases + first)[None, :]
         if QUADRATIC:
             slack = value + own[:, None]
@@ -115,6 +118,7 @@ def reduce_lines(  # type: ignore[no-untyped-def]
     pieces,  # that each line is cut into, to fill the GPU
     steps,  # the depth, in units of STEP
     QUADRATIC: tl.constexpr,
+    ROOT: tl.constexpr,  # A product is a squared distance.
     SPLIT: tl.constexpr,
     ONE_STEP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -143,9 +147,9 @@ def reduce_lines(  # type: ignore[no-untyped-def]
     present, refined = line < lines, mode & COARSE == 0
     operands = (x, y, width, steps, factor, vectors + own, vectors + other, padded * PAD, tiles)
     if SPLIT and refined:
-        top, total, count = _total_piece(*operands, QUADRATIC, SPLIT, ONE_STEP)
+        top, total, count = _total_piece(*operands, QUADRATIC, ROOT, SPLIT, ONE_STEP)
     else:
-        top, total, count = _total_piece(*operands, QUADRATIC, False, ONE_STEP)
+        top, total, count = _total_piece(*operands, QUADRATIC, ROOT, False, ONE_STEP)
     tl.store(out, total if QUADRATIC else top, mask=present)
     tl.store(out + plane, count if QUADRATIC else total, mask=present)
     if QUADRATIC:

@@ -5,7 +5,7 @@
 using Real = REAL;
 
 struct Sinkhorn {
-  enum { LOG_WEIGHT = METHOD_ARRAYS, ARRAYS };
+  enum { LOG_WEIGHT = METHOD_ARRAYS, PUSH, ARRAYS };
   static constexpr int PARTIAL_VALUES = 2;
   static constexpr bool LOGARITHMIC = true;
 
@@ -14,7 +14,7 @@ struct Sinkhorn {
     double rate, top = -1.7976931348623157e308;
     Real sum = 0;
 
-    DEVICE Total(const Problem& problem, Side, int) : rate(LOG2_E / problem.rounds.epsilon) {}
+    DEVICE Total(const Problem& problem, Side, int) : rate(LOG2_E / problem.epsilon) {}
     DEVICE Real term(double value) const { return power_of_two(Real((value - top) * rate)); }
 
     DEVICE void raise(double value) {
@@ -52,13 +52,13 @@ struct Sinkhorn {
     DEVICE double balancing(double epsilon) const { return -(top + epsilon * log(sum)); }
   };
 
-  static DEVICE double damping(const Problem& problem) {
-    return 1 / (1 + problem.rounds.epsilon * problem.args.inverse_relax);
+  static DEVICE double damping(const Problem& problem, Side side) {
+    return 1 / (1 + problem.epsilon * problem.inverse_relax(side));
   }
 
   // A line that can reach no other is infeasible, unless the marginals are relaxed.
-  static DEVICE double damped(const Problem& problem, double balancing) {
-    if (problem.args.inverse_relax > 0) return damping(problem) * balancing;
+  static DEVICE double damped(const Problem& problem, Side side, double balancing) {
+    if (problem.inverse_relax(side) > 0) return damping(problem, side) * balancing;
     return balancing == INF ? NOT_A_NUMBER : balancing;
   }
 
@@ -73,7 +73,7 @@ struct Sinkhorn {
       const Side side = Side(s);
       for (int line : problem.share(side)) {
         problem.array(LOG_WEIGHT, side)[line] = log(problem.array(WEIGHT, side)[line]);
-        set_bias(problem, side, line, problem.array(POTENTIAL, side)[line], problem.rounds.epsilon);
+        set_bias(problem, side, line, problem.array(POTENTIAL, side)[line], problem.epsilon);
       }
     }
   }
@@ -82,33 +82,38 @@ struct Sinkhorn {
   static DEVICE void update_rows(Problem& problem, i64, Totals total_of) {
     for (int row : problem.share(ROWS)) {
       if (problem.array(WEIGHT)[row] == 0) continue;
-      const double f = damped(problem, total_of(row).balancing(problem.rounds.epsilon));
+      const double f = damped(problem, ROWS, total_of(row).balancing(problem.epsilon));
       problem.array(POTENTIAL)[row] = f;
-      set_bias(problem, ROWS, row, f, problem.rounds.epsilon);
+      set_bias(problem, ROWS, row, f, problem.epsilon);
     }
+  }
+
+  // A column's sum over what it should be, less 1
+  static DEVICE Real excess_of(double g, double next, double inverse_unit) {
+    const Real exponent = next == g ? 0 : Real((g - next) * inverse_unit);
+    return expm1(exponent > 80 ? Real(80) : exponent);
   }
 
   // Returns the error of the current g. The next round's bias is written at once, so that the
   // barrier of the sum also publishes it.
   template <class Balancing>
   static DEVICE double propose_columns(Problem& problem, Balancing balancing_of) {
-    const double inverse_scale = 1 / problem.rounds.epsilon + problem.args.inverse_relax;
+    const double inverse_unit = 1 / problem.epsilon + problem.inverse_relax(COLUMNS);
     double error = 0;
     for (int column : problem.share(COLUMNS)) {
       const double weight = problem.array(WEIGHT, COLUMNS)[column], g = problem.array(POTENTIAL, COLUMNS)[column];
       if (weight == 0) continue;
-      const double next = damped(problem, balancing_of(column, g, weight));
-      const Real excess = next == g ? 0 : Real((g - next) * inverse_scale);
-      error += weight * fabs(expm1(excess > 80 ? Real(80) : excess));
+      const double next = damped(problem, COLUMNS, balancing_of(column, g, weight));
+      error += weight * fabs(excess_of(g, next, inverse_unit));
       problem.array(PROPOSAL, COLUMNS)[column] = next;
-      set_bias(problem, COLUMNS, column, next, problem.rounds.next_epsilon);
+      set_bias(problem, COLUMNS, column, next, problem.next_epsilon);
     }
     return problem.relative(problem.team.sum(error));
   }
 
   // The best move along (f + c, g - c), which the relaxed updates take relax / epsilon rounds to find.
   static DEVICE double translation(Problem& problem) {
-    const double inverse_relax = problem.args.inverse_relax, epsilon = problem.rounds.epsilon;
+    const double inverse_relax = problem.inverse_relax(COLUMNS), epsilon = problem.epsilon;
     double moved = 0, wanted = 0;
     for (int column : problem.share(COLUMNS)) {
       const double weight = problem.array(WEIGHT, COLUMNS)[column], next = problem.array(PROPOSAL, COLUMNS)[column];
@@ -120,19 +125,48 @@ struct Sinkhorn {
     const double gap = log(moved / problem.team.sum(wanted));
     // A large relax would turn the rounding of a settled gap into a large move.
     const double rounding = sizeof(Real) == 4 ? 4e-6 : 1e-14;
-    return fabs(gap) > rounding && fabs(gap) < INF ? gap / (2 * inverse_relax) : 0;
+    return fabs(gap) > rounding && fabs(gap) < INF ? gap / (problem.inverse_relax(ROWS) + inverse_relax) : 0;
   }
 
-  static DEVICE void accept_columns(Problem& problem) {
-    const bool relaxed = problem.args.inverse_relax > 0;
-    const double shift = relaxed ? translation(problem) : 0;
+  // Adds this round's pull to the momentum, and returns whether that still points uphill.
+  static DEVICE bool gather_momentum(Problem& problem, double inverse_unit) {
+    double slope = 0;
+#pragma unroll 1
+    for (int column : problem.share(COLUMNS)) {
+      const double weight = problem.array(WEIGHT, COLUMNS)[column], g = problem.array(POTENTIAL, COLUMNS)[column];
+      if (weight == 0) continue;
+      const double pull = -fmin(excess_of(g, problem.array(PROPOSAL, COLUMNS)[column], inverse_unit), Real(MOST_PULL));
+      const double push = problem.progress.momentum ? problem.array(PUSH, COLUMNS)[column] : 0;
+      slope += weight * pull * (push + pull);
+      problem.array(PUSH, COLUMNS)[column] = push + (1 + OVERSHOOT) * pull;
+    }
+    return problem.team.sum(slope) > 0;
+  }
+
+  static DEVICE void accept_columns(Problem& problem, i64 round, double error, double tolerance) {
+    Progress& progress = problem.progress;
+    const bool symmetric = problem.args.update == SYMMETRIC, relaxed = problem.inverse_relax(ROWS) + problem.inverse_relax(COLUMNS) > 0;
+    const double shift = relaxed && !symmetric ? translation(problem) : 0;
+    bool moves = relaxed || symmetric;  // away from the proposal, whose bias is written
+    double unit = 0;
+    if (problem.args.update == ACCELERATED) {
+      const double inverse_unit = 1 / problem.epsilon + problem.inverse_relax(COLUMNS);
+      const bool anneals = problem.anneal(round, error, tolerance, SINKHORN_PATIENCE);
+      const bool pushes = !anneals && error > SLOW * progress.last_error && gather_momentum(problem, inverse_unit);
+      progress.momentum = pushes ? progress.momentum + 1 : 0, progress.last_error = error;
+      moves |= anneals || pushes;
+      unit = 1 / inverse_unit;
+    }
+#pragma unroll 1
     for (int column : problem.share(COLUMNS)) {
       if (problem.array(WEIGHT, COLUMNS)[column] == 0) continue;
-      const double g = problem.array(PROPOSAL, COLUMNS)[column] - shift;
+      double g = problem.array(PROPOSAL, COLUMNS)[column] - shift;
+      if (progress.momentum) g += unit * problem.array(PUSH, COLUMNS)[column];
+      if (symmetric) g = (problem.array(POTENTIAL, COLUMNS)[column] + 2 * problem.array(POTENTIAL, ROWS)[column] + g) / 4;
       problem.array(POTENTIAL, COLUMNS)[column] = g;
-      if (relaxed) set_bias(problem, COLUMNS, column, g, problem.rounds.next_epsilon);
+      if (moves) set_bias(problem, COLUMNS, column, g, problem.next_epsilon);
     }
-    if (relaxed) problem.team.sync();
+    if (moves) problem.team.sync();
   }
 
   // An error below the rounding of the potentials proves nothing, so that is the least it reports.
@@ -140,9 +174,9 @@ struct Sinkhorn {
     double rounding = 0;
     for (int s = 0; s < 2; ++s)
       for (int line : problem.share(Side(s))) {
-        const double potential = problem.array(POTENTIAL, Side(s))[line], inverse_relax = problem.args.inverse_relax;
+        const double potential = problem.array(POTENTIAL, Side(s))[line], inverse_relax = problem.inverse_relax(Side(s));
         const double kept = inverse_relax > 0 ? exp(lesser(-potential * inverse_relax, 0)) : 1;
-        rounding += problem.array(WEIGHT, Side(s))[line] * kept * rounding_of(potential, problem.rounds.epsilon);
+        rounding += problem.array(WEIGHT, Side(s))[line] * kept * rounding_of(potential, problem.epsilon);
       }
     problem.finish(round, greater(error, problem.relative(problem.team.sum(rounding))));
   }
@@ -154,7 +188,7 @@ struct Sinkhorn {
   template <class Totals>
   static DEVICE double propose_from_totals(Problem& problem, Totals total_of) {
     return propose_columns(problem, [&](int column, double, double) {
-      return total_of(column).balancing(problem.rounds.epsilon);
+      return total_of(column).balancing(problem.epsilon);
     });
   }
 
@@ -163,7 +197,7 @@ struct Sinkhorn {
   static DEVICE double update_columns(Problem& problem, i64 round, double tolerance, Totals total_of) {
     const double error = propose_from_totals(problem, total_of);
     if (ends(problem, round, error, tolerance)) finish(problem, round, error);
-    else accept_columns(problem);
+    else accept_columns(problem, round, error, tolerance);
     return error;
   }
 };

@@ -1,6 +1,6 @@
 // What a solver keeps for one problem. Rows and columns are both "lines", numbered rows first.
 // A line belongs to one thread of the team for the whole solve, so its own numbers need no barrier.
-#include "_core/_cuda/groups.cuh"
+#include "transport/_cuda/annealing.cuh"
 
 #define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
 constexpr double LOG2_E = 1.4426950408889634;
@@ -15,6 +15,7 @@ struct SolveArgs {
   double* result;  // [B, N + M + 2]: f, g, the marginal error and the iterations
   const double* a;  // null for uniform weights
   const double* b;
+  const double* epsilon_scales;  // [B], or null
   const double* start;  // an earlier result, or null
   double* workspace;  // `words` for each problem
   u64* mailboxes;
@@ -23,7 +24,9 @@ struct SolveArgs {
   i64 cols;
   i64 team;
   i64 last_round;
-  double inverse_relax;
+  i64 update;
+  double row_inverse_relax;
+  double col_inverse_relax;
   double tolerance;
 };
 
@@ -42,9 +45,12 @@ struct Progress {
   u64 seen, seen_other;
   int parity;
   int done;
-  int holding, momentum;  // dual ascent's
+  int holding;  // dual ascent's
+  int momentum;  // the rounds for which it has been kept
+  float last_error;
+  Annealing annealing;
 };
-constexpr int PROGRESS_WORDS = 6;
+constexpr int PROGRESS_WORDS = 8;
 static_assert(sizeof(Progress) <= 8 * PROGRESS_WORDS);
 
 // A line's bias is what the other side adds to its negated costs: -inf if it takes no part.
@@ -57,15 +63,30 @@ struct Problem {
   Team team;
   double* arrays;
   Progress progress{};
+  double epsilon, next_epsilon;  // the problem's own, in this round and the next
 
   // Without `on_chip`, the arrays are in the workspace, where they outlast the launch.
   DEVICE Problem(const SolveArgs& args, const RoundsArgs& rounds, double* on_chip)
       : args(args), rounds(rounds), team(args.team, args.mailboxes),
         arrays(on_chip ? on_chip : words() + PROGRESS_WORDS) {}
 
+  DEVICE void set_epsilon() {
+    const double scale = args.epsilon_scales ? args.epsilon_scales[number()] : 1;
+    epsilon = rounds.epsilon * scale * progress.annealing.factor();
+    next_epsilon = rounds.next_epsilon * scale * progress.annealing.factor();
+  }
+
+  // Ends a round of an accelerated solve, and returns whether epsilon changed.
+  DEVICE bool anneal(i64 round, double error, double tolerance, int patience) {
+    const bool changes = progress.annealing.advance(error, greater(tolerance, args.tolerance), args.last_round - round, patience);
+    if (changes) set_epsilon();
+    return changes;
+  }
+
   DEVICE i64 number() const { return blockIdx.x / u32(args.team); }
   DEVICE double* words() const { return args.workspace + number() * args.words; }
   DEVICE int count(Side side) const { return side == ROWS ? args.rows : args.cols; }
+  DEVICE double inverse_relax(Side side) const { return side == ROWS ? args.row_inverse_relax : args.col_inverse_relax; }
   DEVICE int first(Side side) const { return side == ROWS ? 0 : args.rows; }
   DEVICE i64 lines() const { return args.rows + args.cols; }
   DEVICE double* result() const { return args.result + number() * (lines() + 2); }
@@ -75,6 +96,7 @@ struct Problem {
   // Reads the weights and the start. An invalid weight becomes NaN, which ends the solve.
   DEVICE void begin() {
     double mass = 0;
+    bool has_row = false;
     for (int s = 0; s < 2; ++s) {
       const Side side = Side(s);
       const double* weights = side == ROWS ? args.a : args.b;
@@ -85,14 +107,21 @@ struct Problem {
         array(WEIGHT, side)[line] = weight;
         array(POTENTIAL, side)[line] = weight > 0 && fabs(start) < INF ? start : 0;
         mass += side == COLUMNS ? weight : 0 * weight;
+        has_row |= side == ROWS && weight > 0;
       }
     }
     progress.mass = team.sum(mass);
+    // Rows that keep their constraint cannot send their mass nowhere.
+    if (progress.mass == 0 && args.row_inverse_relax == 0 && team.any(has_row)) progress.mass = NOT_A_NUMBER;
+    progress.last_error = INF;
+    set_epsilon();
   }
 
   DEVICE double relative(double error) const { return progress.mass == 0 ? 0 : error / progress.mass; }
 
-  DEVICE bool reached(double error, double tolerance) const { return rounds.may_stop && error <= tolerance; }
+  DEVICE bool reached(double error, double tolerance) const {
+    return rounds.may_stop && progress.annealing.level == 0 && error <= tolerance;
+  }
 
   DEVICE void finish(i64 round, double error) {
     double* result = this->result();
@@ -119,6 +148,7 @@ struct Problem {
     team.seen = progress.seen;
     team.seen_other = progress.seen_other;
     team.parity = progress.parity;
+    set_epsilon();
   }
 };
 

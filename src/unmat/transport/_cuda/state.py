@@ -3,7 +3,7 @@
 import torch
 
 from ..._runtime import FLOAT_TYPES, Constants, Fields
-from .._problem import Settings
+from .._problem import COLUMNS, ROWS, Settings
 
 # By whether the method is dual ascent
 METHODS = {False: "Sinkhorn", True: "Ascent"}
@@ -14,6 +14,8 @@ PRECISIONS = [*((dtype, torch.float32) for dtype in FLOAT_TYPES), (torch.float64
 
 def stopping_fields(settings: Settings) -> Fields:
     """Return those that hold for a whole solve."""
-    tolerance, relax = -1.0 if settings.tolerance is None else settings.tolerance, settings.relax
-    inverse_relax = 1 / relax if relax else 0.0
-    return dict(last_round=settings.max_iterations, tolerance=tolerance, inverse_relax=inverse_relax)
+    return dict(
+        last_round=settings.max_iterations, update=settings.update,
+        tolerance=-1.0 if settings.tolerance is None else settings.tolerance,
+        row_inverse_relax=1 / settings.penalty(ROWS), col_inverse_relax=1 / settings.penalty(COLUMNS),
+    )  # fmt: skip

@@ -11,6 +11,7 @@ struct PlanArgs {
   const double* row_terms;  // of the field, which is all ones if these are null
   const double* col_terms;
   const double* scales;  // [B], or null
+  const double* epsilon_scales;  // the same
   void* matrix;  // [B, N, M], or null
   double* sums;  // [B, N]
   i64 batch_stride;
@@ -50,7 +51,8 @@ extern "C" __global__ void __launch_bounds__(256, 2) make_plan_rows(const __grid
   const bool present = problem < args.problems;
   const int cols = present ? args.cols : 0;
   const Cost* costs = args.costs + problem * args.batch_stride + (line - problem * args.rows) * args.row_stride;
-  const double own = present ? args.own[line] : 0, rate = 1.4426950408889634 / args.epsilon;
+  const double epsilon = args.epsilon * (args.epsilon_scales && present ? args.epsilon_scales[problem] : 1);
+  const double own = present ? args.own[line] : 0, rate = 1.4426950408889634 / epsilon;
   const auto pairs_from = [&](int first) {
     const bool live = own != (args.quadratic ? -INF : 0);
     return Pairs(costs, args.col_stride, args.biases + problem * cols, first, lanes, cols, live);
@@ -61,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) make_plan_rows(const __grid
   };
 
   double factor = args.scales && present ? args.scales[problem] : 1, top = -1.7976931348623157e308;
-  if (args.quadratic || !args.of_plan) factor /= args.epsilon;
+  if (args.quadratic || !args.of_plan) factor /= epsilon;
   if (!args.quadratic) {
     double total = 0;
     for (int first = place; first < cols; first += IN_FLIGHT * lanes) {

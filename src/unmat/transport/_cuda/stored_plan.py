@@ -39,6 +39,7 @@ class KernelCoupling(TiledCoupling):
         kernel(cost.dtype).bind(cost.device, cdiv(batch * n * lanes, _THREADS), _THREADS)(
             costs=cost.data_ptr(), batch_stride=strides[0], row_stride=strides[1], col_stride=strides[2],
             own=address(own), biases=address(biases), scales=address(scale),
+            epsilon_scales=address(self.problem.scales),
             row_terms=address(row_terms), col_terms=address(col_terms),
             matrix=address(matrix), wide=matrix is not None and matrix.dtype == torch.float64,
             sums=sums.data_ptr(), problems=batch, rows=n, cols=m, lanes=lanes, epsilon=settings.epsilon,

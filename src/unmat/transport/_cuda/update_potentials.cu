@@ -15,10 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) update_potentials(const __
   Problem problem(args.solve, args.rounds, nullptr);
   const Exchange exchange{problem, args.exchange};
   const i64 round = args.rounds.first_round;
-  const double epsilon = args.rounds.epsilon, next_epsilon = args.rounds.next_epsilon;
   if (args.side < 0) {
     METHOD::begin(problem);
-    exchange.prepare_round(exchange.coarse_will_do(0, 1, epsilon) ? COARSE : 0, epsilon);
+    exchange.prepare_round(exchange.coarse_will_do(0, 1, problem.epsilon) ? COARSE : 0, problem.epsilon);
     return;
   }
   const int mode = args.exchange.modes[problem.number()];
@@ -26,8 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) update_potentials(const __
   problem.resume();
   if (args.side == ROWS) {
     METHOD::update_rows(problem, round, exchange.totals(ROWS));
-    exchange.publish(ROWS, epsilon);
+    exchange.publish(ROWS, problem.epsilon);
     return;
   }
-  exchange.end_round(exchange, mode, round, epsilon, next_epsilon);
+  exchange.end_round(exchange, mode, round);
 }

@@ -5,9 +5,9 @@
 enum Step { OFFER_SHIFTS, OFFER_TERMS, END_ROUND };
 
 struct JoinArgs {
-  double* shifts;  // [B, M]: the greatest of the ranks' totals, or the last round's whole one
+  double* shifts;  // [B, M]: the greatest of the ranks' totals, and then the whole one
   double* terms;  // [B, M]: this rank's, and then their sum
-  double reach;  // the bound on a term's exponent
+  double reach;  // the bound on a term's exponent about -g; or inf, about the shift
   i64 step;
 };
 
@@ -38,14 +38,17 @@ extern "C" __global__ void __launch_bounds__(256) update_shard_potentials(const 
   if (mode == DONE) return;
   problem.resume();
   const Exchange exchange{problem, args.exchange};
-  const double epsilon = args.rounds.epsilon, reach = args.join.reach;
+  const double epsilon = problem.epsilon, reach = args.join.reach;
   double* shifts = args.join.shifts + problem.number() * args.solve.cols;
   double* terms = args.join.terms + problem.number() * args.solve.cols;
-  const auto shift_of = [shifts](int column) { return fabs(shifts[column]) < INF ? shifts[column] : 0; };
+  const auto shift_of = [&](int column) {
+    const double shift = reach < INF ? -problem.array(POTENTIAL, COLUMNS)[column] : shifts[column];
+    return fabs(shift) < INF ? shift : 0;
+  };
 
   if (args.join.step == END_ROUND) {
     for (int column : problem.share(COLUMNS)) shifts[column] = shift_of(column) + epsilon * log(terms[column]);
-    exchange.end_round(Joined{shifts}, mode, args.rounds.first_round, epsilon, args.rounds.next_epsilon);
+    exchange.end_round(Joined{shifts}, mode, args.rounds.first_round);
     return;
   }
   const auto total_of = exchange.totals(COLUMNS);

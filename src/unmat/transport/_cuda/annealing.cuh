@@ -1,0 +1,30 @@
+// How a solve with a tolerance chooses its epsilon and its momentum, by the rules of _annealing.py.
+#include "_core/_cuda/groups.cuh"
+
+enum Update { PLAIN, ACCELERATED, SYMMETRIC };
+
+constexpr int HEATING = 2, MOST_LEVELS = 10, FIRST_ROUNDS = 3, ROUNDS_A_LEVEL = 16, GOAL = 4;
+constexpr int SINKHORN_PATIENCE = 8, ASCENT_PATIENCE = 100;
+constexpr float LEAST_GOAL = 1e-3f, SLOW = 0.4f, MOST_PULL = 30;
+constexpr double OVERSHOOT = 0.8;
+
+struct Annealing {
+  int level, age;
+  int has_cooled;
+
+  DEVICE double factor() const { return 1 << 2 * level; }
+
+  // Ends a round, and returns whether the level changed.
+  DEVICE bool advance(float error, float tolerance, int rounds_left, int patience) {
+    const float goal = fmaxf(GOAL * tolerance, LEAST_GOAL);
+    ++age;
+    const bool cools = level > 0 && (error < goal || i64(age) * level >= rounds_left);
+    const bool is_slow = age >= FIRST_ROUNDS && error > goal && error * age * age > patience;
+    const bool has_room = level < MOST_LEVELS && ROUNDS_A_LEVEL * (level + HEATING) <= rounds_left;
+    if (!cools && !(is_slow && has_room && !has_cooled)) return false;
+    level += cools ? -1 : HEATING;
+    has_cooled |= cools;
+    age = 0;
+    return true;
+  }
+};

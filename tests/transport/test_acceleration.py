@@ -1,0 +1,117 @@
+"""With a tolerance and one ε, the solvers anneal and take momentum."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from unmat.transport import (
+    dual_ascent,
+    dual_ascent_implicit,
+    sinkhorn,
+    sinkhorn_divergence,
+    sinkhorn_implicit,
+)
+
+from . import oracle
+from .oracle import array, marginal_error, point_costs, weights
+
+
+def apart(n, m, device="cpu", depth=2):
+    """Two clouds of different shapes, whose mass has far to go."""
+    return torch.rand(n, depth).square().to(device), (0.3 * torch.randn(m, depth) + 0.5).to(device)
+
+
+@pytest.mark.parametrize("relax", [None, 1.0, (None, 0.5)], ids=str)
+def test_a_small_epsilon_takes_a_fifth_of_the_plain_iterations(solver, relax):
+    cost, options = point_costs(*apart(24, 30)).float(), {"relax": relax, "max_iterations": 10**5}
+    plain = sinkhorn(cost, epsilon=[5e-4], **options)
+    result = sinkhorn(cost.to(solver), epsilon=5e-4, relax=relax)
+    assert result.iterations.item() < plain.iterations.item() / 5
+    exact = sinkhorn(cost.double(), epsilon=[5e-4], tolerance=1e-9, **options)
+    assert (result.plan().cpu() - exact.plan()).abs().sum() < 0.02
+    assert result.objective.item() == pytest.approx(exact.objective.item(), rel=1e-4)
+    assert relax is not None or marginal_error(result.plan()) < 1.05e-3
+
+
+@pytest.mark.parametrize("shape", [(9, 4, 4), (3, 20, 12), (1, 64, 60)], ids=str)
+@pytest.mark.parametrize("iterations", [7, 40])
+def test_each_problem_of_a_batch_takes_the_references_steps(solver, shape, iterations):
+    batch, n, m = shape
+    cost = torch.stack([point_costs(*apart(n, m, solver)) for _ in range(batch)]).float()
+    options = {
+        "epsilon": torch.logspace(-2.5, -1, batch, device=solver),
+        "max_iterations": iterations,
+        "check": False,
+    }
+    result, expected = sinkhorn(cost, **options), sinkhorn(cost, **options, backend="reference")
+    assert torch.equal(result.iterations, expected.iterations)
+    torch.testing.assert_close((result.f, result.g), (expected.f, expected.g), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", [sinkhorn_implicit, dual_ascent_implicit])
+def test_points_anneal_too(implicit_solver, method):
+    q, k = apart(9, 11, implicit_solver)
+    result = method(q, k, epsilon=1e-3 if method is sinkhorn_implicit else 0.01, tolerance=0.01)
+    assert result.iterations < 150
+    assert marginal_error(result.plan()) <= 0.0105
+
+
+def _hard_problem(seed):
+    """Return costs, weights and options of many kinds."""
+    random = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    n, m = map(int, random.integers(2, 50, 2))
+    cost = [
+        torch.rand(n, m),
+        point_costs(*apart(n, m, depth=1 + seed % 3)),
+        torch.randint(3, (n, m)),
+        torch.randn(n, m).exp(),
+    ][seed % 4].double()
+    if random.random() < 0.3:
+        cost[torch.rand(n, m) < 0.3] = random.choice([1e9, math.inf])
+    if random.random() < 0.3:
+        cost += 1e4 * torch.randn(m)
+    a, b = ((random.choice([0, 1, 8]) * torch.randn(size).double()).softmax(0) for size in (n, m))
+    relax = [None, None, None, 3.0, (0.1, None)][random.integers(5)]
+    return (
+        (cost, a, b),
+        10 ** random.uniform(-3.5, 0),
+        {"relax": relax, "tolerance": random.choice([0.1, 1e-3, 1e-8])},
+    )
+
+
+def test_it_converges_wherever_plain_iterations_do():
+    solved = 0
+    for seed in range(400):
+        problem, epsilon, options = _hard_problem(seed)
+        if (plain := sinkhorn(*problem, epsilon=[epsilon], **options, check=False)).converged:
+            result, solved = sinkhorn(*problem, epsilon=epsilon, **options, check=False), solved + 1
+            assert result.converged, seed
+            assert result.iterations <= 2 * plain.iterations + 30, seed
+    assert solved > 200
+
+
+@pytest.mark.parametrize("iterations", [33, 50, 70])
+def test_a_solve_that_is_cut_short_ends_at_the_callers_epsilon(solver, iterations):
+    cost = point_costs(*apart(12, 12, solver))
+    result = sinkhorn(cost, epsilon=1e-5, tolerance=1e-9, max_iterations=iterations, check=False)
+    plan = ((result.f[:, None] + result.g - cost) / 1e-5).exp() / 144
+    assert result.marginal_error.item() == pytest.approx(marginal_error(plan).item(), rel=1e-3, abs=1e-9)
+
+
+def test_dual_ascent_converges_on_a_plan_that_is_nearly_a_matching(device):
+    q, k = torch.randn(2, 600, 64, device=device)
+    result = dual_ascent(point_costs(q, k).float(), epsilon=0.1)
+    assert marginal_error(result.plan()) <= 1.01e-3
+    assert result.iterations < 400
+
+
+@pytest.mark.parametrize("relax", [None, 0.5])
+def test_the_divergences_own_terms_need_few_iterations(implicit_solver, relax):
+    x, a = torch.rand(30, 2, device=implicit_solver), weights(30, device=implicit_solver)
+    y = x + 0.003 * torch.randn_like(x)
+    ours = sinkhorn_divergence(x, y, a, a, epsilon=0.02, relax=relax, tolerance=5e-3, max_iterations=8)
+    terms = [oracle.entropic(point_costs(*pair), a, a, 0.02, relax)[1] for pair in ((x, y), (x, x), (y, y))]
+    assert array(ours) == pytest.approx(terms[0] - (terms[1] + terms[2]) / 2, abs=4e-6)
