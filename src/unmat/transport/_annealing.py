@@ -1,31 +1,34 @@
 """How a solve with a tolerance chooses its ε and its momentum. ``_cuda/annealing.cuh`` has the same rules.
 
-docs/transport-design.md gives the reasons.
+The functions take numbers, or tensors of them. docs/transport-design.md gives the reasons.
 """
 
 from typing import Any
 
-COOLING, HEATING, MOST_LEVELS = (
-    4,
-    2,
-    10,
-)  # ε is COOLING ** level times the caller's. It rises two levels at once.
+COOLING, HEATING, MOST_LEVELS = 4, 2, 10  # ε is COOLING ** level times the caller's
 FIRST_ROUNDS, ROUNDS_A_LEVEL = 3, 16
 GOAL, LEAST_GOAL = 4, 1e-3  # A level above 0 ends at GOAL tolerances.
 PATIENCE = {False: 8, True: 100}  # by whether the method is dual ascent
-SLOW = 0.4  # While the error falls to less than this share in a round, momentum would only hinder.
+SLOW, SETBACK = 0.45, 2  # ratios of a round's error to the last one's
+MOST_ERROR = 2.001  # Only a relaxed plan with far too much mass has more.
 OVERSHOOT, MOST_PULL = 0.8, 30.0
 
 
+def judge_round(error: Any, last_error: Any, was_pushed: Any) -> tuple[Any, Any]:
+    """Return whether to take Sinkhorn's last push back, and whether its plain steps would be too slow."""
+    is_setback = was_pushed & (error > SETBACK * last_error)
+    return is_setback, (is_setback == 0) & (error > SLOW * last_error)
+
+
 def change_of_level(
-    level: Any, age: Any, has_cooled: Any, error: Any, tolerance: float, rounds_left: int, patience: int
+    level: Any, age: Any, may_heat: Any, error: Any, tolerance: float, rounds_left: int, patience: int
 ) -> Any:
-    """Return −1, 0 or ``HEATING`` after ``age`` rounds at a level, for numbers or for tensors of them.
+    """Return −1, 0 or ``HEATING`` after ``age`` rounds at a level.
 
     ε rises while the error falls more slowly than 1 / age², and then falls as each level is solved.
     """
     goal = max(GOAL * tolerance, LEAST_GOAL)
     cools = (level > 0) & ((error < goal) | (age * level >= rounds_left))
-    is_slow = (age >= FIRST_ROUNDS) & (error > goal) & (error * age * age > patience)
+    lags = (age >= FIRST_ROUNDS) & (error > goal) & (error * age * age > patience)
     has_room = (level < MOST_LEVELS) & (ROUNDS_A_LEVEL * (level + HEATING) <= rounds_left)
-    return HEATING * (is_slow & has_room & (has_cooled == 0) & (cools == 0)) - 1 * cools
+    return HEATING * (may_heat & lags & has_room & (cools == 0)) - 1 * cools

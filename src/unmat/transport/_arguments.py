@@ -46,8 +46,9 @@ def _checked_penalties(relax: Any, dtype: torch.dtype) -> tuple[float | None, fl
 
 
 def checked_settings(
-    problem: Problem, batch_shape: Sequence[int], quadratic: bool, metric: str, maximize: bool, epsilon: Epsilon,
-    relative_epsilon: bool, max_iterations: int, tolerance: float | None, relax: Relax, backend: str | None,
+    problem: Problem, batch_shape: Sequence[int], quadratic: bool, metric: str, maximize: bool,
+    epsilon: Epsilon, relative_epsilon: bool, max_iterations: int, tolerance: float | None, relax: Relax,
+    backend: str | None,
 ) -> tuple[Problem, Settings]:  # fmt: skip
     """Check the options that every solver has. The problem comes back with the ``scales`` of its ε."""
     dtype, column_relax, for_each = problem.dtype, None, None

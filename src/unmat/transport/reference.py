@@ -99,11 +99,11 @@ class _Run:
     def epsilon(self, of_stage: float) -> Tensor:
         return of_stage * self.scales * _annealing.COOLING ** self.level[:, None]
 
-    def anneal(self, at: int, error: Tensor) -> Tensor:
+    def anneal(self, at: int, error: Tensor, is_slow: Tensor | bool = True) -> Tensor:
         """End round ``at``, and return which problems stay at their ε."""
         settings, self.age = self.settings, self.age + 1
         change = _annealing.change_of_level(
-            self.level, self.age, self.has_cooled, error, settings.tolerance or 0.0,
+            self.level, self.age, (self.has_cooled == 0) & is_slow, error, settings.tolerance or 0.0,
             settings.max_iterations - at, _annealing.PATIENCE[settings.quadratic],
         )  # fmt: skip
         self.level, self.age = self.level + change, self.age * (change == 0)
@@ -148,6 +148,7 @@ def sinkhorn(soft_maximum: SoftMaximum, problem: Problem, start: Tensor | None, 
         return torch.where(run.live[side], balancing / (1 + epsilon / relax), 0)
 
     g, push, last_error = run.start[COLUMNS], torch.zeros_like(b), torch.full_like(run.mass, math.inf)
+    pushes = ~run.running
     for at, _, may_stop, of_stage, _ in settings.rounds():
         epsilon = run.epsilon(of_stage)
         f = best_reply(ROWS, g, epsilon)
@@ -162,12 +163,13 @@ def sinkhorn(soft_maximum: SoftMaximum, problem: Problem, start: Tensor | None, 
         elif settings.relax is not None:
             next_g = next_g - _translation(b, g, next_g, epsilon, settings)
         if settings.update == ACCELERATED:  # momentum, dropped when it points downhill (Kim and Fessler 2018)
-            pull = -excess.clamp(max=_annealing.MOST_PULL)
-            helps = ((b * pull * (push + pull)).sum(1) > 0) & (error > _annealing.SLOW * last_error)
-            push = torch.where(
-                (run.anneal(at, error) & helps)[:, None], push + (1 + _annealing.OVERSHOOT) * pull, 0
-            )
-            next_g, last_error = next_g + push / inverse_unit, error
+            is_setback, is_slow = _annealing.judge_round(error, last_error, pushes)
+            pull, taken_back = -excess.clamp(max=_annealing.MOST_PULL), g - push / inverse_unit
+            is_uphill = (b * pull * (push + pull)).sum(1) > 0
+            pushes = run.anneal(at, error, is_slow) & is_slow & is_uphill & (error < _annealing.MOST_ERROR)
+            push = torch.where(pushes[:, None], push + (1 + _annealing.OVERSHOOT) * pull, 0)
+            next_g = torch.where(is_setback[:, None], taken_back, next_g + push / inverse_unit)
+            last_error = torch.where(is_setback, last_error, error)
         g = torch.where(run.live[COLUMNS], next_g, 0)
     return run.result
 

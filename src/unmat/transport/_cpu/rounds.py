@@ -12,22 +12,23 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
-from .._annealing import COOLING, MOST_PULL, OVERSHOOT, PATIENCE, SLOW, change_of_level
+from .._annealing import COOLING, MOST_ERROR, MOST_PULL, OVERSHOOT, PATIENCE, change_of_level, judge_round
 from .._problem import ACCELERATED, SYMMETRIC
 
 Array = NDArray[Any]
 
 _PATIENCE = PATIENCE[False]
-assert (COOLING, MOST_PULL, OVERSHOOT, _PATIENCE, SLOW, ACCELERATED, SYMMETRIC) == (4, 30, 0.8, 8, 0.4, 1, 2)
+assert (COOLING, MOST_ERROR, MOST_PULL, OVERSHOOT, _PATIENCE) == (4, 2.001, 30, 0.8, 8)
+assert (ACCELERATED, SYMMETRIC) == (1, 2)
 register_jitable(change_of_level)
+register_jitable(judge_round)
 
 # A kernel has dropped its terms below 2 ** LEAST_EXPONENT. Within these bounds, that shows in no sum.
 LEAST_EXPONENT, _LEAST_SUM, _MOST_DRIFT = -900, 2.0**-750, 50.0
 
 _NUMBERS = ("scale", "mass", "epsilon", "kernel_epsilon", "last_error")
-_PROGRESS = np.dtype(
-    [(name, "f8") for name in _NUMBERS] + [(name, "i8") for name in ("round", "level", "age", "has_cooled")]
-)
+_COUNTS = ("round", "level", "age", "coolings", "pushes")
+_PROGRESS = np.dtype([(name, "f8") for name in _NUMBERS] + [(name, "i8") for name in _COUNTS])
 
 
 class Rules(NamedTuple):
@@ -57,6 +58,7 @@ class State(NamedTuple):
     v: Array
     column_sums: Array  # Kᵀ u
     balancing: Array  # the g that would give each column exactly its weight
+    pull: Array
     push: Array
 
 
@@ -74,10 +76,10 @@ def _read_side(given: Array, start: Array, weights: Array, potentials: Array) ->
 @jit
 def begin(n: int, m: int, a: Array, b: Array, start: Array, scale: float, rules: Rules) -> State:
     """``a`` and ``b`` are empty for uniform weights, and ``start`` for none."""
-    rows, cols = np.zeros((5, n)), np.zeros((8, m))
+    rows, cols = np.zeros((5, n)), np.zeros((9, m))
     state = State(
         np.zeros(1, _PROGRESS), rows[0], rows[1], rows[2], rows[3], rows[4],
-        cols[0], cols[1], cols[2], cols[3], cols[4], cols[5], cols[6], cols[7],
+        cols[0], cols[1], cols[2], cols[3], cols[4], cols[5], cols[6], cols[7], cols[8],
     )  # fmt: skip
     of_a, of_b = _read_side(a, start[:0], state.a, state.f), _read_side(b, start[n:], state.b, state.g)
     now, is_stranded = state.progress[0], of_b == 0 and of_a > 0 and rules.row_inverse_relax == 0
@@ -163,7 +165,7 @@ def row_biases(state: State, rules: Rules) -> Array:
 
 @jit
 def balance_columns(state: State) -> bool:
-    """Set ``balancing`` from the column sums. Returns False if one has lost digits, and the costs must tell."""
+    """Set ``balancing`` from the column sums. Returns False if one of them has lost digits."""
     epsilon, least = state.progress[0]["epsilon"], 1e-290
     for u in state.u:
         least = max(least, _LEAST_SUM * u)
@@ -226,33 +228,36 @@ def close_round(state: State, rules: Rules, result: Array) -> bool:
             proposals[j] = _damped(proposals[j], epsilon, rules.column_inverse_relax)
             exponent = 0.0 if proposals[j] == g[j] else (g[j] - proposals[j]) * inverse_unit
             excess = math.expm1(80 if exponent > 80 else exponent)
-            pull = -min(excess, MOST_PULL)
+            state.pull[j] = pull = -min(excess, MOST_PULL)
             error, slope = error + b[j] * abs(excess), slope + b[j] * pull * (push[j] + pull)
-            push[j] += (1 + OVERSHOOT) * pull
     error = error / now["mass"] if now["mass"] else 0.0
     may_stop = now["round"] >= len(rules.epsilons) - 1 and now["level"] == 0
     if now["round"] == rules.last_round or math.isnan(error) or (may_stop and error <= rules.tolerance):
         _finish(state, rules, error, result)
         return True
 
-    shift, keeps_push = 0.0, False
+    shift, is_setback = 0.0, False
     if rules.update == SYMMETRIC:
         set_f(state, rules)
     elif rules.row_inverse_relax + rules.column_inverse_relax > 0:
         shift = _translation(state, rules)
     if rules.update == ACCELERATED:
-        age, left = now["age"] + 1, rules.last_round - now["round"]
-        change = change_of_level(
-            now["level"], age, now["has_cooled"], error, rules.tolerance, left, _PATIENCE
-        )
+        is_setback, is_slow = judge_round(error, now["last_error"], now["pushes"] > 0)
+        age, left, may_heat = now["age"] + 1, rules.last_round - now["round"], is_slow and not now["coolings"]
+        change = change_of_level(now["level"], age, may_heat, error, rules.tolerance, left, _PATIENCE)
         now["level"], now["age"] = now["level"] + change, age * (change == 0)
-        now["has_cooled"] += change < 0
-        keeps_push, now["last_error"] = change == 0 and slope > 0 and error > SLOW * now["last_error"], error
+        now["coolings"] += change < 0
+        now["pushes"] = change == 0 and is_slow and slope > 0 and error < MOST_ERROR
+        now["last_error"] = now["last_error"] if is_setback else error
     for j in range(len(b)):
-        push[j] = push[j] if keeps_push else 0
+        last_push, push[j] = push[j], push[j] + (1 + OVERSHOOT) * state.pull[j] if now["pushes"] else 0
         if b[j] != 0 and rules.update == SYMMETRIC:
             g[j] = (g[j] + 2 * state.f[j] + proposals[j]) / 4
         elif b[j] != 0:
-            g[j] = proposals[j] - shift + push[j] / inverse_unit
+            g[j] = (
+                g[j] - last_push / inverse_unit
+                if is_setback
+                else proposals[j] - shift + push[j] / inverse_unit
+            )
     now["round"] += 1
     return False

@@ -94,7 +94,7 @@ def solve_each(
     costs: Array, a: Array, b: Array, start: Array, scales: Array, results: Array, first: int, stop: int,
     epsilons: Array, last_round: int, tolerance: float, of_rows: float, of_columns: float, update: int,
 ) -> None:  # fmt: skip
-    """Solve problems of ``costs`` [B, N, M]. What is not given has no width, and the rest are the ``Rules``."""
+    """Solve problems of ``costs`` [B, N, M]. What is not given is empty, and the rest are the ``Rules``."""
     (_, n, m), rules = costs.shape, Rules(epsilons, last_round, tolerance, of_rows, of_columns, update)
     kernel = np.empty((n, m))
     for at in range(first, stop):

@@ -129,7 +129,8 @@ def _run(
     buffers = Buffers(*regions)
     fields = dict(
         stopping_fields(settings), result=result.data_ptr(), a=address(problem.a), b=address(problem.b),
-        epsilon_scales=address(problem.scales), start=address(start), workspace=workspace.address, mailboxes=mailboxes.address, words=words,
+        epsilon_scales=address(problem.scales),
+        start=address(start), workspace=workspace.address, mailboxes=mailboxes.address, words=words,
         rows=n, cols=m, team=team, offsets=packed.offsets.address, scales=packed.scales.address,
         **buffers.addresses(), partial_words=partial_words, coarse_rounds=coarse_rounds, refinable=refinable,
         padded_rows=packed.padded[ROWS], padded_cols=packed.padded[COLUMNS],

@@ -218,10 +218,11 @@ struct Solver {
   const SolveArgs& args;
   Numbers<float>&a = grid.shares(ROWS), &b = grid.shares(COLUMNS);
   Numbers<float> v;
-  float error = INF;
+  float error = 0, last_error = INF;
   int round = 0;
   Annealing annealing{};
-  bool done = false, stale = false;  // K has to be made anew, about g and its push
+  bool done = false, was_pushed = false, takes_back = false;
+  bool stale = false;  // K has to be made anew, about g and its push
 
   DEVICE double inverse_mass() const {
     double mass = 0;
@@ -248,25 +249,28 @@ struct Solver {
   }
 
   // Sets the level and the pushes, for a grid that `goes_on` from a round in which its columns had this excess.
-  // Returns whether any grid of the warp has pushes.
+  // They are for the proposal, or for the present g if it `takes_back` the last ones. Returns whether the warp has any.
   template <class Excess>
-  DEVICE bool accelerate(bool goes_on, float last_error, Excess excess) {
-    if (goes_on) stale = annealing.advance(error, args.tolerance, args.last_round - round + 1, SINKHORN_PATIENCE);
-    const bool wanted = goes_on && !stale && error > SLOW * last_error;
+  DEVICE bool accelerate(bool goes_on, Excess excess) {
+    const Verdict verdict(error, last_error, was_pushed);
+    if (goes_on) stale = annealing.advance(error, args.tolerance, args.last_round - round + 1, SINKHORN_PATIENCE, verdict.is_slow);
+    takes_back = goes_on && verdict.is_setback;
+    bool wanted = goes_on && !stale && verdict.is_slow && error < MOST_ERROR;
+    const bool has_any = in_warp(wanted || takes_back);
     Numbers<float> pushes = {};
-    const bool any_wanted = in_warp(wanted);
-    if (any_wanted) {
+    if (has_any) {
+      const Numbers<float> last = grid.pushes();
       float slope = 0;
-      pushes = grid.pushes();
       EACH(j) {
-        const float pull = b[j] == 0 ? 0 : -fminf(excess(j), MOST_PULL);
-        slope += b[j] * pull * (pushes[j] + pull);
-        pushes[j] += float(1 + OVERSHOOT) * pull;
+        const float pull = b[j] == 0 ? 0 : -fminf(excess(j), MOST_PULL), push = was_pushed ? last[j] : 0;
+        slope += b[j] * pull * (push + pull);
+        pushes[j] = push + float(1 + OVERSHOOT) * pull;
       }
-      if (!(grid.sum_of_columns(slope) > 0 && wanted)) pushes = {};
+      wanted &= grid.sum_of_columns(slope) > 0;
+      EACH(j) pushes[j] = wanted ? pushes[j] : takes_back ? -last[j] : 0;
     }
-    if (goes_on) grid.pushes() = pushes;
-    return any_wanted;
+    if (goes_on) grid.pushes() = pushes, was_pushed = wanted, last_error = takes_back ? last_error : error;
+    return has_any;
   }
 
   DEVICE void push_scalings(bool goes_on) {
@@ -300,10 +304,9 @@ struct Solver {
       found += b[j] == 0 ? 0 : in_range ? fabsf(sums[j] * v[j] - b[j]) : float(INF);
     }
     found = grid.sum_of_columns(found);
-    const float last_error = error;
     const bool goes_on = !done && found < float(INF) && end_round(found);
-    const bool pushes = args.update == ACCELERATED && accelerate(goes_on, last_error, [&](int j) { return v[j] * reciprocal(next[j]) - 1; });
-    if (goes_on) v = next;
+    const bool pushes = args.update == ACCELERATED && accelerate(goes_on, [&](int j) { return v[j] * reciprocal(next[j]) - 1; });
+    if (goes_on && !takes_back) v = next;
     if (pushes) push_scalings(goes_on);
     return done || found < float(INF);
   }
@@ -326,10 +329,9 @@ struct Solver {
       found += grid.weight(COLUMNS, j) * fabsf(excess[j] = expm1f(exponent > 80 ? 80 : exponent));
     }
     found = grid.sum_of_columns(found) * inverse_mass();
-    const float last_error = error;
     const bool goes_on = needed && end_round(found);
-    if (goes_on) EACH(j) grid.parked(COLUMNS, j) = next[j], v[j] = 1;
-    if (args.update == ACCELERATED) accelerate(goes_on, last_error, [&](int j) { return excess[j]; });
+    if (args.update == ACCELERATED) accelerate(goes_on, [&](int j) { return excess[j]; });
+    if (goes_on && !takes_back) EACH(j) grid.parked(COLUMNS, j) = next[j], v[j] = 1;
     stale |= goes_on;
   }
 

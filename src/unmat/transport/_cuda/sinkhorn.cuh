@@ -147,14 +147,16 @@ struct Sinkhorn {
     Progress& progress = problem.progress;
     const bool symmetric = problem.args.update == SYMMETRIC, relaxed = problem.inverse_relax(ROWS) + problem.inverse_relax(COLUMNS) > 0;
     const double shift = relaxed && !symmetric ? translation(problem) : 0;
-    bool moves = relaxed || symmetric;  // away from the proposal, whose bias is written
+    bool moves = relaxed || symmetric, takes_back = false;  // from the proposal, whose bias is written
     double unit = 0;
     if (problem.args.update == ACCELERATED) {
       const double inverse_unit = 1 / problem.epsilon + problem.inverse_relax(COLUMNS);
-      const bool anneals = problem.anneal(round, error, tolerance, SINKHORN_PATIENCE);
-      const bool pushes = !anneals && error > SLOW * progress.last_error && gather_momentum(problem, inverse_unit);
-      progress.momentum = pushes ? progress.momentum + 1 : 0, progress.last_error = error;
-      moves |= anneals || pushes;
+      const Verdict verdict(error, progress.last_error, progress.momentum);
+      const bool anneals = problem.anneal(round, error, tolerance, SINKHORN_PATIENCE, verdict.is_slow);
+      const bool pushes = !anneals && verdict.is_slow && error < MOST_ERROR && gather_momentum(problem, inverse_unit);
+      progress.momentum = pushes ? progress.momentum + 1 : 0;
+      if (!(takes_back = verdict.is_setback)) progress.last_error = error;
+      moves |= anneals || pushes || takes_back;
       unit = 1 / inverse_unit;
     }
 #pragma unroll 1
@@ -162,6 +164,7 @@ struct Sinkhorn {
       if (problem.array(WEIGHT, COLUMNS)[column] == 0) continue;
       double g = problem.array(PROPOSAL, COLUMNS)[column] - shift;
       if (progress.momentum) g += unit * problem.array(PUSH, COLUMNS)[column];
+      if (takes_back) g = problem.array(POTENTIAL, COLUMNS)[column] - unit * problem.array(PUSH, COLUMNS)[column];
       if (symmetric) g = (problem.array(POTENTIAL, COLUMNS)[column] + 2 * problem.array(POTENTIAL, ROWS)[column] + g) / 4;
       problem.array(POTENTIAL, COLUMNS)[column] = g;
       if (moves) set_bias(problem, COLUMNS, column, g, problem.next_epsilon);

@@ -77,8 +77,9 @@ struct Problem {
   }
 
   // Ends a round of an accelerated solve, and returns whether epsilon changed.
-  DEVICE bool anneal(i64 round, double error, double tolerance, int patience) {
-    const bool changes = progress.annealing.advance(error, greater(tolerance, args.tolerance), args.last_round - round, patience);
+  DEVICE bool anneal(i64 round, double error, double tolerance, int patience, bool is_slow = true) {
+    const int rounds_left = args.last_round - round;
+    const bool changes = progress.annealing.advance(error, greater(tolerance, args.tolerance), rounds_left, patience, is_slow);
     if (changes) set_epsilon();
     return changes;
   }
