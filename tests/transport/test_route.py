@@ -30,6 +30,7 @@ def assert_valid(chosen, experts, capacity):
     [
         *((16, 8, 2, 1, 0), (64, 8, 2, 1, 0), (100, 7, 3, 1, 0), (24, 24, 1, 1, 0), (300, 16, 1, 1, 0)),
         *((128, 20, 2, 1.25, 1), (200, 8, 2, 1, 3), (10, 300, 4, 1, 0), (9, 4, 4, 1, 0), (1, 5, 2, 1, 0)),
+        *((256, 16, 4, 1, 2), (201, 12, 2, 1, 2), (120, 10, 2, 1, 100), (120, 10, 1, 2, 100)),
     ],
 )
 def test_the_total_is_within_a_percent_of_the_optimum(router, tokens, experts, top_k, factor, skew):
@@ -41,6 +42,15 @@ def test_the_total_is_within_a_percent_of_the_optimum(router, tokens, experts, t
     best = best_total(logits, top_k, capacity)
     spread = (logits.amax(1) - logits.mean(1)).sum().item()
     assert logits.gather(1, chosen).sum().item() >= best - 0.01 * (spread if skew else abs(best)) - 1e-5
+
+
+@pytest.mark.parametrize("fill", [-1e9, -math.inf])
+def test_an_expert_that_no_token_wants_leaves_the_others_their_scores(router, fill):
+    logits = torch.randn(120, 6, device=router)
+    logits[:, 0] = fill
+    chosen = route(logits, top_k=2).experts
+    # A sixth of the choices go to it. Prices that rounded the scores away would leave a total near 0.
+    assert logits.gather(1, chosen)[chosen > 0].sum() >= 0.75 * logits.topk(2).values.sum()
 
 
 HOSTILE = {

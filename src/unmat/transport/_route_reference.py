@@ -1,15 +1,17 @@
 """Balanced routing in plain PyTorch. ``_cuda/route_tokens.cu`` takes the same steps.
 
-Tokens choose their best experts by score minus price. First the prices follow the loads. Then
-overloaded experts shed the tokens that lose least by moving, until none is overloaded.
+Tokens choose their best experts by score minus price. The prices start from the experts' mean scores, and
+follow the loads. Then overloaded experts shed the tokens that lose least by moving, until none is left.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 PRICE_ROUNDS, BID_ROUNDS = 48, 512
+SAMPLE, MOST_PRICE = 512, 2.0**16  # tokens; and typical gaps, beside which float32 keeps the scores
 FIRST_STEP, STEP_GROWTH = 0.03, 1.01  # of a bid, in units of the typical gap to a token's next expert
 FEW = 0.003  # So small a share of the choices can go straight to any expert with room.
 HUGE = 1e30  # Scores are clamped to it, and NaN is the lowest.
@@ -37,32 +39,71 @@ def _loads(chosen: Tensor, experts: int) -> Tensor:
     return chosen.flatten().bincount(minlength=experts)
 
 
+class _Choice(NamedTuple):
+    """Each token's best experts at some prices."""
+
+    prices: Tensor
+    experts: Tensor
+    bound: float  # on the total of any routing: the dual, which the best prices minimise
+    unit: float  # the typical gap to a token's next expert
+
+
+def _choose(scores: Tensor, prices: Tensor, top_k: int, capacity: int) -> _Choice:
+    best, experts = (scores - prices).topk(min(top_k + 1, len(prices)))
+    gaps = best[:, -2:-1] - best[:, -1:]
+    unit = float(gaps[(gaps > 0) & (gaps < HUGE / 2)].log().mean().exp().nan_to_num(1))
+    bound = float(best[:, :top_k].double().sum() + capacity * prices.double().sum())
+    return _Choice(prices, experts[:, :top_k], bound, unit)
+
+
 def _balance(scores: Tensor, top_k: int, capacity_factor: float) -> Tensor:
     tokens, experts = scores.shape
     capacity = capacity_of(tokens, top_k, experts, capacity_factor)
-    best, chosen = scores.topk(min(top_k + 1, experts))
-    if _loads(chosen[:, :top_k], experts).max() <= capacity:
-        return chosen[:, :top_k]
-    gaps = best[:, -2] - best[:, -1]
-    unit = float(gaps[(gaps > 0) & (gaps < HUGE / 2)].log().mean().exp().nan_to_num(1))
-    prices, chosen = _find_prices(scores, top_k, capacity, unit)
-    return _shed(scores, prices, chosen, capacity, unit)
+    choice = _choose(scores, scores.new_zeros(experts), top_k, capacity)
+    if _loads(choice.experts, experts).max() <= capacity:
+        return choice.experts
+    # What all tokens like about an expert becomes its price, above that of the last one that is needed.
+    means = scores[:: max(1, tokens // SAMPLE)].mean(0)
+    prices = means - means.topk(min(experts, math.ceil(tokens * top_k / capacity))).values[-1]
+    evened = _choose(scores, prices.clamp(0, min(MOST_PRICE * choice.unit, HUGE)), top_k, capacity)
+    choice = evened if evened.bound < choice.bound else choice
+    found = _follow_loads(scores, choice, capacity)
+    return _shed(scores, found.prices, found.experts, capacity, choice.unit)
 
 
-def _find_prices(scores: Tensor, top_k: int, capacity: int, unit: float) -> tuple[Tensor, Tensor]:
-    """Move each price by its expert's excess, with a gain that grows until the excess changes sign."""
-    experts = scores.shape[1]
-    prices, last = scores.new_zeros(2, experts)
-    gains = torch.full_like(prices, unit)
+def _follow_loads(scores: Tensor, kept: _Choice, capacity: int) -> _Choice:
+    """Move each price by the log of its expert's load, with a gain that grows until that changes sign.
+
+    The experts that have room at a price of 0 move as one, against the rest. A step that raises the bound is
+    taken again at half the length.
+    """
+    choice, top_k, last = kept, kept.experts.shape[1], scores.new_zeros(len(kept.prices) + 1)
+    unit, most = kept.unit, min(MOST_PRICE * kept.unit, HUGE)
+    gains, few = torch.full_like(last, 0.7 * top_k * unit), 2 * FEW * kept.experts.numel()
     for at in range(PRICE_ROUNDS + 1):
-        chosen = (scores - prices).topk(top_k).indices
-        excess = _loads(chosen, experts) - capacity
-        excess = torch.where((prices == 0) & (excess < 0), 0, excess)
-        if at == PRICE_ROUNDS or excess.abs().sum() <= 2 * FEW * chosen.numel():
-            break
-        gains = torch.where(excess * last > 0, 1.4 * gains, torch.where(excess * last < 0, gains / 2, gains))
-        prices, last = (prices + gains * (excess.float() / capacity).clamp(max=1)).clamp(0, HUGE), excess
-    return prices, chosen
+        if choice.bound <= kept.bound:
+            kept, loads = choice, _loads(choice.experts, len(choice.prices))
+            is_free = (kept.prices == 0) & (loads < capacity)
+            excess = (loads - capacity).masked_fill_(is_free, 0)
+            if excess.abs().sum() <= few and -(kept.prices * excess).sum() <= few * top_k * unit:
+                break
+            held = loads[is_free].sum(0, keepdim=True)
+            wanted = (held + excess.sum() * is_free.any()).clamp(min=0)
+            have = torch.cat([excess + capacity, held]).float()
+            want = torch.cat([torch.full_like(excess, capacity), wanted]).float()
+            pulls = ((have + 0.5) / (want + 0.5)).log().clamp(-2, 2)
+            gains = torch.where(
+                pulls * last > 0, 1.3 * gains, torch.where(pulls * last < 0, 0.7 * gains, gains)
+            )
+            last = pulls
+        else:
+            gains = gains / 2
+        if at < PRICE_ROUNDS:
+            steps = gains * last
+            prices = (kept.prices + steps[:-1] - steps[-1]).nan_to_num(0).clamp(0, most)
+            prices.masked_fill_(is_free, 0)
+            choice = _choose(scores, prices - prices.min(), top_k, capacity)
+    return kept
 
 
 def _shed(scores: Tensor, prices: Tensor, chosen: Tensor, capacity: int, unit: float) -> Tensor:

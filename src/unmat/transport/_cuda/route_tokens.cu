@@ -18,8 +18,8 @@ struct RouteArgs {
   double capacity_factor;
 };
 
-constexpr int PRICE_ROUNDS = 48, BID_ROUNDS = 512;
-constexpr float FIRST_STEP = 0.03f, STEP_GROWTH = 1.01f, FEW = 0.003f, HUGE_SCORE = 1e30f;
+constexpr int PRICE_ROUNDS = 48, BID_ROUNDS = 512, SAMPLE = 512;
+constexpr float FIRST_STEP = 0.03f, STEP_GROWTH = 1.01f, FEW = 0.003f, HUGE_SCORE = 1e30f, MOST_PRICE = 0x1p16f;
 constexpr u64 NOTHING = ~0ULL;
 
 // A number and an index in one word, ordered by the number and then by the index.
@@ -33,11 +33,29 @@ DEVICE float value_of(u64 key) {
   return __uint_as_float(word ^ (u32(int(~word) >> 31) | 1u << 31));
 }
 
+// Moves a price by the log of a load, with a gain that grows until that changes sign.
+struct Stepper {
+  float gain, pull;
+
+  DEVICE void follow(float load, float wanted) {
+    const float now = fminf(fmaxf(logf((load + 0.5f) / (wanted + 0.5f)), -2), 2);
+    gain *= now * pull > 0 ? 1.3f : now * pull < 0 ? 0.7f : 1;
+    pull = now;
+  }
+};
+
 struct Expert {
   u64 least_regret;  // of the tokens that it shed in this round
   int load, excess;  // The load changes during a round, and the excess does not.
-  float gain;
-  int unused;
+  Stepper stepper;
+  float kept_price;  // the last that lowered the bound; before that, the mean score
+  int is_free;  // It had room at a price of 0.
+};
+
+// Of the tokens' best experts at the present prices
+struct Choice {
+  double bound;
+  float unit;
 };
 
 struct Move { int slot, target; };
@@ -53,7 +71,7 @@ struct Router {
   float* const prices = reinterpret_cast<float*>(cheapest + count * args.max_lanes);
   int* const block_loads = reinterpret_cast<int*>(shared_memory() + GROUP_BYTES);
   const int place = lane() % lanes;
-  int capacity = 0;
+  int capacity = 0, needed = 0;  // experts, to take all the tokens
   float few = 0;
 
   DEVICE bool live(int token) const { return token < tokens && (!args.mask || args.mask[problem * tokens + token]); }
@@ -80,11 +98,14 @@ struct Router {
       visit(first + lane() / lanes);
   }
 
-  // Gives each token its best experts, and counts the loads. Can also return the typical gap to the next best.
-  DEVICE float choose(bool measure) {
+  // Gives each token its best experts, and counts the loads. Only with `measure` does it find the unit.
+  DEVICE Choice choose(bool measure) {
+    for (int expert : team.share(count)) experts[expert].load = 0;
+    team.sync();
     for (int expert : team.block.share(count)) block_loads[expert] = 0;
     __syncthreads();
-    double log_gaps = 0;
+    double log_gaps = 0, bound = 0;
+    for (int expert : team.share(count)) bound += double(capacity) * prices[expert];
     int gaps = 0;
     each_token([&](int token) {
       const int wanted = live(token) ? count : 0;
@@ -99,7 +120,7 @@ struct Router {
         best = least_of_lanes(best);
         if (place == 0 && token < tokens && slot < top_k) {
           chosen(token)[slot] = int(best);
-          if (wanted) atomicAdd(block_loads + int(best), 1);
+          if (wanted) atomicAdd(block_loads + int(best), 1), bound -= value_of(best);
         } else if (place == 0 && best != NOTHING) {
           const float gap = value_of(best) - value_of(last);
           if (gap > 0 && gap < HUGE_SCORE / 2) log_gaps += logf(gap), ++gaps;
@@ -110,41 +131,107 @@ struct Router {
     __syncthreads();
     for (int expert : team.block.share(count))
       if (block_loads[expert]) atomicAdd(&experts[expert].load, block_loads[expert]);
-    gaps = team.count(gaps);
-    return measure && gaps ? exp(team.sum(log_gaps) / gaps) : 1;
+    bound = team.sum(bound);
+    gaps = measure ? team.count(gaps) : 0;
+    return {bound, gaps ? float(exp(team.sum(log_gaps) / gaps)) : 1};
   }
 
   DEVICE void begin() {
     int present = 0;
     for (int token : team.share(tokens)) present += live(token);
-    for (int expert : team.share(count)) experts[expert] = {NOTHING, 0, 0, 0, 0}, prices[expert] = 0;
+    for (int expert : team.share(count)) experts[expert] = {NOTHING}, prices[expert] = 0;
     for (int at : team.share(count * args.max_lanes)) cheapest[at] = NOTHING;
     present = team.count(present);
     capacity = ceil(lesser(args.capacity_factor * present * top_k / count, present) * (1 - 0x1p-50));
     few = FEW * present * top_k;
+    needed = capacity ? min((present * top_k - 1) / capacity + 1, count) : 0;
   }
 
-  DEVICE int priced_excess(int expert) const {
-    const int excess = experts[expert].load - capacity;
-    return prices[expert] == 0 ? max(excess, 0) : excess;
+  // What all tokens like about an expert becomes its price, above that of the last one that is needed.
+  DEVICE void price_by_means(float unit) {
+    const int stride = max(1, tokens / SAMPLE);
+    for (int expert = team.warp(); expert < count; expert += team.warps()) {
+      double sum = 0, sampled = 0;
+#pragma unroll 4
+      for (int token = lane() * stride; token < tokens; token += 32 * stride)
+        if (live(token)) sum += score(token, expert), ++sampled;
+      sum = Warp().sum(sum) / greater(Warp().sum(sampled), 1);
+      if (lane() == 0) experts[expert].kept_price = sum;
+    }
+    team.sync();
+    u64 last_needed = 0;
+    for (u64 bit = 1ULL << 63; bit >> 32; bit /= 2) {
+      u32 above = 0;
+      for (int expert : team.block.share(count)) above += keyed(experts[expert].kept_price, 0) >= last_needed + bit;
+      if (team.block.reduce<Tally>(above) >= needed) last_needed += bit;
+    }
+    const float most = fminf(MOST_PRICE * unit, HUGE_SCORE);
+    for (int expert : team.share(count))
+      prices[expert] = fminf(fmaxf(experts[expert].kept_price - value_of(last_needed), 0), most);
   }
 
-  DEVICE void find_prices(float unit) {
-    for (int round = 0; round < PRICE_ROUNDS; ++round) {
-      int imbalance = 0;
-      for (int expert : team.share(count)) imbalance += abs(priced_excess(expert));
-      if (team.count(imbalance) <= 2 * few) return;
-      for (int expert : team.share(count)) {
-        Expert& own = experts[expert];
-        const int excess = priced_excess(expert);
-        const i64 agreement = i64(excess) * own.excess;
-        own.gain = round == 0 ? unit : own.gain * (agreement > 0 ? 1.4f : agreement < 0 ? 0.5f : 1);
-        own.excess = excess;
-        own.load = 0;
-        prices[expert] = fminf(fmaxf(prices[expert] + own.gain * fminf(float(excess) / capacity, 1), 0), HUGE_SCORE);
+  // Keeps the present prices, and returns whether they are good enough. The free experts move as one.
+  DEVICE bool keep_prices(Stepper& of_free, float unit) {
+    int over = 0, held = 0;
+    bool has_free = false;
+    double under = 0, unpaid = 0;
+    for (int expert : team.share(count)) {
+      Expert& own = experts[expert];
+      own.kept_price = prices[expert], own.is_free = own.kept_price == 0 && own.load < capacity;
+      const int excess = own.is_free ? 0 : own.load - capacity;
+      own.stepper.follow(capacity + excess, capacity);
+      over += max(excess, 0), under += max(-excess, 0), unpaid -= double(own.kept_price) * excess;
+      if (own.is_free) has_free = true, held += own.load;
+    }
+    const Team::Counts totals = team.count_both(over, held);
+    under = team.sum(under);
+    if (totals.first + under <= 2 * few && team.sum(unpaid) <= 2 * few * top_k * unit) return true;
+    of_free.follow(totals.second, team.any(has_free) ? greater(totals.second + totals.first - under, 0) : 0);
+    return false;
+  }
+
+  // Steps from the kept prices, after multiplying the gains.
+  DEVICE void step_prices(Stepper& of_free, float share, float unit) {
+    const float fall = (of_free.gain *= share) * of_free.pull;
+    double least = INF;
+    for (int expert : team.share(count)) {
+      Expert& own = experts[expert];
+      const float price = own.kept_price + (own.stepper.gain *= share) * own.stepper.pull - fall;
+      least = lesser(least, prices[expert] = own.is_free ? 0 : fminf(fmaxf(price, 0), fminf(MOST_PRICE * unit, HUGE_SCORE)));
+    }
+    least = team.least(least);
+    for (int expert : team.share(count)) prices[expert] -= least;
+  }
+
+  // Leaves the tokens with their choices at the best prices, and returns the unit. One call of `choose` serves
+  // every stage, which keeps the kernel small.
+  DEVICE float find_prices() {
+    enum { UNPRICED = -2, EVENED, LAST = PRICE_ROUNDS };
+    Choice kept{INF, 1};
+    Stepper of_free{};
+    for (int round = UNPRICED;; ++round) {
+      const Choice choice = choose(round < 0);
+      if (round > LAST) return kept.unit;
+      if (round == UNPRICED) {
+        bool overloads = false;
+        for (int expert : team.share(count)) overloads |= experts[expert].load > capacity;
+        if (!team.any(overloads)) return 1;
+        price_by_means((kept = choice).unit);
+        continue;
       }
-      team.sync();
-      choose(false);
+      if (round == EVENED && !(choice.bound < kept.bound)) {
+        for (int expert : team.share(count)) prices[expert] = 0;
+        continue;
+      }
+      if (round == EVENED) kept = choice, round = 0;
+      if (round == 0) {
+        of_free = {0.7f * top_k * kept.unit, 0};
+        for (int expert : team.share(count)) experts[expert].stepper = of_free;
+      }
+      const bool is_better = round == 0 || choice.bound <= kept.bound;
+      if (is_better) kept.bound = choice.bound;
+      if (is_better && (keep_prices(of_free, kept.unit) || round == LAST)) return kept.unit;
+      step_prices(of_free, round == LAST ? 0 : is_better ? 1 : 0.5f, kept.unit);
     }
   }
 
@@ -230,8 +317,6 @@ struct Router {
 extern "C" __global__ void __launch_bounds__(512) route_tokens(const __grid_constant__ RouteArgs args) {
   Router router{args};
   router.begin();
-  const float unit = router.choose(true);
-  router.find_prices(unit);
-  router.shed(FIRST_STEP * unit);
+  router.shed(FIRST_STEP * router.find_prices());
   router.sort_by_score();
 }

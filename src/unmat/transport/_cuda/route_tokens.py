@@ -22,7 +22,7 @@ def route(logits: Tensor, mask: Tensor | None, top_k: int, capacity_factor: floa
     team = max(1, min(tokens * lanes // (2 * _THREADS), most))
     max_lanes = cdiv(tokens * top_k, experts)
     threads = max(32, min(_THREADS, next_power_of_two(tokens * lanes)))
-    words = tokens + experts * (max_lanes + 4)
+    words = tokens + experts * (max_lanes + 5)
     chosen = logits.new_empty(batch, tokens, top_k, dtype=torch.int64)
     workspace, mailboxes = team_memory(batch * words, batch, team, device)()
     kernel().bind(device, batch * team, threads, GROUP_BYTES + 4 * experts, cooperative=team > 1)(
