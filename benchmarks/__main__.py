@@ -16,6 +16,7 @@ FAMILIES = (
     "matching",
     "assignment",
     "transport",
+    "convergence",
     "sparse",
     "attention",
     "generation",

@@ -140,7 +140,12 @@ def stored(shape: tuple[int, int, int], target: float | None, name: str, device:
     ours, eager = partial(sinkhorn, cost, epsilon=0.1, **FIXED), partial(eager_sinkhorn, cost, 0.1)
     torch.testing.assert_close(ours().g, eager()[1], atol=1e-4, rtol=0)
     if device.type == "cpu":
-        return timed(name, "20 iterations", device, ours, {"eager PyTorch": eager, "POT": pot(cost, 0.1)})
+        peers = {
+            "eager PyTorch": eager,
+            "POT": pot(cost, 0.1),
+            "POT's default": pot(cost.numpy(), 0.1, "sinkhorn"),
+        }
+        return timed(name, "20 iterations", device, ours, peers)
     floor = ITERATIONS * cost.nbytes / copy_bandwidth() if cost.nbytes > 2**28 else None
     group = "Against eager PyTorch, 20 iterations"
     return timed(
@@ -155,11 +160,12 @@ def stored(shape: tuple[int, int, int], target: float | None, name: str, device:
     )
 
 
-def pot(cost: Tensor, epsilon: float) -> Call | None:
-    """POT's stable solver, one problem at a time."""
+def pot(cost: Tensor | np.ndarray, epsilon: float, method: str = "sinkhorn_log") -> Call | None:
+    """By default POT's stable solver, one problem at a time."""
     ot = optional("ot")
     a, b = (torch.full((size,), 1 / size) for size in cost.shape[1:])
-    options = {"method": "sinkhorn_log", "numItermax": ITERATIONS, "stopThr": 0, "warn": False}
+    a, b = (a, b) if isinstance(cost, Tensor) else (a.numpy(), b.numpy())
+    options = {"method": method, "numItermax": ITERATIONS, "stopThr": 0, "warn": False}
     return ot and (lambda: [ot.sinkhorn(a, b, one, epsilon, **options) for one in cost])
 
 
@@ -274,8 +280,8 @@ def best_routing(logits: Tensor, top_k: int) -> float:
     return -scipy.optimize.linprog(-gains, loads, limits, choices, [top_k] * tokens, bounds=(0, 1)).fun
 
 
-def routing(tokens: int, experts: int, top_k: int, name: str, device: torch.device) -> Row:
-    logits = torch.randn(tokens, experts, device=device)
+def routing(tokens: int, experts: int, top_k: int, skew: float, name: str, device: torch.device) -> Row:
+    logits = torch.randn(tokens, experts, device=device) + skew * torch.randn(experts, device=device)
     ours, plain = (
         partial(route, logits, top_k=top_k),
         partial(route, logits, top_k=top_k, capacity_factor=None),
@@ -285,7 +291,7 @@ def routing(tokens: int, experts: int, top_k: int, name: str, device: torch.devi
     best = best_routing(logits, top_k) if exact else float(logits.topk(top_k).values.sum())
     note = f"total {total:,.1f}; {'exact optimum' if exact else 'unbalanced top-k'} {best:,.1f}"
     note += f"; plain top-k takes {wall_time([plain], device) * 1e6:,.0f} µs"
-    return timed(name, "Routing Gaussian logits", device, ours, {}, note=note)
+    return timed(name, f"Routing {'skewed' if skew else 'Gaussian'} logits", device, ours, {}, note=note)
 
 
 def _stored_jobs(*workloads: tuple[tuple[int, int, int], float | None]) -> Iterator[Job]:
@@ -293,9 +299,10 @@ def _stored_jobs(*workloads: tuple[tuple[int, int, int], float | None]) -> Itera
         yield f"Sinkhorn {'×'.join(map(str, shape))}", partial(stored, shape, target)
 
 
-def _routing_jobs(*workloads: tuple[int, int, int]) -> Iterator[Job]:
+def _routing_jobs(skew: float, *workloads: tuple[int, int, int]) -> Iterator[Job]:
     for workload in workloads:
-        yield "route {:,} tokens, {} experts, top-{}".format(*workload), partial(routing, *workload)
+        name = "route {:,} tokens, {} experts, top-{}".format(*workload) + ", skewed" * (skew > 0)
+        yield name, partial(routing, *workload, skew)
 
 
 def _on_gpu() -> Iterator[Job]:
@@ -324,14 +331,15 @@ def _on_gpu() -> Iterator[Job]:
         yield f"bucketed {solver.__name__}", partial(stream, partial(solver, **options), on_points)
     queued = partial(sinkhorn_implicit, epsilon=0.2, **FIXED)
     yield "bucketed sinkhorn_implicit, 20 iterations unchecked", partial(stream, queued, True)
-    yield from _routing_jobs((256, 64, 2), (4096, 8, 2), (2048, 64, 8), (16384, 256, 8))
+    yield from _routing_jobs(0, (256, 64, 2), (4096, 8, 2), (2048, 64, 8), (16384, 256, 8))
+    yield from _routing_jobs(2, (2048, 64, 8), (4096, 64, 8), (16384, 256, 8))
 
 
 def _on_cpu() -> Iterator[Job]:
     yield from _stored_jobs(((1, 64, 64), None), ((1, 2048, 2048), None), ((256, 128, 128), None))
     yield "implicit Sinkhorn N = 4,096, D = 64", implicit_on_cpu
     yield "dual ascent 1×2048×2048", partial(ascent, 2048, None, None)
-    yield from _routing_jobs((4096, 8, 2))
+    yield from _routing_jobs(0, (4096, 8, 2))
 
 
 def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:

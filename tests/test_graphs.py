@@ -48,6 +48,7 @@ def problems(device, implicit):
     ("name", "options"),
     [
         ("sinkhorn", {"epsilon": (0.5, 0.2)}),
+        ("sinkhorn_implicit", {"epsilon": 0.5, "relative_epsilon": True, "metric": "euclidean"}),
         ("sinkhorn_implicit", {"epsilon": 0.2, "relax": 1.0, "metric": "dot", "maximize": True}),
         ("dual_ascent", {"epsilon": 9.0, "tolerance": 1e-10}),
         ("dual_ascent_implicit", {"epsilon": 9.0, "tolerance": 1e-10}),
@@ -94,7 +95,7 @@ def test_weights_warm_starts_and_the_divergence(device, captures):
     assert solve(x, y, a / a.sum(), epsilon=0.1, init=first).iterations == 0
     divergence = partial(transport.sinkhorn_divergence, epsilon=0.3)
     torch.testing.assert_close(graphs.bucketed(divergence, (8,))(x, y), divergence(x, y))
-    assert len(captures) == 3
+    assert len(captures) == 4  # The divergence's own terms share one.
 
 
 def test_a_bad_problem_raises_and_does_not_spoil_the_next(device, captures):

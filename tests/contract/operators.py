@@ -100,6 +100,18 @@ def sinkhorn_divergence(x, y, backend):
     return transport.sinkhorn_divergence(x, y, backend=backend, **FIXED)
 
 
+@case("transport.gromov_wasserstein", (B, 9, 2), (12, 3), is_hot=False, stateless=True)
+def gromov_wasserstein(x, y, backend):
+    result = transport.gromov_wasserstein(x / 3, y / 3, max_steps=8, backend=backend, **FIXED)
+    return result.objective, result.cost.detach(), result.plan().detach()
+
+
+@case("transport.barycenter", (B, 3, 9), (9, 9), stateless=True)
+def barycenter(logits, cost, backend):
+    histograms = logits.softmax(-1) if logits.is_floating_point() and not logits.is_sparse else logits
+    return transport.barycenter(cost, histograms, backend=backend, **FIXED)
+
+
 @case("transport.route", (B, 20, 4), stateless=True)
 def route(logits, backend):
     return tuple(transport.route(logits, top_k=2, backend=backend))

@@ -15,6 +15,7 @@ CASES = {
     "plain": {},
     "weighted": {"weights": True, "metric": "cosine"},
     "relaxed": {"weights": True, "relax": 2.0},
+    "relative": {"weights": True, "metric": "euclidean", "relative_epsilon": True, "relax": (None, 2.0)},
     "maximised": {"metric": "dot", "maximize": True, "epsilon": transport.epsilon_schedule(8.0, 1.0)},
 }
 

@@ -133,6 +133,19 @@ def test_a_lone_rank_of_float32_points_stops_as_one_process_does(on_ranks):
     on_ranks(_stops, 1e-9)
 
 
+def _anneals(here, metric):
+    q, k = (side.float() for side in inputs((), 12, 14, 2)[:2])
+    ours, one, _ = solve_both(here, (q, k), metric=metric, epsilon=0.02, tolerance=0.01)
+    assert ours.converged
+    assert ours.iterations < 1.5 * one.iterations < 100
+    assert_close(ours.objective, one.objective, 1e-3)
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "euclidean"])
+def test_all_ranks_anneal_and_take_momentum_alike(on_ranks, metric):
+    on_ranks(_anneals, metric)
+
+
 def _unlike_shards(here):
     q, k, _, _ = inputs((), N, M)
     q[: N // 9] *= 6  # The first rank's products err the most.
@@ -148,10 +161,10 @@ def test_ranks_whose_products_differ_in_error_stay_in_step(on_ranks):
 def _one_falls_short(here):
     run, precisions = implicit._run, []
 
-    def with_more_rounding(problem, start, settings, shards, real, refinable):
-        precisions.append(real)
-        result = run(problem, start, settings, shards, real, refinable)
-        if real == torch.float32 and here.is_last:  # Each rank allows for the rounding of its own f.
+    def with_more_rounding(problem, start, settings, shards, kind, refinable):
+        precisions.append(kind.real)
+        result = run(problem, start, settings, shards, kind, refinable)
+        if kind.real == torch.float32 and here.is_last:  # Each rank allows for the rounding of its own f.
             result[:, -2] = 2 * settings.tolerance
         return result
 

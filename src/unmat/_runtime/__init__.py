@@ -1,7 +1,7 @@
 """What operators are built on. Only ``cpu`` brings Numba, so it is imported by its own name."""
 
 from .backend import Backend, Implementation, check_backend, choose_implementation, chooser, default_backend
-from .derivatives import first_order, needs_derivative
+from .derivatives import first_order, needs_derivative, without_derivative
 from .launch import FLOAT_TYPES, Fields, Kernel, Launch, per_shape
 from .linear import define_linear_op, is_unrecorded, may_be_differentiated
 from .memory import Region, address, aligned, allocate, allocator, contiguous
@@ -20,4 +20,5 @@ __all__ = [
     "define_linear_op", "define_op", "first_order", "is_autocasting", "is_capturing", "is_unrecorded",
     "is_watched", "kernel_variants", "may_be_differentiated", "needs_derivative", "next_power_of_two",
     "per_shape", "product_dtype", "read_table", "rounds_float32_products", "uncompiled", "without_autocast",
+    "without_derivative",
 ]  # fmt: skip

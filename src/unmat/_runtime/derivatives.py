@@ -15,23 +15,26 @@ def needs_derivative(x: Tensor) -> bool:
     return may_be_differentiated(x) or are_transforms_active()
 
 
-class _FirstOrder(torch.autograd.Function):
+class _Refusal(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(name: str, gradient: Tensor, *sources: Tensor) -> Tensor:
-        return gradient.detach()
+    def forward(message: str, value: Tensor, *sources: Tensor) -> Tensor:
+        return value.detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.subject = inputs[0]
+        ctx.message = inputs[0]
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Any:
-        raise RuntimeError(
-            f"Cannot differentiate twice through {ctx.subject}, which has only a first derivative. "
-            "Detach its gradient to treat that as a constant."
-        )
+        raise RuntimeError(ctx.message)
+
+
+def without_derivative(message: str, value: Tensor, sources: Sequence[Tensor | None]) -> Tensor:
+    """Return ``value``, made to raise if any of its ``sources`` needs a gradient from it."""
+    wanting = [source for source in sources if source is not None and needs_derivative(source)]
+    return _Refusal.apply(message, value, *wanting) if wanting else value
 
 
 def first_order(name: str, gradient: Tensor, sources: Sequence[Tensor | None]) -> Tensor:
@@ -41,4 +44,8 @@ def first_order(name: str, gradient: Tensor, sources: Sequence[Tensor | None]) -
     """
     if not torch.is_grad_enabled():
         return gradient
-    return _FirstOrder.apply(name, gradient, *[source for source in sources if source is not None])
+    message = (
+        f"Cannot differentiate twice through {name}, which has only a first derivative. "
+        "Detach its gradient to treat that as a constant."
+    )
+    return _Refusal.apply(message, gradient, *[source for source in sources if source is not None])

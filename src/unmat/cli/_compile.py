@@ -28,6 +28,11 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
         transport.dual_ascent_implicit(
             cost, cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel"
         )
+    for cost in (few, x[:1300] @ x[-1300:].T):
+        transport.sinkhorn(cost, epsilon=1e-4, max_iterations=2, check=False, backend="kernel")
+    transport.barycenter(
+        few, few[:2].softmax(1), epsilon=1.0, max_iterations=2, check=False, backend="kernel"
+    )
     for values in (few[0], few):
         table = sparse.SparseAccumulator(
             (64, 64), dense_shape=values.shape[1:], dtype=dtype, device="cpu", backend="kernel"

@@ -1,7 +1,9 @@
 """Regularised optimal transport on stored or implicit costs, and balanced expert routing."""
 
+from ._barycenter import barycenter
 from ._divergence import sinkhorn_divergence
 from ._epsilon import epsilon_schedule
+from ._gromov import gromov_wasserstein
 from ._result import Transport
 from ._route import Routing, route
 from ._solve import dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_implicit
@@ -9,9 +11,11 @@ from ._solve import dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_implic
 __all__ = [
     "Routing",
     "Transport",
+    "barycenter",
     "dual_ascent",
     "dual_ascent_implicit",
     "epsilon_schedule",
+    "gromov_wasserstein",
     "route",
     "sinkhorn",
     "sinkhorn_divergence",

@@ -12,7 +12,8 @@ from ._problem import COLUMNS, DEFAULT_TOLERANCE, PLAIN, ROWS, Settings, may_wai
 STEPS_PER_WAIT = 4
 
 
-def _most_steps(settings: Settings, lines: int, waits: bool) -> int:
+def most_steps(settings: Settings, lines: int, waits: bool) -> int:
+    """Bound the steps of conjugate gradients for so many unknowns."""
     steps = settings.max_iterations
     if not waits and not settings.quadratic:
         # Conjugate gradients take about the square root of the steps of a plain iteration. An
@@ -57,7 +58,7 @@ def solve_adjoint(coupling: Coupling, right: Sequence[Tensor]) -> tuple[Tensor, 
     noise = (8 * rounding) ** 2 * dot(right[COLUMNS], right[COLUMNS] * inverse)
     enough = torch.maximum(tolerance**2 * size, noise)
     damped = diagonal * (1 + 8 * rounding)
-    for at in range(_most_steps(settings, min(coupling.shards.rows, coupling.problem.shape[2]), waits)):
+    for at in range(most_steps(settings, min(coupling.shards.rows, coupling.problem.shape[2]), waits)):
         running = size > enough
         if waits and at % STEPS_PER_WAIT == 0 and not running.any():
             break

@@ -64,15 +64,20 @@ class Coupling(abc.ABC):
     """A solution, ready to be summed. Its methods cover its own rows, whatever ``shards`` says of others."""
 
     transform_kernel: Callable[[Problem, Settings, Tensor, Tensor, Field | None], Transform] | None = None
+    objective_kernel: Callable[[Problem, Tensor, Settings], Tensor] | None = None
 
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         self.problem, self.packed, self.settings = problem, packed, settings
-        self.potentials = potentials(packed, problem.shape[1])
         self.shards, self.epsilon = Shards.alone(problem.shape[1]), problem.epsilon(settings)
 
     def joined(self, side: int, sums: Tensor) -> Tensor:
         """Complete sums along a side's lines: a column also runs through the other shards."""
         return sums if side == ROWS else self.shards.total(sums)
+
+    @functools.cached_property
+    def potentials(self) -> tuple[Tensor, Tensor]:
+        """f and g."""
+        return potentials(self.packed, self.problem.shape[1])
 
     @functools.cached_property
     def weights(self) -> tuple[Tensor, Tensor]:

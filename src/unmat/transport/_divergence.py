@@ -86,6 +86,7 @@ def sinkhorn_divergence(
 
 
 def _are_equal(problem: Problem) -> Tensor:
+    assert problem.second is not None
     same = (problem.first == problem.second).all(2)
     if problem.a is not None:
         same = (same | (problem.a == 0)) & (problem.a == problem.b)

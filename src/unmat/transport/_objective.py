@@ -14,12 +14,14 @@ from ._coupling import Coupling, Field
 from ._problem import COLUMNS, ROWS
 
 _SWAMPED = 2.0**-5  # an objective below this share of ε × the mass
-_NOISE = {torch.float32: 2.0**-16, torch.float64: 2.0**-44}  # in a potential, over ε; with room to spare
+NOISE = {torch.float32: 2.0**-16, torch.float64: 2.0**-44}  # in a potential, over ε; with room to spare
 MASS_ROUNDING = 1e-6  # of float32 weights that were meant to sum to 1
 
 
 def objective(coupling: Coupling) -> Tensor:
     """Return the value [B] that is minimised."""
+    if coupling.objective_kernel and coupling.shards.is_alone and not coupling.settings.quadratic:
+        return coupling.objective_kernel(coupling.problem, coupling.packed, coupling.settings)
     of_columns = _columns_value(coupling, coupling.potentials[COLUMNS])
     value = _rows_value(coupling) + of_columns
     if coupling.settings.quadratic or 0 in (coupling.shards.rows, coupling.problem.shape[2]):
@@ -144,7 +146,7 @@ def _without_noise(coupling: Coupling, value: Tensor) -> Tensor:
     g, settings = coupling.potentials[COLUMNS], coupling.settings
     if settings.relax is None:
         g = g - (value if coupling.problem.b is None else value / coupling.problem.b.sum(1))[:, None]
-    noise, softest = _NOISE[coupling.problem.dtype], min(settings.penalty(ROWS), settings.penalty(COLUMNS))
+    noise, softest = NOISE[coupling.problem.dtype], min(settings.penalty(ROWS), settings.penalty(COLUMNS))
     if isinstance(coupling.epsilon, Tensor):
         return g.masked_fill(g.abs() <= noise * coupling.epsilon.clamp(max=softest), 0)
     return g.hardshrink(noise * min(coupling.epsilon, softest))

@@ -1,6 +1,5 @@
 """The registered operators, which take a flat batch, and their link to autograd."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from .._core.padding import PADDINGS
 from .._core.rng import uniforms
-from .._runtime import define_op, first_order, needs_derivative, without_autocast
+from .._runtime import define_op, first_order, is_watched, needs_derivative, without_autocast
 from . import _readings
 from ._backend import backend_for
 from ._coupling import Coupling, TiledCoupling
@@ -102,7 +101,11 @@ def pull_back_op(*arguments: Any) -> list[Tensor]:
         coupling = coupling_for(problem, packed, Settings._make(options), what, is_backward=True)
         gradients = _readings.pull_back(coupling, values, what, upstream, wanted)
     inputs = (*arguments[:_PARTS], values)
-    return [gradients[at].to(inputs[at].dtype).contiguous() for at in range(len(inputs)) if wanted[at]]
+    found = [(gradients[at], inputs[at].dtype) for at in range(len(inputs)) if wanted[at]]
+    return [
+        (gradient if gradient.dtype is dtype else gradient.to(dtype)).contiguous()
+        for gradient, dtype in found
+    ]
 
 
 def _fake_sample(first: Tensor, *_: object) -> Tensor:
@@ -149,8 +152,15 @@ class _Read(torch.autograd.Function):
         return *differentiable_once(gradients, ctx.saved_tensors[:-1], upstream), None, None, None
 
 
-# ``apply`` would work it out at every call, which takes as long as five small kernels.
-_Read.forward.__signature__ = inspect.signature(_Read.forward)  # type: ignore[attr-defined]
+class _EagerRead(torch.autograd.Function):
+    """The same, in the form that ``torch.func`` refuses. Its calls are quicker by three small kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _Read.setup_context(ctx, arguments, output := _Read.forward(*arguments))
+        return output
+
+    backward = staticmethod(_Read.backward)
 
 
 def differentiable_once(
@@ -173,4 +183,5 @@ def read(problem: Problem, packed: Tensor, values: Tensor | None, what: str, set
     b = b.view_as(b) if b is not None and b is a else b
     if values is not None and (values is first or values is second):
         values = values.view_as(values)
-    return _Read.apply(first, second, a, b, scales, values, packed, what, settings)
+    function = _Read if is_watched() else _EagerRead
+    return function.apply(first, second, a, b, scales, values, packed, what, settings)

@@ -4,6 +4,7 @@ The loops see the costs only through one function that totals every row or every
 run the same loops with their own. The kernels take the same steps.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .._core.costs import paired_costs
-from . import _annealing
+from . import _annealing, _barycenter_reference
 from ._coupling import coupling
 from ._problem import ACCELERATED, COLUMNS, ROWS, SYMMETRIC, Problem, Settings, pack, potentials
 from ._route_reference import route
 from ._shards import REACH, Shards, needs_new_shifts
 
-__all__ = ["coupling", "route", "solve", "solve_shard"]
+__all__ = ["barycenter", "coupling", "route", "solve", "solve_shard"]
 
 # (side, bias, ε [B, 1]) -> ε log Σ exp((bias − cost) / ε) along each line of that side
 SoftMaximum = Callable[[int, Tensor, Tensor], Tensor]
@@ -35,6 +36,9 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     if settings.quadratic:
         return dual_ascent(dense_slack_totals(cost), problem, start, settings)
     return sinkhorn(dense_soft_maximum(cost), problem, start, settings)
+
+
+barycenter = functools.partial(_barycenter_reference.barycenter, solve)
 
 
 def solve_shard(problem: Problem, start: Tensor | None, settings: Settings, shards: Shards) -> Tensor:

@@ -5,17 +5,18 @@ import torch
 from torch import Tensor
 
 from ..._runtime.cpu import run_in_threads
-from .. import _tile_totals, reference
+from .. import _barycenter_reference, _tile_totals, reference
 from .._coupling import coupling
 from .._points import fits_whole
 from .._problem import COLUMNS, ROWS, Problem, Settings
 from .._route_reference import route
 from .._tiles import Tiles
 from . import large, rounds, small
+from .kernel_products import barycenter_by_products
 from .rounds import Array, Rules
 from .slacks import SlackTotals
 
-__all__ = ["coupling", "route", "solve", "solve_shard"]
+__all__ = ["barycenter", "coupling", "route", "solve", "solve_shard"]
 
 MAX_SMALL_COSTS = 1 << 20
 _COSTS_AT_ONCE = 1 << 20  # for each thread
@@ -57,3 +58,10 @@ def _solve_small(rules: Rules, costs: Array, *arrays: Array) -> None:
 
     size = costs[0].size
     run_in_threads(task, len(costs), size * min(rules.last_round, 20) // 4, size * rules.last_round)
+
+
+def barycenter(
+    cost: Tensor, histograms: Tensor, weights: Tensor, settings: Settings
+) -> _barycenter_reference.Solution:
+    arguments = cost, histograms, weights, settings
+    return barycenter_by_products(*arguments) or _barycenter_reference.barycenter(solve, *arguments)

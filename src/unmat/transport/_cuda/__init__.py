@@ -1,5 +1,6 @@
 """Transport on a GPU. Stored costs take one launch for each ε, which also tests convergence."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..._core._cuda.groups import team_memory
 from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, per_shape
+from .. import _barycenter_reference
 from .._coupling import Coupling
 from .._points import fits_whole
 from .._problem import ROWS, SYMMETRIC, Problem, Settings
@@ -21,7 +23,7 @@ from .state import stopping_fields
 from .stored import Batch
 from .stored_plan import KernelCoupling
 
-__all__ = ["coupling", "route", "solve", "solve_shard"]
+__all__ = ["barycenter", "coupling", "route", "solve", "solve_shard"]
 
 
 @per_shape
@@ -73,6 +75,9 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     if a is not None or start is not None or scales is not None:
         fields.update(a=address(a), b=address(b), epsilon_scales=address(scales), start=address(start))
     return _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)(fields)
+
+
+barycenter = functools.partial(_barycenter_reference.barycenter, solve)
 
 
 def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:

@@ -6,14 +6,16 @@ using Cost = COST;
 
 struct PlanArgs {
   const Cost* costs;
-  const double* own;  // [B, N]: Sinkhorn's row masses, or dual ascent's row biases
+  const double* own;  // [B, N]: Sinkhorn's row masses, or null for equal ones; or dual ascent's row biases
   const double* biases;  // [B, M]
   const double* row_terms;  // of the field, which is all ones if these are null
   const double* col_terms;
   const double* scales;  // [B], or null
-  const double* epsilon_scales;  // the same
+  const double* epsilon_scales;  // [B], or null
   void* matrix;  // [B, N, M], or null
-  double* sums;  // [B, N]
+  double* sums;  // [B, N], or null
+  i64 biases_stride;
+  i64 scales_stride;
   i64 batch_stride;
   i64 row_stride;
   i64 col_stride;
@@ -52,17 +54,17 @@ extern "C" __global__ void __launch_bounds__(256, 2) make_plan_rows(const __grid
   const int cols = present ? args.cols : 0;
   const Cost* costs = args.costs + problem * args.batch_stride + (line - problem * args.rows) * args.row_stride;
   const double epsilon = args.epsilon * (args.epsilon_scales && present ? args.epsilon_scales[problem] : 1);
-  const double own = present ? args.own[line] : 0, rate = 1.4426950408889634 / epsilon;
+  const double own = !present ? 0 : args.own ? args.own[line] : 1.0 / args.rows, rate = 1.4426950408889634 / epsilon;
   const auto pairs_from = [&](int first) {
     const bool live = own != (args.quadratic ? -INF : 0);
-    return Pairs(costs, args.col_stride, args.biases + problem * cols, first, lanes, cols, live);
+    return Pairs(costs, args.col_stride, args.biases + problem * args.biases_stride, first, lanes, cols, live);
   };
   const auto sum_of_lanes = [lanes](double x) {
     for (int distance = 1; distance < lanes; distance *= 2) x += __shfl_xor_sync(ALL_LANES, x, distance);
     return x;
   };
 
-  double factor = args.scales && present ? args.scales[problem] : 1, top = -1.7976931348623157e308;
+  double factor = args.scales && present ? args.scales[problem * args.scales_stride] : 1, top = -1.7976931348623157e308;
   if (args.quadratic || !args.of_plan) factor /= epsilon;
   if (!args.quadratic) {
     double total = 0;
@@ -113,5 +115,5 @@ extern "C" __global__ void __launch_bounds__(256, 2) make_plan_rows(const __grid
     }
   }
   sum = sum_of_lanes(sum);
-  if (present && place == 0) args.sums[line] = sum;
+  if (args.sums && present && place == 0) args.sums[line] = sum;
 }

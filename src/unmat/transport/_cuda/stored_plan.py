@@ -3,11 +3,22 @@
 import torch
 from torch import Tensor
 
-from ..._runtime import FLOAT_TYPES, Kernel, address, cdiv, contiguous, kernel_variants, next_power_of_two
+from ..._runtime import (
+    FLOAT_TYPES,
+    Kernel,
+    Launch,
+    address,
+    cdiv,
+    contiguous,
+    kernel_variants,
+    next_power_of_two,
+    per_shape,
+)
 from .._coupling import Field, TiledCoupling, Totals
 from .._problem import COLUMNS, ROWS
 from .c_transform import c_transform
 from .far_lines import add_differences
+from .objective import objective
 
 _THREADS = 256
 
@@ -17,41 +28,58 @@ def kernel(cost: torch.dtype) -> Kernel:
     return Kernel(__file__, "make_plan_rows", COST=cost)
 
 
+@per_shape
+def _bind(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Launch:
+    (batch, n, m), lanes = shape, min(32, next_power_of_two(shape[2] // 16))
+    return kernel(dtype).bind(
+        device, cdiv(batch * n * lanes, _THREADS), _THREADS, problems=batch, rows=n, cols=m, lanes=lanes,
+        batch_stride=strides[0], row_stride=strides[1], col_stride=strides[2],
+    )  # fmt: skip
+
+
 class KernelCoupling(TiledCoupling):
     """Leaves to tiles the columns' totals, points, and what involves a product or another matrix."""
 
     transform_kernel, add_differences = staticmethod(c_transform), staticmethod(add_differences)
+    objective_kernel = staticmethod(objective)
 
     def _takes(self, field: Field | None) -> bool:
         plain = field is None or (field.factors is None and field.dense is None)
         return plain and self.problem.second is None and self.problem.first.dtype in FLOAT_TYPES
 
-    def _weigh(
-        self, of_plan: bool, field: Field | None, matrix: Tensor | None, scale: Tensor | None
-    ) -> Tensor:
-        (batch, n, m), cost, settings = self.problem.shape, self.problem.first, self.settings
+    def _weigh(self, of_plan: bool, field: Field | None, result: Tensor, scale: Tensor | None) -> Tensor:
+        """Fill ``result`` with the matrix, or with its rows' sums."""
+        (cost, _, a, _, scales), settings, is_matrix = self.problem, self.settings, result.dim() == 3
+        if a is None and settings.relax is None and not settings.quadratic:
+            own, biases, skipped = (
+                None,
+                self.packed.contiguous(),
+                cost.shape[1],
+            )  # Rows are scaled afresh, so g will do.
+        else:
+            own, biases, skipped = self.row_numbers().contiguous(), self.bias(COLUMNS).contiguous(), 0
         terms = (None, None) if field is None else field.terms or map(torch.zeros_like, self.weights)
-        own, biases, row_terms, col_terms, scale = map(
-            contiguous, (self.row_numbers(), self.bias(COLUMNS), *terms, scale)
-        )
-        sums, lanes = self.packed.new_empty(batch, n), min(32, next_power_of_two(m // 16))
-        strides = cost.stride()
-        kernel(cost.dtype).bind(cost.device, cdiv(batch * n * lanes, _THREADS), _THREADS)(
-            costs=cost.data_ptr(), batch_stride=strides[0], row_stride=strides[1], col_stride=strides[2],
-            own=address(own), biases=address(biases), scales=address(scale),
-            epsilon_scales=address(self.problem.scales),
-            row_terms=address(row_terms), col_terms=address(col_terms),
-            matrix=address(matrix), wide=matrix is not None and matrix.dtype == torch.float64,
-            sums=sums.data_ptr(), problems=batch, rows=n, cols=m, lanes=lanes, epsilon=settings.epsilon,
-            quadratic=settings.quadratic, of_plan=of_plan, cost_factor=0 if field is None else field.cost,
-        )  # fmt: skip
-        return sums
+        row_terms, col_terms = map(contiguous, terms)
+        _bind(cost.shape, cost.stride(), cost.dtype, cost.device).queue({
+            "costs": cost.data_ptr(), "own": address(own), "epsilon_scales": address(scales),
+            "biases": biases.data_ptr() + 8 * skipped, "biases_stride": biases.shape[1],
+            "scales": address(scale), "scales_stride": 0 if scale is None else scale.stride(0),
+            "row_terms": address(row_terms), "col_terms": address(col_terms),
+            "matrix": result.data_ptr() * is_matrix, "sums": result.data_ptr() * (not is_matrix),
+            "epsilon": settings.epsilon, "quadratic": settings.quadratic, "of_plan": of_plan,
+            "cost_factor": 0 if field is None else field.cost, "wide": result.dtype is torch.float64,
+        })  # fmt: skip
+        return result
 
     def totals(
         self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
     ) -> Totals:
         if side == ROWS and values is None and self._takes(field):
-            return Totals(self._weigh(of_plan, field, None, None), None)
+            return Totals(
+                self._weigh(of_plan, field, self.packed.new_empty(self.problem.shape[:2]), None), None
+            )
         return super().totals(side, of_plan, field, values)
 
     def matrix(
@@ -59,6 +87,6 @@ class KernelCoupling(TiledCoupling):
     ) -> Tensor:
         if not self._takes(field):
             return super().matrix(of_plan, field, dtype, scale)
-        matrix = self.packed.new_empty(self.problem.shape, dtype=torch.promote_types(dtype, torch.float32))
-        self._weigh(of_plan, field, matrix, scale)
-        return matrix.to(dtype)
+        wide = dtype if dtype is torch.float64 else torch.float32
+        matrix = self._weigh(of_plan, field, self.packed.new_empty(self.problem.shape, dtype=wide), scale)
+        return matrix if dtype is wide else matrix.to(dtype)
