@@ -86,6 +86,7 @@ def batch_and_loop(name: str, device: torch.device) -> Row:
     q, k = torch.rand(2, 8, 1024, 3)
     solve = partial(sinkhorn_implicit, epsilon=0.05, **FIXED)
     loop = lambda: [solve(*pair) for pair in zip(q, k, strict=True)]  # noqa: E731
+    loop()
     return timed(name, "20 iterations", device, partial(solve, q, k), {"a Python loop": loop}, target=1)
 
 
@@ -119,7 +120,7 @@ def _jobs(on_gpu: bool) -> Iterator[Job]:
         yield f"barycenter on {bins} bins, ε = {epsilon:g}", partial(barycenters, side, dimensions, epsilon)
     if not on_gpu:
         yield "8 × 1,024 points", batch_and_loop
-        for size, stored in itertools.product((1024, 2048, 5792), (False, True)):
+        for size, stored in itertools.product((1448, 2048, 5792), (False, True)):
             yield f"{size + 1:,} {'stored lines' if stored else 'points'}", partial(next_size, size, stored)
 
 

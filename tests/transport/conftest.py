@@ -19,14 +19,14 @@ def force(monkeypatch, words):
         monkeypatch.setattr(route_tokens, "_THREADS", 64)
         monkeypatch.setattr(pack_points, "_THREADS", 64)
     if methods:
-        monkeypatch.setattr(in_registers, "bind", lambda batch: None)
+        monkeypatch.setattr(in_registers, "bind", lambda *_: None)
     if "team" in methods:
         monkeypatch.setattr(stored.Batch, "team", property(lambda batch: max(1, min(3, 6 // batch.shape[0]))))
         monkeypatch.setattr(route_tokens, "_THREADS", 32)
     if "passes" in methods:
         monkeypatch.setattr(one_pass, "bind", lambda batch: None)
     if "tiles" in methods:
-        monkeypatch.setattr(_cpu, "MAX_SMALL_COSTS", 0)
+        monkeypatch.setattr(_cpu.large, "MAX_SMALL_COSTS", 10)
         monkeypatch.setattr(_cpu.large, "MAX_KERNEL_ELEMENTS", 400)  # some of the rows
         monkeypatch.setattr(_tiles, "CPU_TILE_ELEMENTS", 200)
     if "triton" in methods:

@@ -52,13 +52,18 @@ def test_a_small_epsilon_converges_past_the_range_of_its_kernel(device, epsilon)
 
 
 @pytest.mark.parametrize("tolerance", [None, 1e-12])
-def test_both_loops_take_the_same_steps(tolerance):
+def test_all_loops_take_the_same_steps(some_solvers, tolerance):
     options = {"epsilon": 2e-3, "max_iterations": 12, "tolerance": tolerance, "check": False}
-    cost, histograms = (part.double() for part in bumps(3, 30))
+    cost, histograms = (part.to(some_solvers, torch.float64) for part in bumps(3, 40))
     found, expected = (
         barycenter(cost, histograms, **options, backend=name) for name in ("kernel", "reference")
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_sums_that_leave_the_range_are_taken_from_the_costs(some_solvers):
+    cost, ends = bumps(2, 11)[0].to(some_solvers), torch.eye(11, device=some_solvers)[[0, 10]]
+    torch.testing.assert_close(barycenter(cost, ends, epsilon=1e-4), torch.eye(11, device=some_solvers)[5])
 
 
 def test_it_passes_gradcheck(device):

@@ -28,7 +28,7 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
         transport.dual_ascent_implicit(
             cost, cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel"
         )
-    for cost in (few, x[:1300] @ x[-1300:].T):
+    for cost in (few, x[:1500] @ x[-1500:].T):
         transport.sinkhorn(cost, epsilon=1e-4, max_iterations=2, check=False, backend="kernel")
     transport.barycenter(
         few, few[:2].softmax(1), epsilon=1.0, max_iterations=2, check=False, backend="kernel"

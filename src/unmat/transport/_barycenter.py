@@ -143,7 +143,7 @@ def solve_op(
     cost: Tensor, histograms: Tensor, weights: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Take histograms and weights that sum to 1. Returns the barycenters, potentials and errors."""
-    settings = Settings._make(options)._replace(epsilons=tuple(options[3]))
+    settings = Settings.of(options)
     solve = backend_for(settings.backend, cost.device).barycenter
     if not histograms.numel():
         return _fake_solve(cost, histograms)[:2] + (weights.new_zeros(len(weights)),)  # noqa: RUF005
@@ -164,7 +164,7 @@ def solve_op(
 )
 def pull_back_op(*arguments: Any) -> tuple[Tensor, ...]:
     with without_autocast(arguments[0].device):
-        return _barycenter_adjoint.pull_back(*arguments[:5], Settings._make(arguments[5:]))  # type: ignore[call-arg]
+        return _barycenter_adjoint.pull_back(*arguments[:5], Settings.of(arguments[5:]))  # type: ignore[call-arg]
 
 
 class _Barycenter(torch.autograd.Function):

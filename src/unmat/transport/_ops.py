@@ -35,9 +35,7 @@ def solve_op(
     start: Tensor | None,
     *options: Any,
 ) -> Tensor:
-    problem, settings = Problem(first, second, a, b, scales), Settings._make(options)
-    if type(settings.epsilons) is not tuple:  # The dispatcher makes it a list, which no cache takes.
-        settings = settings._replace(epsilons=tuple(settings.epsilons))
+    problem, settings = Problem(first, second, a, b, scales), Settings.of(options)
     solve = backend_for(settings.backend, first.device).solve
     is_empty = not first.numel() if second is None else 0 in problem.shape
     return _solve_empty(problem, settings) if is_empty else solve(problem, start, settings)
@@ -79,7 +77,7 @@ def read_op(*arguments: Any) -> Tensor:
     if 0 in problem.shape and what != "objective":
         return _fake_read(*arguments).zero_()
     with without_autocast(packed.device):
-        return _readings.read(coupling_for(problem, packed, Settings._make(options), what), values, what)
+        return _readings.read(coupling_for(problem, packed, Settings.of(options), what), values, what)
 
 
 def _fake_pull_back(*arguments: Any) -> list[Tensor]:
@@ -98,7 +96,7 @@ def pull_back_op(*arguments: Any) -> list[Tensor]:
     if 0 in problem.shape and what != "objective":
         return [gradient.zero_() for gradient in _fake_pull_back(*arguments)]
     with without_autocast(packed.device):
-        coupling = coupling_for(problem, packed, Settings._make(options), what, is_backward=True)
+        coupling = coupling_for(problem, packed, Settings.of(options), what, is_backward=True)
         gradients = _readings.pull_back(coupling, values, what, upstream, wanted)
     inputs = (*arguments[:_PARTS], values)
     found = [(gradients[at], inputs[at].dtype) for at in range(len(inputs)) if wanted[at]]
@@ -125,7 +123,7 @@ def sample_op(*arguments: Any) -> Tensor:
         return _fake_sample(*arguments).fill_(-1)
     problems, rows = (torch.arange(count, device=packed.device) for count in (batch, n))
     shares = uniforms(seed, (problems * all_rows + first_row)[:, None] + rows)
-    return coupling_for(problem, packed, Settings._make(options), "sample").draw(shares)
+    return coupling_for(problem, packed, Settings.of(options), "sample").draw(shares)
 
 
 class _Read(torch.autograd.Function):

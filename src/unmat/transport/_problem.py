@@ -1,8 +1,8 @@
 """What the operators take and give: a flat batch of problems, the settings, and the packed result."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,6 +102,12 @@ class Settings(NamedTuple):
     backend: str | None
     column_relax: float | None = None  # if it is not the rows'
     update: int = PLAIN
+
+    @staticmethod
+    def of(options: Sequence[Any]) -> "Settings":
+        """Take an operator's last arguments. The dispatcher makes the εs a list, which no cache takes."""
+        settings = Settings._make(options)
+        return settings if type(options[3]) is tuple else settings._replace(epsilons=tuple(options[3]))
 
     def penalty(self, side: int) -> float:
         """Return a side's ``relax``, which is inf for a constraint."""

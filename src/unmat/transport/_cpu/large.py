@@ -1,54 +1,58 @@
-"""Sinkhorn on one large problem, with PyTorch's threads on the kernel and its products.
+"""Sinkhorn on one large problem, whose rows go three ways so that its time has no step at any size.
 
-The kernel's first rows are kept, up to a cap. The rest are made in each round, a cache-sized tile at a time.
+The first rows are a small problem's. More of the kernel is kept, up to a cap, for PyTorch's threads to
+multiply. The rest is made in each round, a cache-sized tile at a time.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._problem import COLUMNS, ROWS
 from .._tile_totals import SoftMaximum
 from .._tiles import Tiles, exponentiate_
-from . import rounds
+from . import rounds, small
 from .rounds import Array, Rules, State
 
+MAX_SMALL_COSTS = 1 << 21  # One core takes as long for these as PyTorch's threads, which read them twice.
 MAX_KERNEL_ELEMENTS = 1 << 25  # 256 MiB
 
 
 def solve(tiles: Tiles, state: State, rules: Rules, result: Array) -> None:
     """Write the packed result."""
-    (_, n, m), windows = tiles.problem.shape, [rows for _, rows in tiles.windows(ROWS)]
-    kept_windows = [rows for rows in windows if min(rows.stop, n) * m <= MAX_KERNEL_ELEMENTS]
-    kept = torch.empty(
-        min(kept_windows[-1].stop, n) if kept_windows else 0, m, dtype=torch.float64, device="cpu"
-    )
+    _, n, m = tiles.problem.shape
+    stop = min(n, MAX_KERNEL_ELEMENTS // m)
+    # NumPy asks for huge pages, which are much quicker to touch for the first time.
+    start, kept = min(stop, MAX_SMALL_COSTS // m), torch.from_numpy(np.empty((stop, m)))
+    first_rows, step = kept[:start].numpy(), next(tiles.windows(ROWS))[1].stop
     tops, row_sums, u, biases, v, column_sums = map(
         torch.from_numpy, (state.tops, state.row_sums, state.u, state.biases, state.v, state.column_sums)
     )
 
-    def make(rows: slice, kernel: Tensor | None) -> Tensor:
+    def make(rows: slice, is_kept: bool) -> Tensor:
         costs = tiles.costs(ROWS, (slice(None), rows))
-        values = torch.sub(biases, costs, out=costs if kernel is None else kernel[None])
+        values = torch.sub(biases, costs, out=kept[None, rows] if is_kept else costs)
         tops[rows] = exponentiate_(values, float(state.progress["epsilon"][0]))[0]
         return values[0]
 
     def multiply(first: int, kernel: Tensor) -> None:
-        stop = first + len(kernel)
-        torch.mv(kernel, v, out=row_sums[first:stop])
-        rounds.scale_rows(state, rules, first, stop)
-        column_sums.addmv_(kernel.T, u[first:stop])
+        last = first + len(kernel)
+        torch.mv(kernel, v, out=row_sums[first:last])
+        rounds.scale_rows(state, rules, first, last)
+        column_sums.addmv_(kernel.T, u[first:last])
 
     while True:
-        for rows in kept_windows if rounds.open_round(state, rules) else ():
-            make(rows, kept[rows])
-        multiply(0, kept)
-        for rows in windows[len(kept_windows) :]:
-            multiply(rows.start, make(rows, None))
+        if rounds.open_round(state, rules):
+            small.make_kernel(tiles.costs(ROWS, (slice(None), slice(start)))[0].numpy(), state, first_rows)
+            for first in range(start, stop, step):
+                make(slice(first, min(first + step, stop)), True)
+        small.sweep(first_rows, state, rules.row_inverse_relax)
+        multiply(start, kept[start:])
+        for first in range(stop, n, step):
+            multiply(first, make(slice(first, first + step), False))
         if not rounds.balance_columns(state):
-            of_rows, epsilon = (
-                torch.from_numpy(rounds.row_biases(state, rules)),
-                v.new_tensor(state.progress["epsilon"][0]),
-            )
-            state.balancing[:] = -SoftMaximum(tiles)(COLUMNS, of_rows[None], epsilon.view(1, 1))[0].numpy()
+            of_rows = torch.from_numpy(rounds.row_biases(state, rules))[None]
+            epsilon = v.new_full((1, 1), state.progress["epsilon"][0])
+            state.balancing[:] = -SoftMaximum(tiles)(COLUMNS, of_rows, epsilon)[0].numpy()
         if rounds.close_round(state, rules, result):
             return

@@ -38,7 +38,8 @@ def _ordered(bits: np.int64) -> np.int64:
 
 
 @_jit_with_fused_products
-def _make_kernel(costs: Array, state: State, kernel: Array) -> None:
+def make_kernel(costs: Array, state: State, kernel: Array) -> None:
+    """Make the first rows of the kernel, and their tops."""
     biases, rate = state.biases, _LOG2_E / state.progress[0]["epsilon"]
     for i in range(len(costs)):
         row, terms, highest = costs[i], kernel[i], _ordered(np.float64(_LOWEST).view(np.int64))
@@ -58,13 +59,10 @@ def _dot(x: Array, y: Array) -> float:
 
 
 @_jit_with_fused_products
-def _sweep(kernel: Array, state: State, inverse_relax: float) -> None:
-    """Take both products in one read of the kernel."""
-    epsilon, (a, tops, row_sums, u) = (
-        state.progress[0]["epsilon"],
-        (state.a, state.tops, state.row_sums, state.u),
-    )
-    v, sums = state.v, state.column_sums
+def sweep(kernel: Array, state: State, inverse_relax: float) -> None:
+    """Take both products in one read of the kernel's first rows."""
+    epsilon, a, tops = state.progress[0]["epsilon"], state.a, state.tops
+    row_sums, u, v, sums = state.row_sums, state.u, state.v, state.column_sums
     for i in range(len(kernel)):
         row = kernel[i]
         row_sums[i] = _dot(row, v)
@@ -91,18 +89,18 @@ def _balance_from_costs(costs: Array, biases: Array, state: State) -> None:
 
 @jit
 def solve_each(
-    costs: Array, a: Array, b: Array, start: Array, scales: Array, results: Array, first: int, stop: int,
-    epsilons: Array, last_round: int, tolerance: float, of_rows: float, of_columns: float, update: int,
+    costs: Array, a: Array, b: Array, start: Array, scales: Array, results: Array, kernel: Array,
+    first: int, stop: int, epsilons: Array, last_round: int, tolerance: float, of_rows: float,
+    of_columns: float, update: int,
 ) -> None:  # fmt: skip
     """Solve problems of ``costs`` [B, N, M]. What is not given is empty, and the rest are the ``Rules``."""
     (_, n, m), rules = costs.shape, Rules(epsilons, last_round, tolerance, of_rows, of_columns, update)
-    kernel = np.empty((n, m))
     for at in range(first, stop):
         state = rounds.begin(n, m, a[at], b[at], start[at], scales[at] if len(scales) else 1.0, rules)
         while True:
             if rounds.open_round(state, rules):
-                _make_kernel(costs[at], state, kernel)
-            _sweep(kernel, state, rules.row_inverse_relax)
+                make_kernel(costs[at], state, kernel)
+            sweep(kernel, state, rules.row_inverse_relax)
             if not rounds.balance_columns(state):
                 _balance_from_costs(costs[at], rounds.row_biases(state, rules), state)
             if rounds.close_round(state, rules, results[at]):

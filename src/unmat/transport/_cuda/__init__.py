@@ -1,6 +1,5 @@
 """Transport on a GPU. Stored costs take one launch for each ε, which also tests convergence."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +10,12 @@ from torch import Tensor
 from ..._core._cuda.groups import team_memory
 from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, per_shape
 from .. import _barycenter_reference
+from .._barycenter_products import by_products
 from .._coupling import Coupling
 from .._points import fits_whole
-from .._problem import ROWS, SYMMETRIC, Problem, Settings
+from .._problem import ACCELERATED, ROWS, SYMMETRIC, Problem, Settings, may_wait
 from .._tiles import Tiles
-from . import implicit, in_registers, one_pass, two_pass
+from . import barycenter_steps, implicit, in_registers, one_pass, two_pass
 from .implicit import solve_shard
 from .implicit_plan import TensorCoreCoupling
 from .route_tokens import route
@@ -27,10 +27,10 @@ __all__ = ["barycenter", "coupling", "route", "solve", "solve_shard"]
 
 
 @per_shape
-def _choose(batch: Batch, quadratic: bool, balanced: bool, symmetric: bool) -> Launch:
-    if symmetric:  # Its update needs f, which the other kernels find only at the end.
+def _choose(batch: Batch, quadratic: bool, balanced: bool, update: int) -> Launch:
+    if update == SYMMETRIC:  # Its update needs f, which the other kernels find only at the end.
         return two_pass.bind(batch, quadratic)
-    small = in_registers.bind(batch) if balanced and not quadratic else None
+    small = in_registers.bind(batch, update == ACCELERATED) if balanced and not quadratic else None
     return small or (None if quadratic else one_pass.bind(batch)) or two_pass.bind(batch, quadratic)
 
 
@@ -40,7 +40,7 @@ def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
     batch, stopping = Batch(len(settings.epsilons) == 1, *sizes), stopping_fields(settings)
     (count, n, m), bound = (
         batch.shape,
-        _choose(batch, settings.quadratic, settings.relax is None, settings.update == SYMMETRIC),
+        _choose(batch, settings.quadratic, settings.relax is None, settings.update),
     )
     unused = dict.fromkeys(("a", "b", "epsilon_scales", "start", "workspace", "mailboxes"), 0)
     launch = bound.with_fields(**stopping, **next(settings.stages())._asdict(), **unused)
@@ -77,7 +77,12 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     return _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)(fields)
 
 
-barycenter = functools.partial(_barycenter_reference.barycenter, solve)
+def barycenter(
+    cost: Tensor, histograms: Tensor, weights: Tensor, settings: Settings
+) -> _barycenter_reference.Solution:
+    arguments = cost, histograms, weights, settings
+    found = by_products(barycenter_steps.bind, *arguments) if may_wait(cost.device, settings) else None
+    return found or _barycenter_reference.barycenter(solve, *arguments)
 
 
 def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:

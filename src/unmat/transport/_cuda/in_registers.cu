@@ -305,7 +305,7 @@ struct Solver {
     }
     found = grid.sum_of_columns(found);
     const bool goes_on = !done && found < float(INF) && end_round(found);
-    const bool pushes = args.update == ACCELERATED && accelerate(goes_on, [&](int j) { return v[j] * reciprocal(next[j]) - 1; });
+    const bool pushes = ACCELERATES && accelerate(goes_on, [&](int j) { return v[j] * reciprocal(next[j]) - 1; });
     if (goes_on && !takes_back) v = next;
     if (pushes) push_scalings(goes_on);
     return done || found < float(INF);
@@ -330,9 +330,9 @@ struct Solver {
     }
     found = grid.sum_of_columns(found) * inverse_mass();
     const bool goes_on = needed && end_round(found);
-    if (args.update == ACCELERATED) accelerate(goes_on, [&](int j) { return excess[j]; });
+    if (ACCELERATES) accelerate(goes_on, [&](int j) { return excess[j]; });
     if (goes_on && !takes_back) EACH(j) grid.parked(COLUMNS, j) = next[j], v[j] = 1;
-    stale |= goes_on;
+    stale |= ACCELERATES && goes_on;
   }
 
   DEVICE void finish() {

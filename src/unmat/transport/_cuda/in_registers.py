@@ -1,5 +1,7 @@
 """Balanced Sinkhorn at one ε, on problems that a block's registers can hold."""
 
+import itertools
+
 import torch
 
 from ..._runtime import Kernel, Launch, cdiv, kernel_variants, next_power_of_two
@@ -11,13 +13,14 @@ _UNUSED = ("words", "arrays_at", "costs_at", "pitch", "row_lanes", "row_pieces",
 
 
 @kernel_variants(
-    [(dtype, tile) for dtype in (torch.half, torch.bfloat16, torch.float) for tile in _MOST_THREADS]
+    list(itertools.product((torch.half, torch.bfloat16, torch.float), _MOST_THREADS, (False, True)))
 )
-def kernel(cost: torch.dtype, tile: int) -> Kernel:
-    return Kernel(__file__, "sinkhorn_in_registers", COST=cost, TILE=tile)
+def kernel(cost: torch.dtype, tile: int, accelerates: bool) -> Kernel:
+    """The state of acceleration would crowd a plain solve's registers."""
+    return Kernel(__file__, "sinkhorn_in_registers", COST=cost, TILE=tile, ACCELERATES=accelerates)
 
 
-def bind(batch: Batch) -> Launch | None:
+def bind(batch: Batch, accelerates: bool) -> Launch | None:
     """Give each thread a square tile, or return None if the kernel cannot take the batch."""
     count, n, m = batch.shape
     for tile, most in _MOST_THREADS.items() if batch.one_launch and batch.cost != torch.float64 else ():
@@ -27,5 +30,5 @@ def bind(batch: Batch) -> Launch | None:
             fields = dict(dict.fromkeys(_UNUSED, 0), row_weight=1 / n, col_weight=1 / m, **grid)
             shared_bytes = tile * (28 * threads + (size // 2 * width if size > 32 else 0))
             blocks = cdiv(count * size, threads)
-            return batch.bind(kernel(batch.cost, tile), blocks, threads, shared_bytes, fields)
+            return batch.bind(kernel(batch.cost, tile, accelerates), blocks, threads, shared_bytes, fields)
     return None
