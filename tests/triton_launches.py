@@ -88,7 +88,8 @@ def check_largest(capability):
             _read(*entropic)
         if (form, depth) == ("split", 128):
             _read(*quadratic)
-    sinkhorn_implicit(*torch.empty(2, 4096, 64), metric="euclidean", **FIXED)
+    q = torch.empty(4096, 64, requires_grad=True)
+    sinkhorn_implicit(q, q, metric="euclidean", **FIXED).objective.backward()
     _screen([(3, 1.0), (20, 0.0), (200, 0.0), (200, 1.0)])
     assert set(compiler.kernels.values()) == {"reduce_lines", "weigh_lines", "draw_columns", "screen_columns"}
 

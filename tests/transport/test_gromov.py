@@ -85,7 +85,7 @@ def test_stopping_short_is_not_converged():
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("shapes", [((1, 2), (1, 3)), ((3, 0), (4, 2)), ((0, 2), (0, 3))], ids=str)
+@pytest.mark.parametrize("shapes", [((1, 2), (1, 3)), ((3, 0), (4, 2)), ((0, 2), (5, 3))], ids=str)
 def test_sets_with_no_distances(shapes):
     x, y = (torch.rand(shape) for shape in shapes)
     result = gromov_wasserstein(x, y, epsilon=0.1)

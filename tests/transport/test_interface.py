@@ -33,6 +33,8 @@ COST, THIRDS = torch.rand(3, 4), torch.full((3,), 1 / 3)
         ({"epsilon": torch.tensor(0.1, device="meta")}, ValueError, "same device"),
         ({"cost": -COST, "relative_epsilon": True}, ValueError, "mean cost, which cannot be negative"),
         ({"relax": (1.0, 2.0, 3.0)}, ValueError, "a pair with one for a and one for b; got 3"),
+        ({"relative_epsilon": "std"}, TypeError, "relative_epsilon must be True or False; got 'std'"),
+        ({"relax": THIRDS}, TypeError, "relax must be a number"),
         ({"relax": (None, -1.0)}, ValueError, "relax must be a number above 0"),
         ({"relax": (None, None), "a": 2 * THIRDS}, ValueError, "same total mass"),
         ({"max_iterations": 0}, ValueError, "max_iterations"),

@@ -153,6 +153,22 @@ def test_euclidean_distances_agree_with_pot_where_points_coincide(implicit_solve
     torch.testing.assert_close(torch.autograd.grad(result.objective, q), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("maximize", [False, True])
+def test_every_euclidean_reading_and_gradient_is_that_of_the_stored_costs(tensor_core_solver, maximize):
+    q, k = leaves(tensor_core_solver, (7, 3), (9, 3), dtype=torch.float32)
+    options, sign = {"epsilon": 0.5, "tolerance": 1e-5}, -1 if maximize else 1
+    result = sinkhorn_implicit(q, k, metric="euclidean", maximize=maximize, **options)
+    stored = sinkhorn(sign * point_costs(q, k, "euclidean").float(), **options, backend="reference")
+    losses = [
+        factor * one.cost + one.apply(k, normalize=True).square().sum()
+        for one, factor in ((result, 1), (stored, sign))
+    ]
+    torch.testing.assert_close(
+        *((loss, torch.autograd.grad(loss, (q, k))) for loss in losses), atol=1e-4, rtol=0
+    )
+    assert torch.equal(result.sample(seed=3), stored.sample(seed=3))
+
+
 def test_the_euclidean_divergence_and_its_gradient_agree_with_geomloss(quick_solver):
     from geomloss import SamplesLoss
 

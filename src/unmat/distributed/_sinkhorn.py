@@ -20,6 +20,7 @@ from ..transport._internal import (
     checked_problem,
     checked_settings,
     checked_start,
+    checked_switch,
     fault_of_points,
     fault_of_side,
     first_failure,
@@ -77,7 +78,7 @@ def sinkhorn_implicit(
         agreed.same(backend=choose_implementation(backend, q.device))
         agreed.same(batch_shape=tuple(batch_shape), dtype=own.dtype, k=checksum(k), b=checksum(b))
         agreed.same(a=None if a is None else a.dtype, init=checksum(None if init is None else init.g))
-        agreed.same(epsilon=checksum(own.scales), relative_epsilon=bool(relative_epsilon))
+        agreed.same(epsilon=checksum(own.scales), relative_epsilon=checked_switch(relative_epsilon))
         agreed.same(requires_grad=[needs_gradient(part) for part in (q, k, a, b, own.scales)])
         agreed.share(q.shape[-2])
     rows = agreed.counts

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def is_balanced(relax: Relax) -> bool:
     """Say whether it keeps both constraints."""
     if isinstance(relax, (tuple, list)):
         return all(is_balanced(side) for side in relax)
-    return relax is None or (isinstance(relax, float) and relax == math.inf)
+    return relax is None or (isinstance(relax, (float, np.floating)) and relax == math.inf)
 
 
 def _checked_penalties(relax: Any, dtype: torch.dtype) -> tuple[float | None, float | None]:
@@ -39,10 +40,19 @@ def _checked_penalties(relax: Any, dtype: torch.dtype) -> tuple[float | None, fl
     if len(sides) != 2:
         raise ValueError(f"relax must be a number, or a pair with one for a and one for b; got {len(sides)}.")
     of_a, of_b = (
-        math.inf if side is None or side == math.inf else checked_scale("relax", side, dtype)
+        math.inf
+        if not isinstance(side, (tuple, list)) and is_balanced(side)
+        else checked_scale("relax", side, dtype)
         for side in sides
     )
     return (of_a, of_b) if of_a != of_b else (None if of_a == math.inf else of_a, None)
+
+
+def checked_switch(relative_epsilon: object) -> bool:
+    """Refuse OTT's names of other scales, which would all count as the mean."""
+    if not isinstance(relative_epsilon, (bool, np.bool_)):
+        raise TypeError(f"relative_epsilon must be True or False; got {relative_epsilon!r}.")
+    return bool(relative_epsilon)
 
 
 def checked_settings(
@@ -79,7 +89,7 @@ def checked_settings(
     )
     if for_each is not None:
         problem = scaled(problem, settings, for_each)
-    if relative_epsilon:
+    if relative_epsilon is not False and checked_switch(relative_epsilon):
         problem = scaled(problem, settings, mean_cost(*total_cost(problem, settings)))
     return problem, settings
 

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def barycenter(
     """
     histograms, weights = _checked_tensors(cost, histograms, weights)
     *batch_shape, count, n = histograms.shape
-    if isinstance(epsilon, (Tensor, list, tuple)):
+    if isinstance(epsilon, Iterable):
         raise TypeError(f"epsilon must be a number; got {type(epsilon).__name__}.")
     typed = Problem(cost[None], histograms, None, None)
     _, settings = checked_settings(

@@ -104,13 +104,9 @@ class Coupling(abc.ABC):
     def draw(self, shares: Tensor) -> Tensor:
         """Return for each row the column at which its running sum passes that share of its total, or -1."""
 
+    @abc.abstractmethod
     def point_gradient(self, side: int, of_plan: bool, field: Field | None) -> Tensor:
         """Carry what ``totals`` would sum, as a gradient of the costs, to a side's points."""
-        points = self.points
-        assert points is not None
-        sums, products = self.totals(side, of_plan, field, points.split(points.vectors)[1 - side])
-        assert products is not None
-        return points.gradient(self.problem, side, sums, products)
 
     def slopes(self) -> Callable[[int, Tensor], Tensor]:
         """Return the function that multiplies W (for the rows) or Wᵀ by a vector."""
@@ -203,9 +199,11 @@ class TiledCoupling(Coupling):
 
     def point_gradient(self, side: int, of_plan: bool, field: Field | None) -> Tensor:
         points = self.points
-        if points is None or points.metric not in DISTANCES:
-            return super().point_gradient(side, of_plan, field)
-        far, others = FarLines(self.tiles, side), points.split(points.vectors)[1 - side]
+        assert points is not None
+        others = points.split(points.vectors)[1 - side]
+        if points.metric not in DISTANCES:
+            return points.gradient(self.problem, side, *self.totals(side, of_plan, field, others))  # type: ignore[arg-type]
+        far = FarLines(self.tiles, side)
         also = _slopes_of_roots if points.metric == "euclidean" else None
         weighted = far.summing(self._weighted(of_plan, field, also), self.add_differences)
         sums, products = self._total(side, weighted, others)

@@ -5,7 +5,7 @@ With each set centred and n = ‖x‖², the loss of a plan P is a constant − 
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,7 +61,7 @@ def gromov_wasserstein(
         [1, 2, 0]
     """
     given, batch_shape = checked_problem("x", *_checked_sets(x, y), a, b, True)
-    if isinstance(epsilon, Sequence):
+    if isinstance(epsilon, Iterable) and not isinstance(epsilon, Tensor):
         raise TypeError(
             f"epsilon must be a number, or a tensor with one for each problem; got {type(epsilon).__name__}."
         )
@@ -126,6 +126,7 @@ def _sets_of(problem: Problem) -> list[_Set]:
     sets = []
     for side, weights in enumerate(problem.weights()):
         points: Tensor = problem[side]  # type: ignore[assignment]
+        weights = weights * (0 not in problem.shape)  # Default weights cannot go to an empty set.
         is_padding = (weights[:, :, None] == 0) & ~(points.abs() < 1e9).all(2, keepdim=True)
         plain = _Set(points.masked_fill(is_padding, 0).double(), weights[:, :, None])
         sets.append(

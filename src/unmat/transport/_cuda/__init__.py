@@ -87,13 +87,10 @@ def barycenter(
 
 def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) -> Coupling:
     is_large = problem.second is not None and not fits_whole(problem.shape, problem.first.shape[2])
+    if settings.metric == "euclidean" and problem.dtype == torch.float64:
+        is_large = False  # Such points can be closer than the root of a product resolves.
     # Sinkhorn's objective sums no plan, so no points need packing.
-    if (
-        is_large
-        and settings.metric != "euclidean"
-        and what != "plan"
-        and (what != "objective" or settings.quadratic)
-    ):
+    if is_large and what != "plan" and (what != "objective" or settings.quadratic):
         on_tensor_cores = TensorCoreCoupling(problem, packed, settings)
         if on_tensor_cores.is_precise:
             return on_tensor_cores

@@ -35,7 +35,7 @@ class TensorCoreCoupling(Coupling):
     def __init__(self, problem: Problem, packed: Tensor, settings: Settings) -> None:
         super().__init__(problem, packed, settings)
         self.limits = gpu.limits(packed.device)
-        self._lay_out(problem.dtype)
+        self._lay_out(torch.float64 if settings.metric == "euclidean" else problem.dtype)
         self.is_precise = self._meets_tolerance()
         if not self.is_precise and self.real == torch.float32:
             self._lay_out(torch.float64)
@@ -97,7 +97,7 @@ class TensorCoreCoupling(Coupling):
         return self.mass(ROWS)
 
     def _weigh(
-        self, side: int, of_plan: bool, field: Field | None, values: Tensor | None
+        self, side: int, of_plan: bool, field: Field | None, values: Tensor | None, of_squares: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         import triton
 
@@ -133,7 +133,7 @@ class TensorCoreCoupling(Coupling):
                 biases=self.biases, factors=self._factors(0 if field is None else field.cost), terms=terms,
                 field_factors=field_factors, field_steps=field_steps, values=padded_values, chunks=chunks,
                 totals=totals, results=results, pieces=pieces, **shape.options(), CHUNK=chunk,
-                QUADRATIC=quadratic, OF_PLAN=quadratic and of_plan,
+                QUADRATIC=quadratic, OF_PLAN=quadratic and of_plan, OF_SQUARES=of_squares,
                 PRECISION=precisions.get(planes.kind.format, "ieee"),
             )()  # fmt: skip
         if pieces > 1:
@@ -144,9 +144,14 @@ class TensorCoreCoupling(Coupling):
         return totals[:, 0].double(), None if results is None else results[:, 0, :, :width]
 
     def totals(
-        self, side: int, of_plan: bool, field: Field | None = None, values: Tensor | None = None
+        self,
+        side: int,
+        of_plan: bool,
+        field: Field | None = None,
+        values: Tensor | None = None,
+        of_squares: bool = False,
     ) -> Totals:
-        totals, products = self._weigh(side, of_plan, field, values)
+        totals, products = self._weigh(side, of_plan, field, values, of_squares)
         (tops, plain, sums), epsilon = totals.unbind(1), self.epsilon
         if self.settings.quadratic:
             scale = (1 / epsilon + 0 * self.packed[:, -2:-1]).expand_as(sums)  # NaN for a failed problem
@@ -158,6 +163,12 @@ class TensorCoreCoupling(Coupling):
                 scale = torch.minimum((self.own_biases[side] + tops).exp2(), row_masses.sum(1, keepdim=True))
             scale = scale if of_plan else scale / epsilon
         return Totals(sums * scale, None if products is None else products * scale[:, :, None])
+
+    def point_gradient(self, side: int, of_plan: bool, field: Field | None) -> Tensor:
+        others = self.points.split(self.points.vectors)[1 - side]
+        sums, products = self.totals(side, of_plan, field, others, self.planes.takes_roots)
+        assert products is not None
+        return self.points.gradient(self.problem, side, sums, products)
 
     def draw(self, shares: Tensor) -> Tensor:
         from .implicit_plan_triton import draw_columns

@@ -1,7 +1,8 @@
 """Tensor Core passes over a solved plan. The layout of ``points`` is that of ``reduce_lines_triton.py``.
 
-A pair's value is its product times the first of the problem's ``factors``, plus its column's bias.
-Sinkhorn weighs it by ``2 ** (value − top)``. Dual ascent adds the row's bias, which gives the slack.
+A pair's value is its product (or with ``ROOT``, the root of that) times the first of the problem's
+``factors``, plus its column's bias. Sinkhorn weighs it by ``2 ** (value − top)``. Dual ascent adds the row's
+bias, which gives the slack.
 """
 
 import triton
@@ -33,6 +34,8 @@ def weigh_lines(  # type: ignore[no-untyped-def]
     chunks,
     QUADRATIC: tl.constexpr,
     OF_PLAN: tl.constexpr,
+    ROOT: tl.constexpr,
+    OF_SQUARES: tl.constexpr,  # The field also has a distance's slope in its square.
     SPLIT: tl.constexpr,
     ONE_STEP: tl.constexpr,
     STEP: tl.constexpr,
@@ -67,6 +70,8 @@ def weigh_lines(  # type: ignore[no-untyped-def]
         product = products(
             x, points + other[None, :] * width + along[:, None], x_high, x_low, steps, SPLIT, ONE_STEP
         )
+        if ROOT:
+            product = tl.sqrt(tl.abs(product))
         value = product * factor + tl.load(biases + other)[None, :]
         if QUADRATIC:
             slack = value + own_biases[:, None]
@@ -85,6 +90,9 @@ def weigh_lines(  # type: ignore[no-untyped-def]
                     right = tl.load(field_factors + (other[None, :] * field_steps + at) * 16 + depth[:, None])
                     field = tl.dot(left, right, field, input_precision=PRECISION, out_dtype=real)
             weight *= field
+        if OF_SQUARES:
+            weight *= tl.where(product == 0, 0.0, 0.5 / tl.maximum(product, 1e-30))
+        if terms is not None or OF_SQUARES:
             weighted += tl.sum(weight, 1)
         if values is not None:
             column = problem * tl.cdiv(length, PAD) * PAD + tile * COLS + tl.arange(0, COLS)
@@ -93,7 +101,7 @@ def weigh_lines(  # type: ignore[no-untyped-def]
     out, first = totals + job * 3 * lines + line, (line < lines) & (chunk == 0)
     tl.store(out, top, mask=first)
     tl.store(out + lines, total, mask=first)
-    tl.store(out + 2 * lines, total if terms is None else weighted, mask=first)
+    tl.store(out + 2 * lines, weighted if terms is not None or OF_SQUARES else total, mask=first)
     if values is not None:
         places = (job * lines + line)[:, None] * (chunks * CHUNK) + entries[None, :]
         tl.store(results + places, result, mask=(line < lines)[:, None])
@@ -113,6 +121,7 @@ def draw_columns(  # type: ignore[no-untyped-def]
     length,
     steps,
     QUADRATIC: tl.constexpr,
+    ROOT: tl.constexpr,
     SPLIT: tl.constexpr,
     ONE_STEP: tl.constexpr,
     STEP: tl.constexpr,
@@ -138,6 +147,8 @@ def draw_columns(  # type: ignore[no-untyped-def]
         product = products(
             x, points + other[None, :] * width + along[:, None], x_high, x_low, steps, SPLIT, ONE_STEP
         )
+        if ROOT:
+            product = tl.sqrt(tl.abs(product))
         value = product * factor + tl.load(biases + other)[None, :]
         weight = (
             tl.maximum(value + own_biases[:, None], 0)

@@ -115,5 +115,5 @@ class PackedPoints:
         """Return those that all the Triton kernels take."""
         form, step, one_step = self.kind
         points = self.points.view(torch.float64 if form == "double" else torch.float16)
-        constants = dict(SPLIT=form == "split", ONE_STEP=one_step, STEP=step)
+        constants = dict(SPLIT=form == "split", ONE_STEP=one_step, STEP=step, ROOT=self.takes_roots)
         return dict(self.sizes(side, PAD), points=points, steps=self.steps, **constants)

@@ -70,6 +70,5 @@ class TritonPass:
             reduce_lines, packed.device, (self.bundles * self.pieces,), **packed.triton_arguments(self.side),
             vectors=buffers.vectors.view(real), factors=buffers.factors.view(real),
             modes=buffers.modes.view(torch.int32), partials=buffers.partials.view(real),
-            partial_words=partial_words, pieces=self.pieces, QUADRATIC=self.quadratic,
-            ROOT=packed.takes_roots, **self.shape.options(),
+            partial_words=partial_words, pieces=self.pieces, QUADRATIC=self.quadratic, **self.shape.options(),
         )  # fmt: skip
