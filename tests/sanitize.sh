@@ -16,7 +16,7 @@ sanitize() {
 }
 
 assignment() {
-    sanitize 'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots' \
+    sanitize 'uniform or clouds-apart or padding or neighbours or misaligned or transposed or cost_limit_leaves or float16 or screening_slots or rounded and ties' \
         tests/assignment/test_solve.py tests/assignment/test_implicit.py
     sanitize 'screen and colours or held and line' tests/assignment/test_generation.py
 }
@@ -24,6 +24,7 @@ assignment() {
 transport() {
     sanitize 'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens or one_far_problem or exactly_zero' \
         tests/transport
+    sanitize 'come_back or clusters_of or taken_back or all_loops or own_epsilon or own_terms or no_token_wants' tests/transport
 }
 
 sparse() {

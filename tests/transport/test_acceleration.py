@@ -106,6 +106,18 @@ def test_it_converges_wherever_plain_iterations_do():
     assert solved > 200
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("method", "scale", "seed"), [(sinkhorn, 1, 3867), (sinkhorn, 1, 49245), (dual_ascent, 30, 189)]
+)
+def test_a_checked_call_needs_no_more_iterations_than_plain_ones(method, scale, seed):
+    problem, epsilon, options = _hard_problem(seed)
+    options = options if method is sinkhorn else {"tolerance": options["tolerance"]}
+    options["max_iterations"] = method(*problem, epsilon=[scale * epsilon], **options).iterations.item()
+    assert not method(*problem, epsilon=scale * epsilon, **options, check=False).converged
+    assert method(*problem, epsilon=scale * epsilon, **options).converged
+
+
 @pytest.mark.parametrize("seed", [697, 1261])
 def test_a_push_that_overshoots_is_taken_back(solver, seed):
     (cost, *given), epsilon, options = _hard_problem(seed)

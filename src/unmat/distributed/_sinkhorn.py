@@ -1,5 +1,6 @@
 """Sinkhorn between points whose rows are sharded."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -89,12 +90,15 @@ def sinkhorn_implicit(
             problem = scaled(
                 problem, settings, mean_cost(*differentiable_total(torch.stack(own_part), ranks))
             )
-        packed = _solve(problem.detach(), start, sum(rows), settings, ranks)
+    solve = functools.partial(_solve, problem.detach(), start, sum(rows), ranks)
+    packed = solve(settings)
     if check:
         _check_shard(packed[:, -2], problem.detach(), batch_shape, ranks)
         whole_a = None if a is None else mass.detach().view(*batch_shape, 1)
         padded = with_a_row(problem.detach())
-        check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"), stacklevel=4)
+        packed = check_outcome(
+            packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"), 4, solve
+        )
     kept = problem if torch.is_grad_enabled() else problem.detach()
     return ShardedTransport(kept, settings, packed, batch_shape, ranks, rows)
 
@@ -119,7 +123,7 @@ def _weighted(
     return own._replace(a=row_weights, b=column_weights), mass
 
 
-def _solve(problem: Problem, start: Tensor | None, rows: int, settings: Settings, ranks: Ranks) -> Tensor:
+def _solve(problem: Problem, start: Tensor | None, rows: int, ranks: Ranks, settings: Settings) -> Tensor:
     """Return the packed result, with this rank's part of f."""
     batch, n, m = problem.shape
     if 0 in (batch, rows, m):
@@ -127,7 +131,8 @@ def _solve(problem: Problem, start: Tensor | None, rows: int, settings: Settings
     else:
         start = start if start is None or n else torch.nn.functional.pad(start, (1, 0))
         solve = backend_for(settings.backend, problem.first.device).solve_shard
-        packed = solve(with_a_row(problem), start, settings, shards_of(ranks, rows))[:, int(not n) :]
+        with without_autocast(problem.first.device):
+            packed = solve(with_a_row(problem), start, settings, shards_of(ranks, rows))[:, int(not n) :]
     # The errors differ only in what each rank allows for the rounding of its own f.
     error = ranks.greatest(packed[:, -2].nan_to_num(math.inf))
     return pack(*potentials(packed, n), error.masked_fill_(error == math.inf, math.nan), packed[:, -1])

@@ -7,8 +7,9 @@ from typing import Any
 
 COOLING, HEATING, MOST_LEVELS = 4, 2, 10  # ε is COOLING ** level times the caller's
 FIRST_ROUNDS, ROUNDS_A_LEVEL = 3, 16
-GOAL, LEAST_GOAL = 4, 1e-3  # A level above 0 ends at GOAL tolerances.
-PATIENCE = {False: 8, True: 100}  # by whether the method is dual ascent
+# A level above 0 ends at so many tolerances, where a tolerance counts as at least LEAST_TOLERANCE.
+SINKHORN_GOAL, ASCENT_GOAL, LEAST_TOLERANCE = 4.0, 0.5, 2.5e-4
+SINKHORN_PATIENCE, ASCENT_PATIENCE = 8, 100
 SLOW, SETBACK = 0.45, 2  # ratios of a round's error to the last one's
 MOST_ERROR = 2.001  # Only a relaxed plan with far too much mass has more.
 OVERSHOOT, MOST_PULL = 0.8, 30.0
@@ -21,13 +22,14 @@ def judge_round(error: Any, last_error: Any, was_pushed: Any) -> tuple[Any, Any]
 
 
 def change_of_level(
-    level: Any, age: Any, may_heat: Any, error: Any, tolerance: float, rounds_left: int, patience: int
+    level: Any, age: Any, may_heat: Any, error: Any, tolerance: float, rounds_left: int, quadratic: bool
 ) -> Any:
     """Return −1, 0 or ``HEATING`` after ``age`` rounds at a level.
 
     ε rises while the error falls more slowly than 1 / age², and then falls as each level is solved.
     """
-    goal = max(GOAL * tolerance, LEAST_GOAL)
+    goal = (ASCENT_GOAL if quadratic else SINKHORN_GOAL) * max(tolerance, LEAST_TOLERANCE)
+    patience = ASCENT_PATIENCE if quadratic else SINKHORN_PATIENCE
     cools = (level > 0) & ((error < goal) | (age * level >= rounds_left))
     lags = (age >= FIRST_ROUNDS) & (error > goal) & (error * age * age > patience)
     has_room = (level < MOST_LEVELS) & (ROUNDS_A_LEVEL * (level + HEATING) <= rounds_left)

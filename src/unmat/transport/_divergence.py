@@ -1,5 +1,7 @@
 """The Sinkhorn divergence."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -11,7 +13,7 @@ from ._epsilon import Epsilon
 from ._failures import check_outcome
 from ._objective import MASS_ROUNDING
 from ._ops import read, solve_op
-from ._problem import ACCELERATED, SYMMETRIC, Problem
+from ._problem import ACCELERATED, SYMMETRIC, Problem, Settings
 
 _METRICS = ("sqeuclidean", "euclidean", "cosine")  # whose exp(−C / ε) is positive definite
 
@@ -59,7 +61,7 @@ def sinkhorn_divergence(
     terms = [
         Problem(points, points, own, own, across.scales) for points, own in zip((x, y), weights, strict=True)
     ]
-    solved = [solve_op(*term.detach(), None, *of_itself) for term in terms]
+    solved = [_solve_afresh(term.detach(), of_itself) for term in terms]
     # Where the sets are close, y's own potential is nearly the answer, and the terms' errors cancel.
     start = pad(solved[1][:, y.shape[1] :], (x.shape[1], 0)) if is_symmetric else None
     terms.insert(0, Problem(x, y, *weights, across.scales))
@@ -68,7 +70,8 @@ def sinkhorn_divergence(
     values = []
     for term, packed in zip(terms, solved, strict=True):
         if check:
-            check_outcome(packed, term.detach(), settings, batch_shape, (a, b), "xy", stacklevel=3)
+            again = functools.partial(_solve_afresh, term.detach())
+            packed = check_outcome(packed, term.detach(), settings, batch_shape, (a, b), "xy", 3, again)
         values.append(
             read(term if torch.is_grad_enabled() else term.detach(), packed, None, "objective", settings)
         )
@@ -83,6 +86,10 @@ def sinkhorn_divergence(
         difference = (of_x - of_y).masked_fill((of_x - of_y).abs() < MASS_ROUNDING * of_y, 0)
         divergence = divergence + (across.epsilon(settings) / 2 * difference.square())[:, 0]
     return divergence.to(across.dtype).view(batch_shape)
+
+
+def _solve_afresh(problem: Problem, settings: Settings) -> Tensor:
+    return solve_op(*problem, None, *settings)
 
 
 def _are_equal(problem: Problem) -> Tensor:

@@ -50,8 +50,8 @@ def sinkhorn(
             ``b`` (unbalanced transport). The totals may then differ. A pair has one for each, of
             which None keeps that side's constraint.
         init: An earlier result of the same shape to start from.
-        check: Raise for invalid input, and warn above the tolerance. Otherwise ``converged`` tells,
-            and the results of an invalid problem are NaN.
+        check: Raise for invalid input. Above the tolerance, try plain iterations too, and then warn.
+            Otherwise ``converged`` tells, and the results of an invalid problem are NaN.
         backend: ``"auto"``, ``"kernel"`` or ``"reference"``; by default ``UNMAT_BACKEND``, or auto.
 
     Example:
@@ -230,5 +230,6 @@ def _solve(
     detached = problem.detach()
     packed = solve_op(*detached, start, *settings)
     if check:
-        check_outcome(packed, detached, settings, batch_shape, given_weights, "qk", stacklevel=4)
+        again = lambda plain: solve_op(*detached, start, *plain)  # noqa: E731
+        packed = check_outcome(packed, detached, settings, batch_shape, given_weights, "qk", 4, again)
     return Transport(problem if torch.is_grad_enabled() else detached, settings, packed, batch_shape)

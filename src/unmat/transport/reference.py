@@ -108,7 +108,7 @@ class _Run:
         settings, self.age = self.settings, self.age + 1
         change = _annealing.change_of_level(
             self.level, self.age, (self.has_cooled == 0) & is_slow, error, settings.tolerance or 0.0,
-            settings.max_iterations - at, _annealing.PATIENCE[settings.quadratic],
+            settings.max_iterations - at, settings.quadratic,
         )  # fmt: skip
         self.level, self.age = self.level + change, self.age * (change == 0)
         self.has_cooled = self.has_cooled + (change < 0)

@@ -12,13 +12,12 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
-from .._annealing import COOLING, MOST_ERROR, MOST_PULL, OVERSHOOT, PATIENCE, change_of_level, judge_round
+from .._annealing import COOLING, MOST_ERROR, MOST_PULL, OVERSHOOT, change_of_level, judge_round
 from .._problem import ACCELERATED, SYMMETRIC
 
 Array = NDArray[Any]
 
-_PATIENCE = PATIENCE[False]
-assert (COOLING, MOST_ERROR, MOST_PULL, OVERSHOOT, _PATIENCE) == (4, 2.001, 30, 0.8, 8)
+assert (COOLING, MOST_ERROR, MOST_PULL, OVERSHOOT) == (4, 2.001, 30, 0.8)
 assert (ACCELERATED, SYMMETRIC) == (1, 2)
 register_jitable(change_of_level)
 register_jitable(judge_round)
@@ -244,7 +243,7 @@ def close_round(state: State, rules: Rules, result: Array) -> bool:
     if rules.update == ACCELERATED:
         is_setback, is_slow = judge_round(error, now["last_error"], now["pushes"] > 0)
         age, left, may_heat = now["age"] + 1, rules.last_round - now["round"], is_slow and not now["coolings"]
-        change = change_of_level(now["level"], age, may_heat, error, rules.tolerance, left, _PATIENCE)
+        change = change_of_level(now["level"], age, may_heat, error, rules.tolerance, left, False)
         now["level"], now["age"] = now["level"] + change, age * (change == 0)
         now["coolings"] += change < 0
         now["pushes"] = change == 0 and is_slow and slope > 0 and error < MOST_ERROR

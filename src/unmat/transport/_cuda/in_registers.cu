@@ -253,7 +253,7 @@ struct Solver {
   template <class Excess>
   DEVICE bool accelerate(bool goes_on, Excess excess) {
     const Verdict verdict(error, last_error, was_pushed);
-    if (goes_on) stale = annealing.advance(error, args.tolerance, args.last_round - round + 1, SINKHORN_PATIENCE, verdict.is_slow);
+    if (goes_on) stale = annealing.advance(error, args.tolerance, args.last_round - round + 1, false, verdict.is_slow);
     takes_back = goes_on && verdict.is_setback;
     bool wanted = goes_on && !stale && verdict.is_slow && error < MOST_ERROR;
     const bool has_any = in_warp(wanted || takes_back);

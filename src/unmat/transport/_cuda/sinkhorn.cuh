@@ -152,7 +152,7 @@ struct Sinkhorn {
     if (problem.args.update == ACCELERATED) {
       const double inverse_unit = 1 / problem.epsilon + problem.inverse_relax(COLUMNS);
       const Verdict verdict(error, progress.last_error, progress.momentum);
-      const bool anneals = problem.anneal(round, error, tolerance, SINKHORN_PATIENCE, verdict.is_slow);
+      const bool anneals = problem.anneal(round, error, tolerance, false, verdict.is_slow);
       const bool pushes = !anneals && verdict.is_slow && error < MOST_ERROR && gather_momentum(problem, inverse_unit);
       progress.momentum = pushes ? progress.momentum + 1 : 0;
       if (!(takes_back = verdict.is_setback)) progress.last_error = error;

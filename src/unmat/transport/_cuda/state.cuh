@@ -76,10 +76,11 @@ struct Problem {
     next_epsilon = rounds.next_epsilon * scale * progress.annealing.factor();
   }
 
-  // Ends a round of an accelerated solve, and returns whether epsilon changed.
-  DEVICE bool anneal(i64 round, double error, double tolerance, int patience, bool is_slow = true) {
-    const int rounds_left = args.last_round - round;
-    const bool changes = progress.annealing.advance(error, greater(tolerance, args.tolerance), rounds_left, patience, is_slow);
+  // Ends a round of an accelerated solve, and returns whether epsilon changed. A `tolerance` above the caller's
+  // is the error of the products, and no level can be asked for less.
+  DEVICE bool anneal(i64 round, double error, double tolerance, bool quadratic, bool is_slow = true) {
+    tolerance = tolerance > args.tolerance ? tolerance / (quadratic ? ASCENT_GOAL : 1) : args.tolerance;
+    const bool changes = progress.annealing.advance(error, tolerance, args.last_round - round, quadratic, is_slow);
     if (changes) set_epsilon();
     return changes;
   }
