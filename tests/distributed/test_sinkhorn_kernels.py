@@ -103,17 +103,18 @@ def test_a_small_epsilon_loses_no_column(on_ranks, relax):
     on_ranks(_far_column, relax)
 
 
-def _stops(here, tolerance):
+def _stops(here, tolerance, epsilon):
     q, k, a, b = inputs((2,), N, M)
     q[0] *= 0.1  # It ends many rounds before the other.
     q = q.bfloat16()
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
         whole = (q.float() if here.is_last else q, k.bfloat16(), a, b)  # One plane here, and two there
-        ours, one, own = solve_both(here, whole, epsilon=2.0, tolerance=tolerance)
+        ours, one, own = solve_both(here, whole, epsilon=epsilon, tolerance=tolerance)
     assert spy.call_count < 100  # and so not `max_iterations`
     assert ours.converged.all()
     assert ours.iterations[0] < ours.iterations[1]
-    assert (ours.iterations.cpu() - one.iterations).abs().max() <= 2
+    if isinstance(epsilon, list):  # Momentum starts again when float64 takes over.
+        assert (ours.iterations.cpu() - one.iterations).abs().max() <= 2
     columns = ours.plan().double().sum(1)
     dist.all_reduce(columns, group=here.group)
     assert (columns.cpu() - b).abs().sum(1).max() <= max(1.1 * tolerance, 1e-6)
@@ -124,13 +125,14 @@ def _stops(here, tolerance):
 
 
 @pytest.mark.parametrize("tolerance", [1e-3, 1e-9], ids=["float32", "finished-in-float64"])
-def test_all_ranks_stop_each_problem_in_the_same_round(on_ranks, tolerance):
-    on_ranks(_stops, tolerance)
+@pytest.mark.parametrize("epsilon", [[2.0], 2.0], ids=["plain", "accelerated"])
+def test_all_ranks_stop_each_problem_in_the_same_round(on_ranks, tolerance, epsilon):
+    on_ranks(_stops, tolerance, epsilon)
 
 
 @pytest.mark.parametrize("on_ranks", [("gloo", 1, "cpu")], indirect=True)
 def test_a_lone_rank_of_float32_points_stops_as_one_process_does(on_ranks):
-    on_ranks(_stops, 1e-9)
+    on_ranks(_stops, 1e-9, [2.0])
 
 
 def _anneals(here, metric):

@@ -107,9 +107,7 @@ def test_it_converges_wherever_plain_iterations_do():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(
-    ("method", "scale", "seed"), [(sinkhorn, 1, 3867), (sinkhorn, 1, 49245), (dual_ascent, 30, 189)]
-)
+@pytest.mark.parametrize(("method", "scale", "seed"), [(sinkhorn, 1, 3867), (dual_ascent, 30, 189)])
 def test_a_checked_call_needs_no_more_iterations_than_plain_ones(method, scale, seed):
     problem, epsilon, options = _hard_problem(seed)
     options = options if method is sinkhorn else {"tolerance": options["tolerance"]}

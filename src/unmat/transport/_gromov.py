@@ -19,8 +19,6 @@ from ._ops import read, solve_op
 from ._problem import COLUMNS, DEFAULT_TOLERANCE, Problem, Settings
 from ._result import Transport
 
-_STILL = 0.1  # of the tolerance: a step that moves the alignment less, for the sets' sizes, is the last
-
 
 @uncompiled
 def gromov_wasserstein(
@@ -30,7 +28,7 @@ def gromov_wasserstein(
     b: Tensor | None = None,
     *,
     epsilon: float | Tensor,
-    max_steps: int = 200,
+    max_steps: int = 1000,
     max_iterations: int = 1000,
     tolerance: float | None = 1e-3,
     check: bool = True,
@@ -167,15 +165,23 @@ def _lengths(problem: Problem, side: int) -> Tensor:
     return problem[side].double().square().sum(2)  # type: ignore[union-attr]
 
 
+def _has_settled(step: Tensor, last_step: Tensor, unit: Tensor) -> Tensor:
+    """Judge a step of the alignment, in the ``unit`` that a solve's tolerance could move it by."""
+    move, last_move = torch.linalg.matrix_norm(step), torch.linalg.matrix_norm(last_step)
+    # A small step that is growing is on its way out of a saddle. Only the solves' errors turn one back.
+    is_small = ~(move > torch.where(move > last_move, unit / 1000, unit / 10))
+    return is_small | (move < 3 * unit) & ((step * last_step).sum((1, 2)) < 0)
+
+
 def _align(
     given: Problem, sets: Sequence[_Set], settings: Settings, max_steps: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the last step's packed solution, the alignment that it was for, and whether that has settled."""
     (x, y), n, tolerance = sets, given.shape[1], settings.tolerance
     size = (x.inertia() * y.inertia()).sqrt()
-    enough = _STILL * (DEFAULT_TOLERANCE if tolerance is None else tolerance) * size
+    unit = (DEFAULT_TOLERANCE if tolerance is None else tolerance) * size
     alignment = proposal = x.points.new_zeros(len(x.points), x.points.shape[2], y.points.shape[2])
-    last_move, start, iterations = torch.zeros_like(enough), None, torch.zeros_like(enough)
+    last_step, start, iterations, is_still = alignment, None, torch.zeros_like(unit), unit < 0
     for _ in range(max_steps):
         problem = _linearised(given, sets, alignment := proposal)
         if start is not None:
@@ -183,12 +189,10 @@ def _align(
         packed = solve_op(*problem, start, *settings)
         iterations = iterations + packed[:, -1]
         proposal = x.points.mT @ read(problem, packed, y.points, "product", settings)[:, :, :-1]
-        move = torch.linalg.matrix_norm(proposal - alignment)
-        # A small move that is growing is on its way out of a saddle.
-        is_still = ~((move > enough) | ((move > last_move) & (move > enough / 100)))
+        is_still = is_still | _has_settled(step := proposal - alignment, last_step, unit)
         if tolerance is not None and is_still.all():
             break
-        start, last_move = packed.clone(), move
+        start, last_step = packed.clone(), step
         start[:, n:-2] -= _lengths(problem, COLUMNS)
         if tolerance is not None:
             proposal = torch.where(is_still[:, None, None], alignment, proposal)
