@@ -1,16 +1,18 @@
 """Transport to a tolerance on real data, Gromov-Wasserstein, barycenters, and the CPU's sizes."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from unmat.transport import barycenter, gromov_wasserstein, sinkhorn, sinkhorn_divergence, sinkhorn_implicit
 
-from .harness import Row, optional, wall_time
+from .harness import Call, Row, optional, wall_time
 from .matching import SETS, ellipsoid
 from .report import duration
 from .transport import FIXED, Job, timed, true_error
@@ -82,21 +84,24 @@ def barycenters(side: int, dimensions: int, epsilon: float, name: str, device: t
     return timed(name, "The barycenter of four histograms", device, ours, {"POT": theirs})
 
 
+def _in_turns(name: str, ours: Call, peer: str, theirs: Call, **rest: Any) -> Row:
+    """These differ by less than a host's speed drifts."""
+    turns = [[_once(call)[1] for call in (ours, theirs)] for _ in range(12)]
+    mine, other = (statistics.median(times) for times in zip(*turns[1:], strict=True))
+    return Row(name, "20 iterations", mine, {peer: other}, **rest)
+
+
 def batch_and_loop(name: str, device: torch.device) -> Row:
     q, k = torch.rand(2, 8, 1024, 3)
     solve = partial(sinkhorn_implicit, epsilon=0.05, **FIXED)
-    loop = lambda: [solve(*pair) for pair in zip(q, k, strict=True)]  # noqa: E731
-    loop()
-    return timed(name, "20 iterations", device, partial(solve, q, k), {"a Python loop": loop}, target=1)
+    return _in_turns(name, partial(solve, q, k), "a Python loop", lambda: list(map(solve, q, k)), target=1)
 
 
 def next_size(n: int, stored: bool, name: str, device: torch.device) -> Row:
     q, k = torch.rand(2, n + 1, 3)
     solve = partial(sinkhorn if stored else sinkhorn_implicit, epsilon=0.05, **FIXED)
     smaller, larger = ((torch.cdist(q[:m], k[:m]),) if stored else (q[:m], k[:m]) for m in (n, n + 1))
-    return timed(
-        name, "20 iterations", device, partial(solve, *larger), {"one point fewer": partial(solve, *smaller)}
-    )
+    return _in_turns(name, partial(solve, *larger), "one point fewer", partial(solve, *smaller))
 
 
 def _jobs(on_gpu: bool) -> Iterator[Job]:

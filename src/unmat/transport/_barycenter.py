@@ -57,19 +57,14 @@ def barycenter(
     _, settings = checked_settings(
         typed, (), False, "", False, epsilon, False, max_iterations, tolerance, None, backend
     )
-    given, shares = (
-        histograms.reshape(math.prod(batch_shape), count, n).double(),
-        weights.reshape(-1, count).double(),
-    )
+    given = histograms.reshape(math.prod(batch_shape), count, n).double()
+    shares = weights.reshape(-1, count).double()
     masses = given.sum(2, keepdim=True)
     shares = shares / shares.sum(1, keepdim=True).abs()
     mass = (masses * shares[:, :, None]).sum(1, keepdim=True)
     agrees = ((masses - mass).abs() <= mass_tolerance(histograms, None) * mass).all(1, keepdim=True)
-    parts = (
-        cost.to(typed.dtype),
-        torch.where(masses == 0, 1 / max(n, 1), given / masses.abs().clamp(min=1e-300)),
-        shares,
-    )
+    given = torch.where(masses == 0, 1 / max(n, 1), given / masses.abs().clamp(min=1e-300))
+    parts = cost.to(typed.dtype), given, shares
     if any(needs_derivative(part) for part in parts):
         centre, _, errors = _Barycenter.apply(*parts, settings)
     else:
@@ -147,14 +142,11 @@ def solve_op(
     settings = Settings.of(options)
     solve = backend_for(settings.backend, cost.device).barycenter
     if not histograms.numel():
-        return _fake_solve(cost, histograms)[:2] + (weights.new_zeros(len(weights)),)  # noqa: RUF005
+        return *_fake_solve(cost, histograms)[:2], weights.new_zeros(len(weights))
     with without_autocast(cost.device):
         centre, potentials, errors = solve(cost, histograms.contiguous(), weights.contiguous(), settings)
-    is_valid = (
-        (torch.minimum(histograms.amin((1, 2)), weights.amin(1)) >= 0)
-        & (cost.amax() < math.inf)
-        & ~errors.isnan()
-    )
+    least = torch.minimum(histograms.amin((1, 2)), weights.amin(1))
+    is_valid = (least >= 0) & (cost.amax() < math.inf) & ~errors.isnan()
     return centre.where(is_valid[:, None], math.nan), potentials, errors.where(is_valid, math.nan)
 
 

@@ -1,5 +1,6 @@
 """The barycenter's rounds as two products with exp(−C / ε), while float64 has the range for that."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,11 +31,17 @@ class Scalings(NamedTuple):
     progress: Tensor  # [B, 4]: the outcome, the error, the last one, and whether there is a push
 
 
+def product(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
+    """Return the call that multiplies them."""
+    return functools.partial(torch.mm, left, right, out=out)
+
+
 class Steps(NamedTuple):
     """A backend's work between the products."""
 
     scale_rows: Callable[[], None]
     end_round: Callable[[float], None]  # takes the tolerance
+    product: Callable[[Tensor, Tensor, Tensor], Callable[[], object]] = product
 
 
 def by_products(
@@ -57,19 +64,15 @@ def by_products(
     state = Scalings(
         histograms, weights, rows, columns.fill_(1), tops, potentials, push, pull, centres, progress
     )
-    steps, rows, columns, turned = (
-        bind(state, settings.update == ACCELERATED),
-        rows.view(-1, n),
-        columns.view(-1, n),
-        kernel.T,
-    )
+    steps, rows, columns = bind(state, settings.update == ACCELERATED), rows.view(-1, n), columns.view(-1, n)
+    sum_rows, sum_columns = steps.product(columns, kernel.T, rows), steps.product(rows, kernel, columns)
     outcomes, tolerance = progress[:, 0], -1.0 if settings.tolerance is None else settings.tolerance
     for at in range(1, settings.max_iterations + 2):
-        torch.mm(columns, turned, out=rows)
+        sum_rows()
         steps.scale_rows()
-        torch.mm(rows, kernel, out=columns)
+        sum_columns()
         steps.end_round(math.inf if at > settings.max_iterations else tolerance)
-        if at % _ROUNDS_PER_WAIT == 0 and GOES_ON not in outcomes.tolist():
+        if (cost.is_cpu or at % _ROUNDS_PER_WAIT == 0) and GOES_ON not in outcomes.tolist():
             break
     if OUT_OF_RANGE in outcomes.tolist():
         return None

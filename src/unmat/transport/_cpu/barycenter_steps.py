@@ -2,16 +2,19 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 
 from ..._runtime.cpu import jit
 from .._annealing import OVERSHOOT, judge_round
-from .._barycenter_products import ENDS, GOES_ON, OUT_OF_RANGE, Scalings, Steps
+from .._barycenter_products import ENDS, GOES_ON, OUT_OF_RANGE, Scalings, Steps, product
 from .rounds import Array
 
 assert (OVERSHOOT, GOES_ON, ENDS, OUT_OF_RANGE) == (0.8, 0, 1, 2)
 _LEAST_SUM = 2.0**-820  # The kernel has dropped terms below 2**-900, and no scaling is above 1.
+_MOST_SMALL_TERMS = 1 << 16  # of a product, for which BLAS takes longer to start than to work
 
 
 @jit
@@ -85,10 +88,28 @@ def _end_rounds(
             )  # fmt: skip
 
 
+@functools.partial(jit, fastmath={"contract"})
+def _multiply(left: Array, right: Array, out: Array) -> None:
+    out[:] = 0
+    for s in range(len(left)):
+        sums = out[s]
+        for i in range(len(right)):
+            factor, row = left[s, i], right[i]
+            for j in range(len(row)):
+                sums[j] += factor * row[j]
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
+    if len(left) * right.numel() > _MOST_SMALL_TERMS:
+        return product(left, right, out)
+    return functools.partial(_multiply, left.numpy(), right.contiguous().numpy(), out.numpy())
+
+
 def bind(state: Scalings, accelerates: bool) -> Steps:
     """Return the steps for this state."""
     histograms, weights, rows, columns, tops, *rest = (part.numpy() for part in state)
     return Steps(
         functools.partial(_scale_rows, histograms, rows, tops, rest[-1]),
         functools.partial(_end_rounds, weights, columns, tops, *rest, accelerates),
+        _product,
     )

@@ -43,7 +43,9 @@ def solve(tiles: Tiles, state: State, rules: Rules, result: Array) -> None:
 
     while True:
         if rounds.open_round(state, rules):
-            small.make_kernel(tiles.costs(ROWS, (slice(None), slice(start)))[0].numpy(), state, first_rows)
+            for first in range(0, start, step):
+                costs = tiles.costs(ROWS, (slice(None), slice(first, min(first + step, start))))
+                small.make_kernel(costs[0].numpy(), state, first_rows, first)
             for first in range(start, stop, step):
                 make(slice(first, min(first + step, stop)), True)
         small.sweep(first_rows, state, rules.row_inverse_relax)

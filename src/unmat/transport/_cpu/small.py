@@ -38,14 +38,14 @@ def _ordered(bits: np.int64) -> np.int64:
 
 
 @_jit_with_fused_products
-def make_kernel(costs: Array, state: State, kernel: Array) -> None:
-    """Make the first rows of the kernel, and their tops."""
+def make_kernel(costs: Array, state: State, kernel: Array, first: int) -> None:
+    """Make the kernel's rows from ``first`` on, and their tops."""
     biases, rate = state.biases, _LOG2_E / state.progress[0]["epsilon"]
     for i in range(len(costs)):
-        row, terms, highest = costs[i], kernel[i], _ordered(np.float64(_LOWEST).view(np.int64))
+        row, terms, highest = costs[i], kernel[first + i], _ordered(np.float64(_LOWEST).view(np.int64))
         for j in range(len(row)):
             highest = max(highest, _ordered(np.float64(biases[j] - row[j]).view(np.int64)))
-        state.tops[i] = top = np.int64(_ordered(highest)).view(np.float64)
+        state.tops[first + i] = top = np.int64(_ordered(highest)).view(np.float64)
         for j in range(len(row)):
             terms[j] = _power_of_two((biases[j] - row[j] - top) * rate)
 
@@ -99,7 +99,7 @@ def solve_each(
         state = rounds.begin(n, m, a[at], b[at], start[at], scales[at] if len(scales) else 1.0, rules)
         while True:
             if rounds.open_round(state, rules):
-                make_kernel(costs[at], state, kernel)
+                make_kernel(costs[at], state, kernel, np.int64(0))
             sweep(kernel, state, rules.row_inverse_relax)
             if not rounds.balance_columns(state):
                 _balance_from_costs(costs[at], rounds.row_biases(state, rules), state)
