@@ -12,7 +12,7 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from unmat.transport import epsilon_schedule, sinkhorn_implicit
+from unmat.transport import sinkhorn_implicit
 
 
 def histogram(pixels: torch.Tensor, levels: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -25,7 +25,7 @@ def recolour(source: torch.Tensor, palette: torch.Tensor) -> torch.Tensor:
     pixels = source.reshape(-1, 3)
     levels = 255 if source.is_cuda else 31  # A GPU has time for every colour.
     (x, a, which), (y, b, _) = histogram(pixels, levels), histogram(palette.reshape(-1, 3), levels)
-    result = sinkhorn_implicit(x, y, a, b, epsilon=epsilon_schedule(1, 0.004, decay=0.9), tolerance=0.01)
+    result = sinkhorn_implicit(x, y, a, b, epsilon=0.004, tolerance=0.01)
     print(f"Moved {len(x):,} colours onto {len(y):,} in {result.iterations} iterations.")
     moves = result.apply(y, normalize=True) - x
     return (pixels + moves[which]).clamp(0, 1).view(source.shape)

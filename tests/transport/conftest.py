@@ -27,7 +27,7 @@ def force(monkeypatch, words):
         monkeypatch.setattr(one_pass, "bind", lambda batch: None)
     if "tiles" in methods:
         monkeypatch.setattr(_cpu.large, "MAX_SMALL_COSTS", 10)
-        monkeypatch.setattr(_cpu.large, "MAX_KERNEL_ELEMENTS", 400)  # some of the rows
+        monkeypatch.setattr(_tiles, "MAX_KEPT_COSTS", 400)  # some of the rows
         monkeypatch.setattr(_tiles, "CPU_TILE_ELEMENTS", 200)
     if "triton" in methods:
         monkeypatch.setattr(logsumexp_sm90, "takes", lambda *_: False)

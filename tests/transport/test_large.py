@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from unmat.transport import _ops, dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_implicit
-from unmat.transport._cpu import large
+from unmat.transport import _ops, _tiles, dual_ascent, dual_ascent_implicit, sinkhorn, sinkhorn_implicit
 
 from .oracle import marginal_error, weights
 
@@ -30,13 +29,15 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("method", [sinkhorn_implicit, dual_ascent_implicit])
 def test_the_cpu_holds_no_more_of_the_matrix_than_its_cap(method, monkeypatch):
-    monkeypatch.setattr(large, "MAX_KERNEL_ELEMENTS", 2100**2 // 10)
+    monkeypatch.setattr(_tiles, "MAX_KEPT_COSTS", 2100**2 // 10)
     q, k = torch.rand(2100, 3, requires_grad=True), torch.rand(2100, 3)
     with LargestTensor() as largest:
         result = method(q, k, epsilon=1e4, tolerance=None, max_iterations=1)
         result.cost.backward()
         result.sample(seed=0)
     assert 2100 * 16 <= largest.elements <= 2100**2 // 10
+    kept, _ = _tiles.Tiles(result._problem, result._settings).split_windows()
+    assert 0 < kept[-1][1].stop <= 210
 
 
 @pytest.mark.cuda

@@ -51,6 +51,15 @@ def aligned(tensor: Tensor) -> Tensor:
     return tensor if is_ready else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def empty(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Return an uninitialised tensor as quickly as ``allocator`` does, for a size that keeps changing."""
+    if device.type == "cuda" and current_device() == device.index:
+        return empty_on_current_gpu(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     """Return a maker of uninitialised tensors. It allocates as compiled graphs do, in half the time."""
     shape, index = tuple(shape), device.index

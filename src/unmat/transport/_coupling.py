@@ -6,6 +6,7 @@ and 1 / ε where P > 0 for dual ascent. Costs here are the ones that are minimis
 
 import abc
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -173,10 +174,14 @@ class TiledCoupling(Coupling):
         return self.bias(ROWS) if self.settings.quadratic else self.mass(ROWS)
 
     def _weighted(
-        self, of_plan: bool, field: Field | None, also: TileFactor | None = None
+        self,
+        of_plan: bool,
+        field: Field | None,
+        also: TileFactor | None = None,
+        windows: list[Window] | None = None,
     ) -> Iterator[tuple[Window, Tensor]]:
         quadratic, bias, own = self.settings.quadratic, self.bias(COLUMNS), self.row_numbers()
-        for window, costs in self.tiles.over(ROWS):
+        for window, costs in self.tiles.over(ROWS, windows):
             epsilon = over_tile(self.epsilon, window)
             factor = None if field is None else field_tile(field, window, costs)
             if also is not None:
@@ -238,7 +243,7 @@ class TiledCoupling(Coupling):
     def slopes(self) -> Callable[[int, Tensor], Tensor]:
         first, second = self.problem.first, self.problem.second
         if second is not None and not fits_whole(self.problem.shape, first.shape[2]):
-            return super().slopes()
+            return self._partly_kept_slopes()
         # Scaled to the size of a plan of mass 1, they are within float32's range at any ε.
         unit = (
             self.weights[ROWS].sum(1, keepdim=True).clamp_(min=1e-300) if not self.settings.quadratic else 1
@@ -250,6 +255,19 @@ class TiledCoupling(Coupling):
             size = vector.abs().amax(1, keepdim=True).clamp_(min=1e-300)
             product = torch.bmm((vector / size).to(kept.dtype)[:, None], kept.mT if side == ROWS else kept)
             return product[:, 0] * (size * unit)
+
+        return multiply
+
+    def _partly_kept_slopes(self) -> Callable[[int, Tensor], Tensor]:
+        windows, others = self.tiles.split_windows()
+        kept = list(self._weighted(False, None, windows=windows))
+
+        def multiply(side: int, vector: Tensor) -> Tensor:
+            sums = torch.zeros_like(self.weights[side])
+            for window, tile in itertools.chain(kept, self._weighted(False, None, windows=others)):
+                own, other = (window, window[0]) if side == ROWS else (window[0], window)
+                sums[own] += torch.bmm(vector[other][:, None], tile.mT if side == ROWS else tile)[:, 0]
+            return sums
 
         return multiply
 

@@ -1,8 +1,9 @@
 """A problem's costs in float64 tiles of whole lines, from a stored matrix or from points."""
 
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from ._points import Points
 from ._problem import ROWS, Problem, Settings
 
 CPU_TILE_ELEMENTS = 1 << 18  # 2 MiB, which stays in a core's cache between operations
+MAX_KEPT_COSTS = 1 << 25  # 256 MiB: what a loop keeps of a larger matrix, so that its time has no step
 MIN_LINES = 16  # of a tile, for a product of some depth to pay for reading the other side
 # A cost's error counts against ε and not against the total, so a distance may lose only 10 bits.
 _CANCELLATION = 2.0**-10
@@ -78,6 +80,13 @@ class Tiles:
             for line in range(0, count, lines):
                 yield slice(problem, problem + problems), slice(line, line + lines)
 
+    def split_windows(self) -> tuple[list[Window], list[Window]]:
+        """Return the windows of rows that a loop may keep, and the others."""
+        (batch, n, m), windows = self.problem.shape, list(self.windows(ROWS))
+        sizes = (len(range(batch)[problems]) * len(range(n)[rows]) * m for problems, rows in windows)
+        count = sum(total <= MAX_KEPT_COSTS for total in itertools.accumulate(sizes))
+        return windows[:count], windows[count:]
+
     def costs(self, side: int, window: Window = (slice(None), slice(None))) -> Tensor:
         """Return a fresh tile, by default of everything."""
         problems = window[0]
@@ -104,9 +113,9 @@ class Tiles:
             tile.masked_fill_(~self.live[1 - side][problems, None], math.inf)
         return tile
 
-    def over(self, side: int) -> Iterator[Tile]:
-        """Yield tiles that cover the lines of ``side``."""
-        for window in self.windows(side):
+    def over(self, side: int, windows: Iterable[Window] | None = None) -> Iterator[Tile]:
+        """Yield the tiles of some windows, by default of all the lines of ``side``."""
+        for window in self.windows(side) if windows is None else windows:
             yield Tile(window, self.costs(side, window))
 
 

@@ -8,7 +8,6 @@ from ..._runtime.cpu import run_in_threads
 from .. import _barycenter_reference, _tile_totals, reference
 from .._barycenter_products import by_products
 from .._coupling import coupling
-from .._points import fits_whole
 from .._problem import COLUMNS, ROWS, Problem, Settings
 from .._route_reference import route
 from .._tiles import Tiles
@@ -28,10 +27,7 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Solve a batch, and return the packed result."""
     batch, n, m = problem.shape
     if settings.quadratic:
-        is_whole = problem.second is None or fits_whole(problem.shape, problem.first.shape[2])
-        return reference.dual_ascent(
-            SlackTotals(Tiles(problem, settings), is_whole), problem, start, settings
-        )
+        return reference.dual_ascent(SlackTotals(Tiles(problem, settings)), problem, start, settings)
     tolerance = -1.0 if settings.tolerance is None else settings.tolerance
     inverses = 1 / settings.penalty(ROWS), 1 / settings.penalty(COLUMNS)
     rules = Rules(np.array(settings.epsilons), settings.max_iterations, tolerance, *inverses, settings.update)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _tiles
 from .._problem import COLUMNS, ROWS
 from .._tile_totals import SoftMaximum
 from .._tiles import Tiles, exponentiate_
@@ -15,13 +16,12 @@ from . import rounds, small
 from .rounds import Array, Rules, State
 
 MAX_SMALL_COSTS = 1 << 21  # One core takes as long for these as PyTorch's threads, which read them twice.
-MAX_KERNEL_ELEMENTS = 1 << 25  # 256 MiB
 
 
 def solve(tiles: Tiles, state: State, rules: Rules, result: Array) -> None:
     """Write the packed result."""
     _, n, m = tiles.problem.shape
-    stop = min(n, MAX_KERNEL_ELEMENTS // m)
+    stop = min(n, _tiles.MAX_KEPT_COSTS // m)
     # NumPy asks for huge pages, which are much quicker to touch for the first time.
     start, kept = min(stop, MAX_SMALL_COSTS // m), torch.from_numpy(np.empty((stop, m)))
     first_rows, step = kept[:start].numpy(), next(tiles.windows(ROWS))[1].stop

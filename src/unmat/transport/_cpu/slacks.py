@@ -1,5 +1,6 @@
 """Dual ascent's totals in one compiled pass, where PyTorch would take six."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..._runtime import cdiv
 from ..._runtime.cpu import jit, run_in_threads
 from .._problem import ROWS
-from .._tiles import Tiles
+from .._tiles import Tile, Tiles, Window
 
 Array = NDArray[Any]
 
@@ -71,20 +72,27 @@ def _total_slacks(costs: Tensor, own: Tensor, bias: Tensor, margin: Tensor, tota
 
 
 class SlackTotals:
-    """The function that the reference's loop asks for. It keeps the costs if they are ``whole``."""
+    """The function that the reference's loop asks for. It keeps what it may of costs that have to be made."""
 
-    def __init__(self, tiles: Tiles, whole: bool) -> None:
-        self.tiles, stored = tiles, tiles.problem.first
+    def __init__(self, tiles: Tiles) -> None:
+        self.tiles, stored, whole = tiles, tiles.problem.first, (slice(None), slice(None))
+        self.others: list[Window] = []
         if tiles.points is None and stored.dtype in (torch.float32, torch.float64):
-            self.whole: Tensor | None = stored
+            self.kept = [Tile(whole, stored)]
         else:
-            self.whole = tiles.costs(ROWS) if whole else None
+            windows, self.others = tiles.split_windows()
+            self.kept = list(tiles.over(ROWS, windows if self.others else [whole]))
 
     def __call__(self, side: int, own: Tensor, bias: Tensor, margin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         totals = own.new_empty(3, *own.shape)
-        if self.whole is not None:
-            _total_slacks(self.whole if side == ROWS else self.whole.mT, own, bias, margin, totals)
-        else:
-            for window, costs in self.tiles.over(side):
-                _total_slacks(costs, own[window], bias[window[0]], margin[window], totals[:, *window])
+        for window, costs in itertools.chain(self.kept, self.tiles.over(ROWS, self.others)):
+            problems, rows = window
+            if side == ROWS:
+                _total_slacks(costs, own[window], bias[problems], margin[window], totals[:, *window])
+                continue
+            part = torch.empty_like(so_far := totals[:, problems]) if rows.start else totals[:, problems]
+            _total_slacks(costs.mT, own[problems], bias[window], margin[problems], part)
+            if rows.start:
+                so_far[:2] += part[:2]
+                so_far[2] = so_far[2].maximum(part[2])
         return totals[0], totals[1], totals[2]
