@@ -31,7 +31,8 @@ DEVICE void load(Tile& tile, const Element* points, i64 count, i64 dimensions, i
 extern "C" __global__ void __launch_bounds__(THREADS) direct_costs(const __grid_constant__ DirectArgs args) {
   Tile &xs = *reinterpret_cast<Tile*>(shared_memory()), &ys = (&xs)[1];
   const u32 across = (args.m + SIDE - 1) / SIDE, down = (args.n + SIDE - 1) / SIDE;
-  const i64 problem = blockIdx.x / across / down, top = blockIdx.x / across % down * SIDE, left = blockIdx.x % across * SIDE;
+  const i64 problem = blockIdx.x / across / down;
+  const i64 top = blockIdx.x / across % down * SIDE, left = blockIdx.x % across * SIDE;
   const int column = threadIdx.x % SIDE, first_row = threadIdx.x / SIDE * ROWS_EACH;
   double sums[ROWS_EACH] = {};
   for (i64 start = 0; start < args.dimensions; start += SIDE) {
@@ -51,6 +52,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) direct_costs(const __grid_
 #pragma unroll
   for (int k = 0; k < ROWS_EACH; ++k) {
     const i64 i = top + first_row + k, j = left + column;
-    if (i < args.n && j < args.m) args.costs[(problem * args.n + i) * args.m + j] = args.power == 1 ? sqrt(sums[k]) : sums[k];
+    if (i < args.n && j < args.m)
+      args.costs[(problem * args.n + i) * args.m + j] = args.power == 1 ? sqrt(sums[k]) : sums[k];
   }
 }

@@ -27,7 +27,8 @@ struct Forest {
   double* slack;  // per edge
   int* node;      // its row's
 
-  DEVICE Forest(const PathArgs& args) : graph(args.graph), level(args.levels), n(graph.size), edge_count(graph.edge_count) {
+  DEVICE Forest(const PathArgs& args)
+      : graph(args.graph), level(args.levels), n(graph.size), edge_count(graph.edge_count) {
     Arena arena{nullptr, 0, graph.workspace};
     label = arena.take<u64>(2 * n);
     parent = arena.take<u64>(2 * n);
@@ -73,7 +74,8 @@ struct Forest {
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k) from[k] = graph.targets[min(first + k * team.size(), edge_count - 1)];
 #pragma unroll
-      for (int k = 0; k < IN_FLIGHT; ++k) lowers[k] = (lowered[from[k]] >= number - 1) & (first + k * team.size() < edge_count);
+      for (int k = 0; k < IN_FLIGHT; ++k)
+        lowers[k] = (lowered[from[k]] >= number - 1) & (first + k * team.size() < edge_count);
 #pragma unroll
       for (int k = 0; k < IN_FLIGHT; ++k) {
         const u64 known = lowers[k] ? label[from[k]] : NONE;

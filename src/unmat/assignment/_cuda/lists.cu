@@ -18,7 +18,8 @@ DEVICE void relist_row(Threads& threads, const Problem& problem, const float* ro
   if (ROUNDS_DOWN) {
     const float* row = rounded + i64(i) * problem.cols.count;
     const double* prices = state().quote;
-    const Shortlist best = shortlist<BATCH>(threads, i, problem.cols.count, width, [&](int j) { return row[j] + prices[j]; });
+    const Shortlist best =
+        shortlist<BATCH>(threads, i, problem.cols.count, width, [&](int j) { return row[j] + prices[j]; });
     // The bound holds in any case. The list must also have the best column, which near-ties could crowd out.
     if (threads.least(state().store_list(threads.rank(), problem, problem.row(i), i, best)) - best.bound <= width) return;
   }

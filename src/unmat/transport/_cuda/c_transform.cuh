@@ -48,7 +48,8 @@ struct Line {
       const double x = widened(own[d * args.entry_stride]), y = widened(other[d * args.length]);
       sum += args.metric == SQEUCLIDEAN || args.metric == EUCLIDEAN ? (x - y) * (x - y) : x * y;
     }
-    return args.sign * (args.metric == COSINE ? 1 - sum : args.metric == EUCLIDEAN ? sqrt(sum) : sum) + 0 * sum;  // NaN unless finite
+    const double cost = args.metric == COSINE ? 1 - sum : args.metric == EUCLIDEAN ? sqrt(sum) : sum;
+    return args.sign * cost + 0 * sum;  // NaN unless finite
   }
 
   DEVICE double field(int j, double cost) const {

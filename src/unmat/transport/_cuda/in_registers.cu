@@ -86,7 +86,9 @@ struct Grid {
   }
 
   // And the columns' momentum, in units of epsilon.
-  DEVICE Numbers<float>& pushes() const { return reinterpret_cast<Numbers<float>*>(shared_memory())[6 * blockDim.x + threadIdx.x]; }
+  DEVICE Numbers<float>& pushes() const {
+    return reinterpret_cast<Numbers<float>*>(shared_memory())[6 * blockDim.x + threadIdx.x];
+  }
 
   // Combines the numbers of all the threads that share each line of a side.
   template <Side SIDE, class T, class Combine>

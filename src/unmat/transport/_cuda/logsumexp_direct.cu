@@ -70,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_rises(const __grid
 struct Bundle {
   const DirectArgs& args;
   const u32 bundles = (args.lines + LINES - 1) / LINES, problem = blockIdx.x / bundles / u32(args.pieces);
-  const int piece = blockIdx.x / bundles % u32(args.pieces), first_line = blockIdx.x % bundles * LINES + lane() % ACROSS * OWN;
+  const int piece = blockIdx.x / bundles % u32(args.pieces);
+  const int first_line = blockIdx.x % bundles * LINES + lane() % ACROSS * OWN;
   const float factor = args.factors[problem], unit = args.units[2 * problem];
   const float* const points = args.points + problem * DEPTH * args.padded;
   float* const stored_totals = args.totals + (i64(problem) * args.pieces + piece) * args.lines + first_line;
@@ -138,7 +139,8 @@ struct Bundle {
     EACH(r, OWN) {
       Total total = running[r];
       for (int distance = ACROSS; distance < 32; distance *= 2)
-        total = merged(total, {__shfl_xor_sync(ALL_LANES, total.top, distance), __shfl_xor_sync(ALL_LANES, total.sum, distance)});
+        total = merged(total, {__shfl_xor_sync(ALL_LANES, total.top, distance),
+                               __shfl_xor_sync(ALL_LANES, total.sum, distance)});
       if (lane() < ACROSS) of_warps[threadIdx.x / 32 * LINES + r] = total;
     }
     __syncthreads();

@@ -16,7 +16,9 @@ struct ObjectiveArgs {
 };
 
 // What a potential earns under the marginal's constraint or penalty
-DEVICE double conjugate(double potential, double relax) { return relax == INF ? potential : -relax * expm1(-potential / relax); }
+DEVICE double conjugate(double potential, double relax) {
+  return relax == INF ? potential : -relax * expm1(-potential / relax);
+}
 
 // A row's part of the objective, from its soft minimum, with no two terms of epsilon's size that cancel
 DEVICE double slope_of_row(double minimum, double mass, double epsilon, double relax) {
@@ -40,10 +42,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sinkhorn_objective(const _
   const i64 problem = blockIdx.x / u32(args.team_blocks);
   const Line first{all, problem * all.lines};
   const double epsilon = first.epsilon(), *f = all.potentials + problem * all.potentials_stride - all.lines;
-  const auto weight_of_row = [&](int i) { return args.row_weights ? args.row_weights[first.number + i] : 1.0 / all.lines; };
+  const auto weight_of_row = [&](int i) {
+    return args.row_weights ? args.row_weights[first.number + i] : 1.0 / all.lines;
+  };
 
   double mass = all.weights ? over_columns(team, first, [](double) { return 1.0; }) : 1, value = 0;
-  const double of_columns = over_columns(team, first, [&](double potential) { return conjugate(potential, args.col_relax); });
+  const double of_columns =
+      over_columns(team, first, [&](double potential) { return conjugate(potential, args.col_relax); });
   for (int i : team.share(all.lines)) {
     const double kept = args.row_relax == INF ? 1 : exp(-f[i] / args.row_relax);
     if (weight_of_row(i) != 0) value += weight_of_row(i) * (conjugate(f[i], args.row_relax) - epsilon * (kept - mass));
@@ -61,7 +66,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sinkhorn_objective(const _
       if (lane() == 0) value += weight_of_row(i) * slope_of_row(minimum, mass, epsilon, args.row_relax);
     }
     value = team.sum(value);
-    value += over_columns(team, first, [&](double potential) { return conjugate(without_noise(potential), args.col_relax); });
+    value += over_columns(team, first,
+                          [&](double potential) { return conjugate(without_noise(potential), args.col_relax); });
   }
   if (team.rank() == 0) args.values[problem] = value;
 }

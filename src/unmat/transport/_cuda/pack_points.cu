@@ -161,7 +161,8 @@ struct Layout {
       }
       lost += share * errors;
       squares = Warp().sum(squares) * unit * unit;
-      if (args.metric == EUCLIDEAN && args.format == DOUBLE && share != 0) complete_square(problem * padded + place, column < 0, squares);
+      if (args.metric == EUCLIDEAN && args.format == DOUBLE && share != 0)
+        complete_square(problem * padded + place, column < 0, squares);
       if (!present || lane() > 0) continue;
       const double offset = args.metric == SQEUCLIDEAN && args.format != DIRECT ? squares : args.metric == COSINE;
       args.offsets[problem * lines + line] = offset * -args.factor / 2 + 0 * squares;  // NaN unless finite

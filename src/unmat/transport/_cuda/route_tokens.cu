@@ -197,7 +197,8 @@ struct Router {
     for (int expert : team.share(count)) {
       Expert& own = experts[expert];
       const float price = own.kept_price + (own.stepper.gain *= share) * own.stepper.pull - fall;
-      least = lesser(least, prices[expert] = own.is_free ? 0 : fminf(fmaxf(price, 0), fminf(MOST_PRICE * unit, HUGE_SCORE)));
+      const float ceiling = fminf(MOST_PRICE * unit, HUGE_SCORE);
+      least = lesser(least, prices[expert] = own.is_free ? 0 : fminf(fmaxf(price, 0), ceiling));
     }
     least = team.least(least);
     for (int expert : team.share(count)) prices[expert] -= least;

@@ -145,7 +145,8 @@ struct Sinkhorn {
 
   static DEVICE void accept_columns(Problem& problem, i64 round, double error, double tolerance) {
     Progress& progress = problem.progress;
-    const bool symmetric = problem.args.update == SYMMETRIC, relaxed = problem.inverse_relax(ROWS) + problem.inverse_relax(COLUMNS) > 0;
+    const bool symmetric = problem.args.update == SYMMETRIC;
+    const bool relaxed = problem.inverse_relax(ROWS) + problem.inverse_relax(COLUMNS) > 0;
     const double shift = relaxed && !symmetric ? translation(problem) : 0;
     bool moves = relaxed || symmetric, takes_back = false;  // from the proposal, whose bias is written
     double unit = 0;
