@@ -60,19 +60,8 @@ def sinkhorn(
     """
     check_matrices("cost", cost, "[..., N, M]", " For two sets of points, use sinkhorn_implicit.")
     problem, batch_shape = checked_problem("cost", cost, None, a, b, is_balanced(relax))
-    problem, settings = checked_settings(
-        problem,
-        batch_shape,
-        False,
-        "",
-        False,
-        epsilon,
-        relative_epsilon,
-        max_iterations,
-        tolerance,
-        relax,
-        backend,
-    )
+    options = epsilon, relative_epsilon, max_iterations, tolerance, relax, backend
+    problem, settings = checked_settings(problem, batch_shape, False, "", False, *options)
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
 
@@ -114,19 +103,8 @@ def sinkhorn_implicit(
     """
     q, k = checked_points(q, k, metric)
     problem, batch_shape = checked_problem("q", q, k, a, b, is_balanced(relax))
-    problem, settings = checked_settings(
-        problem,
-        batch_shape,
-        False,
-        metric,
-        maximize,
-        epsilon,
-        relative_epsilon,
-        max_iterations,
-        tolerance,
-        relax,
-        backend,
-    )
+    options = epsilon, relative_epsilon, max_iterations, tolerance, relax, backend
+    problem, settings = checked_settings(problem, batch_shape, False, metric, maximize, *options)
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
 
@@ -156,19 +134,8 @@ def dual_ascent(
     """
     check_matrices("cost", cost, "[..., N, M]", " For two sets of points, use dual_ascent_implicit.")
     problem, batch_shape = checked_problem("cost", cost, None, a, b, True)
-    problem, settings = checked_settings(
-        problem,
-        batch_shape,
-        True,
-        "",
-        False,
-        epsilon,
-        relative_epsilon,
-        max_iterations,
-        tolerance,
-        None,
-        backend,
-    )
+    options = epsilon, relative_epsilon, max_iterations, tolerance, None, backend
+    problem, settings = checked_settings(problem, batch_shape, True, "", False, *options)
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
 
@@ -191,19 +158,8 @@ def dual_ascent_implicit(
     """``dual_ascent`` between two sets of points. It is called like ``sinkhorn_implicit``."""
     q, k = checked_points(q, k, metric)
     problem, batch_shape = checked_problem("q", q, k, a, b, True)
-    problem, settings = checked_settings(
-        problem,
-        batch_shape,
-        True,
-        metric,
-        maximize,
-        epsilon,
-        relative_epsilon,
-        max_iterations,
-        tolerance,
-        None,
-        backend,
-    )
+    options = epsilon, relative_epsilon, max_iterations, tolerance, None, backend
+    problem, settings = checked_settings(problem, batch_shape, True, metric, maximize, *options)
     return _solve(problem, batch_shape, settings, (a, b), init, check)
 
 
