@@ -106,14 +106,27 @@ def test_it_converges_wherever_plain_iterations_do():
     assert solved > 200
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("method", "scale", "seed"), [(sinkhorn, 1, 3867), (dual_ascent, 30, 189)])
-def test_a_checked_call_needs_no_more_iterations_than_plain_ones(method, scale, seed):
-    problem, epsilon, options = _hard_problem(seed)
+@pytest.mark.parametrize(
+    ("method", "scale", "seed", "dtype"),
+    [
+        (sinkhorn, 1, 3867, torch.float64),
+        (sinkhorn, 1, 772, torch.float32),
+        (sinkhorn, 1, 1168, torch.float32),
+        (sinkhorn, 1, 66, torch.float32),
+        (dual_ascent, 30, 189, torch.float64),
+    ],
+)
+def test_it_needs_no_more_iterations_than_plain_ones(solver, method, scale, seed, dtype):
+    (cost, a, b), epsilon, options = _hard_problem(seed)
     options = options if method is sinkhorn else {"tolerance": options["tolerance"]}
-    options["max_iterations"] = method(*problem, epsilon=[scale * epsilon], **options).iterations.item()
-    assert not method(*problem, epsilon=scale * epsilon, **options, check=False).converged
-    assert method(*problem, epsilon=scale * epsilon, **options).converged
+    # The second problem is solved at once, and must keep its result.
+    problem = [part.to(solver) for part in (torch.stack([cost, torch.zeros_like(cost)]).to(dtype), a, b)]
+    plain = method(*problem, epsilon=[scale * epsilon], **options)
+    options["max_iterations"] = plain.iterations[0].item()
+    result = method(*problem, epsilon=scale * epsilon, **options, check=False)
+    assert result.converged.all()
+    assert torch.equal(result.iterations, plain.iterations)
+    torch.testing.assert_close(result.plan(), plain.plan(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("seed", [697, 1261])

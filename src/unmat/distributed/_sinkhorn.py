@@ -32,6 +32,7 @@ from ..transport._internal import (
     scaled,
     scaled_to,
     solve_op,
+    solve_with_retry,
     total_cost,
 )
 from ._agreement import Agreement, checksum, needs_gradient
@@ -90,15 +91,12 @@ def sinkhorn_implicit(
             problem = scaled(
                 problem, settings, mean_cost(*differentiable_total(torch.stack(own_part), ranks))
             )
-    solve = functools.partial(_solve, problem.detach(), start, sum(rows), ranks)
-    packed = solve(settings)
+    packed = solve_with_retry(functools.partial(_solve, sum(rows), ranks), problem.detach(), start, settings)
     if check:
         _check_shard(packed[:, -2], problem.detach(), batch_shape, ranks)
         whole_a = None if a is None else mass.detach().view(*batch_shape, 1)
         padded = with_a_row(problem.detach())
-        packed = check_outcome(
-            packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"), 4, solve
-        )
+        check_outcome(packed, padded, settings, batch_shape, (whole_a, b), ("q_shard", "k"), stacklevel=4)
     kept = problem if torch.is_grad_enabled() else problem.detach()
     return ShardedTransport(kept, settings, packed, batch_shape, ranks, rows)
 
@@ -123,7 +121,7 @@ def _weighted(
     return own._replace(a=row_weights, b=column_weights), mass
 
 
-def _solve(problem: Problem, start: Tensor | None, rows: int, ranks: Ranks, settings: Settings) -> Tensor:
+def _solve(rows: int, ranks: Ranks, problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Return the packed result, with this rank's part of f."""
     batch, n, m = problem.shape
     if 0 in (batch, rows, m):

@@ -1,7 +1,5 @@
 """The Sinkhorn divergence."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -14,6 +12,7 @@ from ._failures import check_outcome
 from ._objective import MASS_ROUNDING
 from ._ops import read, solve_op
 from ._problem import ACCELERATED, SYMMETRIC, Problem, Settings
+from ._retry import retry_plainly
 
 _METRICS = ("sqeuclidean", "euclidean", "cosine")  # whose exp(−C / ε) is positive definite
 
@@ -61,17 +60,18 @@ def sinkhorn_divergence(
     terms = [
         Problem(points, points, own, own, across.scales) for points, own in zip((x, y), weights, strict=True)
     ]
-    solved = [_solve_afresh(term.detach(), of_itself) for term in terms]
+    solved = [_solve(term.detach(), None, of_itself) for term in terms]
     # Where the sets are close, y's own potential is nearly the answer, and the terms' errors cancel.
     start = pad(solved[1][:, y.shape[1] :], (x.shape[1], 0)) if is_symmetric else None
     terms.insert(0, Problem(x, y, *weights, across.scales))
-    solved.insert(0, solve_op(*terms[0].detach(), start, *settings))
+    solved.insert(0, _solve(terms[0].detach(), start, settings))
+    if check and start is not None:  # The solve's own retry had that start too.
+        solved[0] = retry_plainly(solved[0], _solve, terms[0].detach(), None, settings)
 
     values = []
     for term, packed in zip(terms, solved, strict=True):
         if check:
-            again = functools.partial(_solve_afresh, term.detach())
-            packed = check_outcome(packed, term.detach(), settings, batch_shape, (a, b), "xy", 3, again)
+            check_outcome(packed, term.detach(), settings, batch_shape, (a, b), "xy", stacklevel=3)
         values.append(
             read(term if torch.is_grad_enabled() else term.detach(), packed, None, "objective", settings)
         )
@@ -88,8 +88,8 @@ def sinkhorn_divergence(
     return divergence.to(across.dtype).view(batch_shape)
 
 
-def _solve_afresh(problem: Problem, settings: Settings) -> Tensor:
-    return solve_op(*problem, None, *settings)
+def _solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
+    return solve_op(*problem, start, *settings)
 
 
 def _are_equal(problem: Problem) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -43,20 +43,12 @@ def check_outcome(
     weights: tuple[Tensor | None, Tensor | None],
     names: Sequence[str],
     stacklevel: int,
-    solve_again: Callable[[Settings], Tensor] | None = None,
-) -> Tensor:
-    """Raise for a failed problem, or warn of a result that is of no use. ``weights`` are as given.
-
-    Returns ``packed``, mended by plain iterations wherever they converge and accelerated ones did not.
-    """
-    errors, tolerance = packed[:, -2], settings.tolerance
+) -> None:
+    """Raise for a failed problem, or warn of a result that is of no use. ``weights`` are as given."""
+    errors = packed[:, -2]
     if errors.is_meta or not len(errors):
-        return packed
+        return
     worst = float(errors if len(errors) == 1 else errors.max())
-    if solve_again and settings.update != PLAIN and tolerance is not None and worst > tolerance:
-        plain = solve_again(settings._replace(update=PLAIN))
-        packed = torch.where(((errors > tolerance) & (plain[:, -2] <= tolerance))[:, None], plain, packed)
-        worst = float((errors := packed[:, -2]).max())
     if math.isnan(worst):
         number, index, where = first_failure(errors, batch_shape)
         given = [None if w is None else w.detach().expand(*batch_shape, w.shape[-1])[index] for w in weights]
@@ -89,7 +81,6 @@ def check_outcome(
             + (" An error this small may need float64 inputs." if float32 else ""),
             stacklevel=stacklevel,
         )
-    return packed
 
 
 def _epsilon(problem: Problem, settings: Settings, number: int) -> float:

@@ -8,6 +8,7 @@ from ._failures import check_outcome, fault_of_points, fault_of_side, first_fail
 from ._ops import coupling_for, differentiable_once, solve_op
 from ._problem import ROWS, Problem, Settings, pack, potentials
 from ._readings import pull_back, read
+from ._retry import solve_with_retry
 from ._shards import Shards
 from ._solve import checked_start
 
@@ -39,5 +40,6 @@ __all__ = [
     "scaled",
     "scaled_to",
     "solve_op",
+    "solve_with_retry",
     "total_cost",
 ]  # fmt: skip

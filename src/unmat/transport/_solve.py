@@ -43,15 +43,16 @@ def sinkhorn(
         epsilon: ε, in the units of the costs. A tensor [...] has one for each problem. A sequence has one
             for each iteration (see ``epsilon_schedule``); the last holds from then on, and is the result's.
         relative_epsilon: Multiply ε by the problem's mean cost, over the allowed pairs that take part.
-        max_iterations: The most updates of both potentials.
+        max_iterations: The most updates of both potentials. If accelerated ones stop short of the
+            tolerance, as many plain ones are tried.
         tolerance: Stop when ``marginal_error`` is at most this. Unless ε is a sequence, the solver then
             anneals and accelerates by itself. None runs all the iterations, and plain ones.
         relax: Instead of fixing the marginals, add ``relax`` × their KL divergences from ``a`` and
             ``b`` (unbalanced transport). The totals may then differ. A pair has one for each, of
             which None keeps that side's constraint.
         init: An earlier result of the same shape to start from.
-        check: Raise for invalid input. Above the tolerance, try plain iterations too, and then warn.
-            Otherwise ``converged`` tells, and the results of an invalid problem are NaN.
+        check: Raise for invalid input. Warn above the tolerance. Otherwise ``converged`` tells, and the
+            results of an invalid problem are NaN.
         backend: ``"auto"``, ``"kernel"`` or ``"reference"``; by default ``UNMAT_BACKEND``, or auto.
 
     Example:
@@ -186,6 +187,5 @@ def _solve(
     detached = problem.detach()
     packed = solve_op(*detached, start, *settings)
     if check:
-        again = lambda plain: solve_op(*detached, start, *plain)  # noqa: E731
-        packed = check_outcome(packed, detached, settings, batch_shape, given_weights, "qk", 4, again)
+        check_outcome(packed, detached, settings, batch_shape, given_weights, "qk", stacklevel=4)
     return Transport(problem if torch.is_grad_enabled() else detached, settings, packed, batch_shape)

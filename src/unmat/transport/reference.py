@@ -15,6 +15,7 @@ from .._core.costs import paired_costs
 from . import _annealing, _barycenter_reference
 from ._coupling import coupling
 from ._problem import ACCELERATED, COLUMNS, ROWS, SYMMETRIC, Problem, Settings, pack, potentials
+from ._retry import solve_with_retry
 from ._route_reference import route
 from ._shards import REACH, Shards, needs_new_shifts
 
@@ -32,6 +33,10 @@ _LEVEL = 1e-12
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Build the whole float64 matrix, and solve."""
+    return solve_with_retry(_solve_once, problem, start, settings)
+
+
+def _solve_once(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     cost = _whole_costs(problem, settings)
     if settings.quadratic:
         return dual_ascent(dense_slack_totals(cost), problem, start, settings)

@@ -9,6 +9,7 @@ from .. import _barycenter_reference, _tile_totals, reference
 from .._barycenter_products import by_products
 from .._coupling import coupling
 from .._problem import COLUMNS, ROWS, Problem, Settings
+from .._retry import solve_with_retry
 from .._route_reference import route
 from .._tiles import Tiles
 from . import barycenter_steps, large, rounds, small
@@ -25,6 +26,10 @@ solve_shard = _tile_totals.solve
 
 def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     """Solve a batch, and return the packed result."""
+    return solve_with_retry(_solve_once, problem, start, settings)
+
+
+def _solve_once(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     batch, n, m = problem.shape
     if settings.quadratic:
         return reference.dual_ascent(SlackTotals(Tiles(problem, settings)), problem, start, settings)

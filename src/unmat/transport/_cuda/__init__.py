@@ -14,6 +14,7 @@ from .._barycenter_products import by_products
 from .._coupling import Coupling
 from .._points import fits_whole
 from .._problem import ACCELERATED, ROWS, SYMMETRIC, Problem, Settings, may_wait
+from .._retry import solve_with_retry
 from .._tiles import Tiles
 from . import barycenter_steps, implicit, in_registers, one_pass, two_pass
 from .implicit import solve_shard
@@ -66,7 +67,7 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
     real = torch.float64 if (dtype := cost.dtype) is torch.float64 else torch.float32
     if second is not None:
         if not fits_whole(problem.shape, cost.shape[2]):
-            return implicit.solve(problem, start, settings)
+            return solve_with_retry(implicit.solve, problem, start, settings)
         # Rounded to float32, the costs could be off by more than ε, or than dual ascent's slacks.
         cost, dtype, real = Tiles(problem, settings).costs(ROWS), torch.float64, problem.dtype
     elif dtype not in FLOAT_TYPES:

@@ -139,7 +139,7 @@ struct Ascent {
     }
     progress.holding = reached || round + 1 == problem.args.last_round;
     // Momentum starts again when it points downhill, or epsilon changes.
-    const bool anneals = problem.args.update == ACCELERATED && problem.anneal(round, error, tolerance, true);
+    const bool anneals = problem.update() == ACCELERATED && problem.anneal(round, error, tolerance, true);
     const bool uphill = problem.team.sum(slope) > 0 && !anneals && problem.next_epsilon == problem.epsilon;
     progress.momentum = uphill ? progress.momentum + 1 : 0;
     const double share = max(progress.momentum - 1, 0) / (progress.momentum + 2.0);

@@ -1,19 +1,16 @@
 """Sinkhorn on points of few dimensions: sorted, so that tiles can be skipped, and solved coarsely first."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._problem import ACCELERATED, COLUMNS, DEFAULT_TOLERANCE, PLAIN, ROWS, Problem, Settings, may_wait
+from .._retry import Solver
 from .morton_keys import morton_order
 
 MAX_DEPTHS = {"sqeuclidean": 4, "euclidean": 8}  # Past them, Tensor Cores are quicker.
 MIN_COARSENED_COSTS, MIN_COARSENED_LINES, CLUSTER = 1 << 29, 1 << 12, 8
 _POOR_START = 0.3  # a marginal error
-
-Solver = Callable[[Problem, Tensor | None, Settings], Tensor]
 
 
 def suits(problem: Problem, settings: Settings) -> bool:

@@ -224,6 +224,7 @@ struct Solver {
   int round = 0;
   Annealing annealing{};
   bool done = false, was_pushed = false, takes_back = false;
+  bool is_retry = false;  // Its last error stays infinite, so that no round counts as slow.
   bool stale = false;  // K has to be made anew, about g and its push
 
   DEVICE double inverse_mass() const {
@@ -235,8 +236,12 @@ struct Solver {
   DEVICE explicit Solver(const RegistersArgs& whole) : grid(whole), args(whole.solve) {
     const double inverse = inverse_mass();
     const auto share = [&](double weight) { return weight == 0 ? 0 : float(greater(weight * inverse, 1e-36)); };
+    EACH(k) a[k] = share(grid.weight(ROWS, k)), b[k] = share(grid.weight(COLUMNS, k));
+  }
+
+  DEVICE void begin() {
     EACH(k) {
-      a[k] = share(grid.weight(ROWS, k)), b[k] = share(grid.weight(COLUMNS, k)), v[k] = 1, grid.pushes()[k] = 0;
+      v[k] = 1, grid.pushes()[k] = 0;
       const double start = args.start && b[k] != 0 ? args.start[grid.result_at(COLUMNS, k)] : 0;
       grid.parked(COLUMNS, k) = fabs(start) < INF ? start : 0;
     }
@@ -271,7 +276,7 @@ struct Solver {
       wanted &= grid.sum_of_columns(slope) > 0;
       EACH(j) pushes[j] = wanted ? pushes[j] : takes_back ? -last[j] : 0;
     }
-    if (goes_on) grid.pushes() = pushes, was_pushed = wanted, last_error = takes_back ? last_error : error;
+    if (goes_on) grid.pushes() = pushes, was_pushed = wanted, last_error = takes_back || is_retry ? last_error : error;
     return has_any;
   }
 
@@ -349,6 +354,7 @@ struct Solver {
     }
     grid.sum_along<COLUMNS>(of_rows);
     error = greater(error, of_rows[0] + grid.sum_of_columns(of_columns));
+    if (ACCELERATES && is_retry && !(round >= 0 && error <= args.tolerance)) return;
     const double failure = 0.0 * error;
     EACH(k) {
       if (grid.across == 0 && grid.line(ROWS, k) < grid.count(ROWS))
@@ -360,17 +366,30 @@ struct Solver {
     double* ends = args.result + grid.result_at(COLUMNS, 0) + args.cols;
     ends[0] = error, ends[1] = round;
   }
+
+  // Whether the warp takes a solve again with plain iterations, as _retry.py would. Its other grids get round -1.
+  DEVICE bool starts_retry() {
+    const bool is_short = !is_retry && error > args.tolerance;
+    if (!in_warp(is_short)) return false;
+    is_retry = true, done = !is_short, round = -done, last_error = INF, annealing = {};
+    was_pushed = takes_back = stale = false;
+    grid.epsilon = grid.last_epsilon();
+    return true;
+  }
 };
 
 extern "C" __global__ void __launch_bounds__(256, 2) sinkhorn_in_registers(const __grid_constant__ RegistersArgs args) {
   Solver solver(args);
-  for (;;) {
-    solver.grid.make_kernel(solver.a, solver.b);
-    bool quick = true;
-    while (in_warp(!solver.done) && !in_warp(!quick || solver.stale)) quick = solver.quick_round();
-    if (in_warp(!quick)) solver.careful_round(!quick);
-    else if (!in_warp(solver.stale)) break;
-    solver.move_anchors();
-  }
-  solver.finish();
+  do {
+    solver.begin();
+    for (;;) {
+      solver.grid.make_kernel(solver.a, solver.b);
+      bool quick = true;
+      while (in_warp(!solver.done) && !in_warp(!quick || solver.stale)) quick = solver.quick_round();
+      if (in_warp(!quick)) solver.careful_round(!quick);
+      else if (!in_warp(solver.stale)) break;
+      solver.move_anchors();
+    }
+    solver.finish();
+  } while (ACCELERATES && solver.starts_retry());
 }

@@ -280,15 +280,11 @@ DEVICE bool rounding_shows(Problem& problem) {
   return problem.relative(problem.team.sum(error)) > allowed * epsilon;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
-    sinkhorn_one_pass(const __grid_constant__ OnePassArgs args) {
-  Problem problem(args.solve, args.rounds, on_chip<double>(args.stored.arrays_at));
-  const Matrix matrix = place_costs(problem, args.stored);
-  if (!enter<Sinkhorn>(problem)) return;
+DEVICE void take_rounds(Problem& problem, const OnePassArgs& args, const Matrix& matrix) {
   bool careful = false;
   for (i64 round = args.rounds.first_round; round < args.rounds.stop_round; ++round) {
     double error = careful ? 0 : Sweep{problem, args, matrix}.propose(round);
-    const i64 age = args.solve.update == ACCELERATED ? problem.progress.annealing.age : round - args.rounds.first_round;
+    const i64 age = problem.update() == ACCELERATED ? problem.progress.annealing.age : round - args.rounds.first_round;
     const bool due = sizeof(Real) == 4 && !careful && age % 16 == 0;
     careful = careful || (due && rounding_shows(problem));
     const bool by_passes = careful || error != error;
@@ -300,5 +296,15 @@ extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
     }
     Sinkhorn::accept_columns(problem, round, error, args.solve.tolerance);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS, 1)
+    sinkhorn_one_pass(const __grid_constant__ OnePassArgs args) {
+  Problem problem(args.solve, args.rounds, on_chip<double>(args.stored.arrays_at));
+  const Matrix matrix = place_costs(problem, args.stored);
+  do {
+    if (!enter<Sinkhorn>(problem)) return;
+    take_rounds(problem, args, matrix);
+  } while (problem.starts_retry());
   if (!args.rounds.may_stop) problem.suspend();
 }

@@ -145,12 +145,12 @@ struct Sinkhorn {
 
   static DEVICE void accept_columns(Problem& problem, i64 round, double error, double tolerance) {
     Progress& progress = problem.progress;
-    const bool symmetric = problem.args.update == SYMMETRIC;
+    const bool symmetric = problem.update() == SYMMETRIC;
     const bool relaxed = problem.inverse_relax(ROWS) + problem.inverse_relax(COLUMNS) > 0;
     const double shift = relaxed && !symmetric ? translation(problem) : 0;
     bool moves = relaxed || symmetric, takes_back = false;  // from the proposal, whose bias is written
     double unit = 0;
-    if (problem.args.update == ACCELERATED) {
+    if (problem.update() == ACCELERATED) {
       const double inverse_unit = 1 / problem.epsilon + problem.inverse_relax(COLUMNS);
       const Verdict verdict(error, progress.last_error, progress.momentum);
       const bool anneals = problem.anneal(round, error, tolerance, false, verdict.is_slow);

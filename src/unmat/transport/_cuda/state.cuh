@@ -45,6 +45,8 @@ struct Progress {
   u64 seen, seen_other;
   int parity;
   int done;
+  int is_short;  // of the tolerance, when it was done
+  int is_retry;
   int holding;  // dual ascent's
   int momentum;  // the rounds for which it has been kept
   float last_error;
@@ -83,6 +85,17 @@ struct Problem {
     const bool changes = progress.annealing.advance(error, tolerance, args.last_round - round, quadratic, is_slow);
     if (changes) set_epsilon();
     return changes;
+  }
+
+  DEVICE i64 update() const { return progress.is_retry ? PLAIN : args.update; }
+
+  // After a solve that took one launch: whether to take it again with plain iterations, as _retry.py would.
+  DEVICE bool starts_retry() {
+    if (!progress.is_short || update() == PLAIN) return false;
+    progress = {};
+    progress.is_retry = true;
+    team.sync();
+    return true;
   }
 
   DEVICE i64 number() const { return blockIdx.x / u32(args.team); }
@@ -126,6 +139,8 @@ struct Problem {
   }
 
   DEVICE void finish(i64 round, double error) {
+    progress.done = true, progress.is_short = error > args.tolerance;
+    if (progress.is_retry && !(error <= args.tolerance)) return;
     double* result = this->result();
     for (int s = 0; s < 2; ++s)
       for (int line : share(Side(s)))
@@ -134,7 +149,6 @@ struct Problem {
       result[lines()] = error;
       result[lines() + 1] = round;
     }
-    progress.done = true;
   }
 
   // The team must have met since `resume`, or a late block could read what this writes.
