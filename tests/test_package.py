@@ -18,6 +18,7 @@ PACKAGE = ROOT / "src" / "unmat"
 LAYERS = [
     {"_runtime"},
     {"_core"},
+    {"_flow"},
     {"assignment", "attention", "lattice", "sketch", "sparse", "transport"},
     {"distributed", "graphs", "integrations", "nn", "tensor_cores"},
     {"cli"},
@@ -59,7 +60,7 @@ def test_a_package_is_used_only_through_its_public_names_and_its_internal_module
     for path in PACKAGE.rglob("*.py"):
         own = path.relative_to(PACKAGE).parts[0]
         for _, part, *names in (name for name in _imports(path) if name[0] == "unmat"):
-            if names and part not in (own, "_core", "_runtime"):
+            if names and part not in (own, "_flow", "_core", "_runtime"):
                 module = importlib.import_module(f"unmat.{part}{'._internal' * (names[0] == '_internal')}")
                 assert names[names[0] == "_internal" :] in ([name] for name in module.__all__), (path, names)
 

@@ -15,8 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from unmat._core.costs import PointCosts
+from unmat._flow._cuda.screen import Screen
 from unmat._runtime import gpu, launch
-from unmat.assignment._cuda.screen import Screen
 from unmat.transport import dual_ascent_implicit, sinkhorn_implicit
 
 from .cards import CARDS

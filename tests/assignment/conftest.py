@@ -1,9 +1,9 @@
 from tests import shim
 from tests.places import places
-from unmat.assignment import _cpu, _generation, _solve, _tiles
+from unmat._flow._cuda.screen import screen_of
+from unmat.assignment import _cpu, _matching, _solve, _tiles
 from unmat.assignment._cpu import race
 from unmat.assignment._cuda import direct_costs, implicit, large, shapes
-from unmat.assignment._cuda.screen import screen_of
 
 SHAPES = {"paths": (0, 64), "lists": (1, 64), "team": (3, 32)}
 
@@ -15,7 +15,7 @@ def force(monkeypatch, words):
             monkeypatch.setattr(f"{_cpu.__name__}.{name}", 1 if "edges" in words else 10**9)
     if "edges" in words:
         if place == "shim":  # whose rounds are slow. Shortest paths then have more to do.
-            monkeypatch.setattr(_generation, "_LEAST_ROUNDS", 100)
+            monkeypatch.setattr(_matching, "_LEAST_ROUNDS", 100)
         for name in ("STORED_PASSES", "STREAMED_PASSES", "STREAMED_COSTS", "MIN_STEERED_COSTS"):
             monkeypatch.setattr(large, name, 1)
         monkeypatch.setattr(_solve, "MIN_STEERED_COSTS", 1)
@@ -53,3 +53,5 @@ implicit_solver = places(
 )
 stored_edge_solver = places(force, "cpu-edges", "shim-edges", "cuda-edges")
 edge_solver = places(force, *EDGES)
+graph_solver = places(force, "reference", "cpu", "cuda")
+emulated_graph_solver = places(force, "shim")

@@ -5,12 +5,12 @@ import math
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment as scipy_solve
+from unmat.assignment._cuda.screen import Screen
 
 from unmat._core.costs import PointCosts
 from unmat.assignment import _generation, linear_sum_assignment, solve, solve_implicit
 from unmat.assignment._cpu import lists
 from unmat.assignment._cuda import large
-from unmat.assignment._cuda.screen import Screen
 
 from ..shim import require_interpreter
 from .oracle import assert_optimal, point_costs

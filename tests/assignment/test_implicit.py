@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from unmat._core.costs import PointCosts
+from unmat._flow._cuda.screen import Screen
 from unmat.assignment import Status, _cpu, _tiles, solve_implicit
-from unmat.assignment._cuda.screen import Screen
 
 from ..shim import require_interpreter
 from .oracle import assert_optimal, point_costs

@@ -71,6 +71,36 @@ def permutation(cost, backend):
     return assignment.permutation(cost, check=False, backend=backend)
 
 
+@case("assignment.min_weight_full_bipartite_matching", (B, 7), is_hot=False, stateless=True)
+def full_bipartite_matching(cost, backend):
+    graph = cost.to_dense() if cost.is_sparse else cost.to_sparse()  # Here a dense one is the wrong kind.
+    return assignment.min_weight_full_bipartite_matching(graph, backend=backend)
+
+
+@case("assignment.allocate", (B, 9, 4), stateless=True)
+def allocate(cost, backend):
+    result = assignment.allocate(cost, capacity=5, per_row=2, check=False, backend=backend)
+    return result.columns, result.total, result.status
+
+
+@case("assignment.allocate_implicit", (B, 9, 5), (4, 5), stateless=True)
+def allocate_implicit(q, k, backend):
+    result = assignment.allocate_implicit(q, k, capacity=3, check=False, backend=backend)
+    return result.columns, result.total, result.status
+
+
+@case("transport.emd", (B, 9, 12), (12, 2), stateless=True)
+def emd(cost, v, backend):
+    result = transport.emd(cost, b=v[:, 0].softmax(0).detach(), check=False, backend=backend)
+    return result.cost, result.plan(), result.apply(v), result.sample(seed=1), result.status
+
+
+@case("transport.emd_implicit", (B, 9, 5), (12, 5), stateless=True)
+def emd_implicit(q, k, backend):
+    result = transport.emd_implicit(q, k, check=False, backend=backend)
+    return result.cost, result.apply(k, normalize=True), result.status
+
+
 def _transported(result, v):
     return result.objective, result.cost, result.plan(), result.apply(v), result.sample(seed=1)
 

@@ -19,7 +19,13 @@ hot_cases = pytest.mark.parametrize("case", HOT.values(), ids=HOT)
 
 NOT_OPERATORS = {
     *("assignment.Assignment", "assignment.Status", "attention.Selection", "sparse.Stats"),
-    *("transport.Routing", "transport.Transport", "transport.epsilon_schedule"),
+    *(
+        "transport.Routing",
+        "transport.Transport",
+        "transport.ExactTransport",
+        "assignment.Allocation",
+        "transport.epsilon_schedule",
+    ),
     *("nn.ConversionReport", "nn.LayerReport", "nn.load_model", "nn.save_model"),
     *("nn.quantize_model", "nn.sketch_model"),
 }

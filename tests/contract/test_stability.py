@@ -22,6 +22,7 @@ MADE_BY_THE_LIBRARY = {
     "assignment.Assignment",
     "attention.PQIndex",
     "lattice.LatticeMatrix",
+    "transport.ExactTransport",
     "transport.Transport",
 }
 

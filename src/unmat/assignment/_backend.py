@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Implementation, chooser
+from ._matching import GraphSolvers
 from ._problem import Masks, Scaling, Shape, Solver
 
 
@@ -33,3 +34,15 @@ def backend_for(implementation: Implementation) -> AssignmentBackend:
     from . import _cuda, reference
 
     return _cuda if implementation == "cuda" else reference
+
+
+@chooser
+def graph_solvers_for(implementation: Implementation) -> GraphSolvers:
+    """The reference has none: it takes a graph as a dense matrix."""
+    if implementation == "cpu":
+        from ._cpu import graph_solvers as on_cpu
+
+        return on_cpu
+    from ._cuda import graph_solvers
+
+    return graph_solvers

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._core import progress
-from ._edges import MAX_NOISE, PICKS, EdgeBackend, Edges, Matching
+from .._flow.edges import MAX_NOISE, PICKS, Edges, EdgeSource
+from ._matching import GraphSolvers, auction_rounds, empty_matching
 from ._problem import NEGLIGIBLE, Scaling, success
 from ._result import Assignment, Status
 
@@ -20,7 +21,6 @@ _MAX_PASSES = 64
 _MAX_KEPT = 8 * PICKS  # edges a row
 _SCALING = 8  # of ε, from one pass to the next
 _TEMPERATURE, _RADIUS = 1.5, 16  # in ε
-_LEAST_ROUNDS, _ROWS_A_ROUND = 1000, 32
 _FEW = 0.03  # of the rows: with more unmatched, a graph is too poor to finish by shortest paths
 _SETTLED = 0.2  # of the rows: when fewer find a better edge than they had, the graph is nearly whole
 
@@ -33,10 +33,10 @@ def suits_generation(n: int, m: int) -> bool:
 
 
 def generate_edges(
-    backend: EdgeBackend, n: int, m: int, scaling: Scaling, device: torch.device
+    source: EdgeSource, solvers: GraphSolvers, n: int, m: int, scaling: Scaling, device: torch.device
 ) -> Assignment | None:
     """Return the proved optimum for ``n <= m``, or None if the size or the costs' range does not suit."""
-    return _Generation(backend, n, m, scaling, device).solve() if suits_generation(n, m) else None
+    return _Generation(source, solvers, n, m, scaling, device).solve() if suits_generation(n, m) else None
 
 
 class _Survey(NamedTuple):
@@ -51,16 +51,23 @@ class _Survey(NamedTuple):
 class _Generation:
     """Rows past ``n`` make the problem square: they take any column for nothing."""
 
-    def __init__(self, backend: EdgeBackend, n: int, m: int, scaling: Scaling, device: torch.device) -> None:
-        self.backend, self.n, self.m, self.scaling = backend, n, m, scaling
-        # Shortest paths take an auction's last bidders. Their time grows with the graph; a round's does not.
-        self.rounds = max(_LEAST_ROUNDS, m // _ROWS_A_ROUND)
+    def __init__(
+        self,
+        source: EdgeSource,
+        solvers: GraphSolvers,
+        n: int,
+        m: int,
+        scaling: Scaling,
+        device: torch.device,
+    ) -> None:
+        self.source, self.solvers, self.n, self.m, self.scaling = source, solvers, n, m, scaling
         self.generator = torch.Generator(device).manual_seed(0)
         self.numbers = torch.arange(m + 1, dtype=torch.int32, device=device)
-        zeros, nobody = torch.zeros(m, dtype=torch.float64, device=device), self.numbers.new_full((m,), -1)
-        self.matching = Matching(nobody, nobody.clone(), zeros, zeros.clone())
-        self.levels = zeros.clone()  # each row's least offer in the last graph
-        self.flat_costs = zeros.clone()  # what each row pays at most, whichever column it takes
+        self.matching, self.rounds = empty_matching(m, device), auction_rounds(m)
+        self.levels = self.matching.prices.clone()  # each row's least offer in the last graph
+        self.flat_costs = (
+            self.matching.prices.clone()
+        )  # what each row pays at most, whichever column it takes
         self.flat_costs[:n] = scaling.limit
         self.first_flat = 0 if scaling.limit < math.inf else n
 
@@ -101,7 +108,7 @@ class _Generation:
     def _costs(self, rows: Tensor, columns: Tensor) -> Tensor:
         rows, columns = (side.contiguous() for side in torch.broadcast_tensors(rows, columns))
         real = rows if self.n == self.m else rows.clamp(max=self.n - 1)
-        costs = self.backend.costs(real.flatten(), columns.flatten()).view(rows.shape)
+        costs = self.source.costs(real.flatten(), columns.flatten()).view(rows.shape)
         costs.clamp_(max=self.scaling.limit)
         return costs if self.n == self.m else costs.masked_fill_(rows >= self.n, 0)
 
@@ -137,7 +144,7 @@ class _Generation:
         """Make a pass in which each column draws rows."""
         (_, owners, _, prices), n, m = self.matching, self.n, self.m
         lines = self.numbers[:m, None]
-        rows = self.backend.pick(True, -self.levels[:n], temperature, 2 * seed, exactly)
+        rows = self.source.pick(True, -self.levels[:n], temperature, 2 * seed, exactly)
         progress.add(m)
         if self.first_flat < m:
             rows = torch.cat([rows, self._draw_by_softmin(self.flat_costs - self.levels, temperature, m)], 1)
@@ -149,7 +156,7 @@ class _Generation:
     def _pick_columns(self, temperature: float, seed: int, exactly: bool) -> Pairs:
         """Make a pass in which each row draws columns. The draws from the costs come first."""
         prices, lines = self.matching.prices, self.numbers[: self.m, None]
-        pairs = [(lines[: self.n], self.backend.pick(False, prices, temperature, 2 * seed + 1, exactly))]
+        pairs = [(lines[: self.n], self.source.pick(False, prices, temperature, 2 * seed + 1, exactly))]
         progress.add(self.n)
         if len(flat := lines[self.first_flat :]):
             pairs.append((flat, self._draw_by_softmin(prices, temperature, len(flat))))
@@ -177,7 +184,7 @@ class _Generation:
     def _refine(self, edges: Edges, epsilon: float) -> bool:
         """Match every row to within ε / 4 of its best edge, if the graph allows. Returns whether it did."""
         for step in (epsilon, epsilon / 4):
-            self.backend.bid(edges, self.matching, step, _RADIUS * epsilon, self.rounds)
+            self.solvers.bid(edges, self.matching, step, _RADIUS * epsilon, self.rounds)
             if self._unmatched() > _FEW * self.m + 4:
                 return False
         return self._complete(edges)
@@ -188,12 +195,12 @@ class _Generation:
         while steps[-1] > allowance:
             steps.append(max(steps[-1] / _SCALING, allowance))
         for step in steps:
-            self.backend.bid(edges, self.matching, step, 4 * _RADIUS * step, self.rounds)
+            self.solvers.bid(edges, self.matching, step, 4 * _RADIUS * step, self.rounds)
         return self._complete(edges)
 
     def _complete(self, edges: Edges) -> bool:
         if self._unmatched():
-            self.backend.augment(edges, self.matching)
+            self.solvers.augment(edges, self.matching)
         return self._unmatched() == 0
 
     def _goal(self, magnitude: float) -> float:

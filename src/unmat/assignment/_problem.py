@@ -147,3 +147,19 @@ def join_results(pieces: list[Tensor], n: int, m: int) -> Tensor:
     widths = (n, m, n, m, 1, 1, 1)
     fields = [piece.split([len(piece) // sum(widths) * width for width in widths]) for piece in pieces]
     return torch.cat([part for field in zip(*fields, strict=True) for part in field])
+
+
+def flat_batch(matrices: Tensor, keeps_history: bool = False) -> Tensor:
+    """Return them with one batch dimension."""
+    if matrices.requires_grad and not keeps_history:
+        matrices = matrices.detach()
+    dim = matrices.dim()
+    return matrices if dim == 3 else matrices.unsqueeze(0) if dim == 2 else matrices.flatten(0, -3)
+
+
+def check_has_float64(name: str, data: Tensor) -> None:
+    """Refuse Apple's GPUs."""
+    if data.is_mps:
+        raise ValueError(
+            f"{name} is on {data.device}, which has no float64 for the duals. Move it to the CPU."
+        )

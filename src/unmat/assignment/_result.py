@@ -2,22 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from enum import IntEnum
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._core.status import Status as Status
 from .._runtime.torch_compat import are_transforms_active
-
-
-class Status(IntEnum):
-    """How a problem ended."""
-
-    OPTIMAL = 0
-    WITHIN_TOLERANCE = 1
-    INFEASIBLE = 2
-    INVALID = 3
 
 
 def packed_size(batch: int, n: int, m: int) -> int:

@@ -1,5 +1,6 @@
-"""SciPy's interface to the solver."""
+"""SciPy's interfaces to the solvers."""
 
+import warnings
 from typing import Any, overload
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 from .._runtime import Backend, choose_implementation
 from ._problem import Scaling
 from ._result import Status
-from ._solve import solve_stored
+from ._solve import is_sparse, solve_sparse, solve_stored
+from ._sparse import checked_graph
 
 _INFEASIBLE, _CPU = int(Status.INFEASIBLE), torch.device("cpu")
 
@@ -50,6 +52,47 @@ def linear_sum_assignment(
         return np.arange(n), indices
     (matched,) = (indices >= 0).nonzero()
     return matched, indices[matched]
+
+
+def min_weight_full_bipartite_matching(
+    biadjacency: Any, maximize: bool = False, *, backend: Backend | None = None
+) -> tuple[Any, Any]:
+    """Stand in for the function of this name in ``scipy.sparse.csgraph``: the same call, results and errors.
+
+    SciPy's CSR, CSC and COO arrays are answered with NumPy arrays. A sparse tensor is solved on its device,
+    and answered with tensors. As in SciPy and unlike in ``solve``, a stored zero is no edge, and warns.
+
+    Example:
+        >>> graph = torch.tensor([[0.0, 1.0, 4.0], [0.0, 2.0, 3.0]]).to_sparse()
+        >>> min_weight_full_bipartite_matching(graph)
+        (tensor([0, 1]), tensor([1, 2]))
+    """
+    is_tensor = is_sparse(biadjacency)
+    graph = checked_graph("biadjacency", biadjacency.detach() if is_tensor else _as_sparse(biadjacency))
+    if not (is_edge := graph.costs != 0).all():
+        warnings.warn("explicit zero weights are removed before matching", stacklevel=2)
+    rows, columns, costs, *shape = graph.take(is_edge)
+    indices = torch.stack([rows, columns])
+    edges = torch.sparse_coo_tensor(indices, costs.double(), shape, is_coalesced=True, check_invariants=False)
+    result = solve_sparse(edges, False, None, None, maximize, None, 0.0, backend)
+    if (status := int(result.status)) >= _INFEASIBLE:
+        raise ValueError(
+            "no full matching exists" if status == _INFEASIBLE else "graph contains invalid weights"
+        )
+    matched = (result.columns >= 0).nonzero()[:, 0]
+    pairs = matched, result.columns[matched]
+    return pairs if is_tensor else (pairs[0].numpy(), pairs[1].numpy())
+
+
+def _as_sparse(matrix: Any) -> Tensor:
+    if not hasattr(matrix, "tocoo"):
+        raise TypeError("graph must be sparse")
+    if matrix.format not in ("csr", "csc", "coo"):
+        raise TypeError("graph must be in CSC, CSR, or COO format.")
+    entries = matrix.astype(np.float64).tocoo()
+    indices = torch.from_numpy(np.stack([entries.row, entries.col]))
+    values = torch.from_numpy(entries.data)
+    return torch.sparse_coo_tensor(indices, values, entries.shape, device=_CPU, check_invariants=False)
 
 
 def _raise_as_scipy(status: int) -> None:

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from .._core.checks import check_matrices, checked_mask, checked_number
 from .._core.costs import Metric, checked_points, paired_costs
-from .._runtime import Backend, check_backend, needs_derivative
+from .._core.status import first_failure, in_problem
+from .._runtime import Backend, check_backend, needs_derivative, uncompiled
 from ._ops import solve_implicit_op, solve_op, solve_waiting_op
-from ._problem import MAX_SIDE, MIN_STEERED_COSTS, integer_magnitude
+from ._problem import MAX_SIDE, MIN_STEERED_COSTS, check_has_float64, flat_batch, integer_magnitude
 from ._result import Assignment, Status
+from ._sparse import checked_graph, solve_graph
 
 
 def solve(
@@ -35,6 +37,8 @@ def solve(
     Args:
         cost: [..., N, M], boolean, integer or float. +inf (-inf when maximising) forbids a pair.
             NaN and the other infinity are invalid, as are integers beyond 2**51 / min(N, M).
+            Or a sparse tensor [N, M], in which a missing entry is forbidden, a stored zero is a pair, and
+            duplicates add up. That takes memory for its entries alone, and waits for the device.
         maximize: Find the greatest total instead.
         row_mask: [..., N], True where a row takes part. The others may hold anything.
         col_mask: [..., M], the same for columns.
@@ -52,13 +56,33 @@ def solve(
         >>> result.columns.tolist(), result.total.item()
         ([1, 0, 2], 5.0)
     """
+    if is_sparse(cost):
+        return solve_sparse(cost, check, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
     result = solve_stored(cost, check, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
-    if check and (failed := _first_failure(result)):
+    if check and (failed := first_failure(result.status)):
         raise ValueError(_explain_costs(cost, maximize, *failed))
     if needs_derivative(cost):
         columns = result.columns
         paid = cost.gather(-1, columns.clamp(min=0)[..., None])[..., 0] if cost.shape[-1] else cost.sum(-1)
         result._differentiable_total = torch.where(columns >= 0, paid.double(), 0).sum(-1)
+    return result
+
+
+def is_sparse(cost: object) -> bool:
+    """Say whether it is a sparse tensor, of any layout."""
+    return isinstance(cost, Tensor) and cost.layout is not torch.strided and not cost.is_nested
+
+
+@uncompiled
+def solve_sparse(cost: Tensor, check: bool, *options: Any) -> Assignment:
+    """The ``options`` are those of ``solve_stored``."""
+    rows, columns, costs, n, m = graph = checked_graph("cost", cost)
+    options = _checked_options("cost", cost, n, m, *options)
+    result = Assignment(solve_graph(graph, *options), (), n, m)
+    if check and (failed := first_failure(result.status)):
+        raise ValueError(_explain_costs(cost, options[2], *failed))
+    if needs_derivative(costs):
+        result._differentiable_total = costs[result.columns[rows] == columns].double().sum()
     return result
 
 
@@ -68,7 +92,7 @@ def solve_stored(cost: Tensor, may_wait: bool, *options: Any) -> Assignment:
     *batch_shape, n, m = cost.shape
     options = _checked_options("cost", cost, n, m, *options)
     operator = solve_waiting_op if may_wait and n * m >= MIN_STEERED_COSTS and cost.numel() else solve_op
-    return Assignment(operator(_flat_batch(cost), *options), batch_shape, n, m)
+    return Assignment(operator(flat_batch(cost), *options), batch_shape, n, m)
 
 
 def solve_implicit(
@@ -107,12 +131,12 @@ def solve_implicit(
     q, k = checked_points(q, k, metric)
     batch_shape, n, m = q.shape[:-2], q.shape[-2], k.shape[-2]
     options = _checked_options("q", q, n, m, row_mask, col_mask, maximize, cost_limit, tolerance, backend)
-    packed = solve_implicit_op(_flat_batch(q), _flat_batch(k), metric, *options)
+    packed = solve_implicit_op(flat_batch(q), flat_batch(k), metric, *options)
     result = Assignment(packed, batch_shape, n, m)
-    if check and (failed := _first_failure(result)):
+    if check and (failed := first_failure(result.status)):
         raise ValueError(
             f"q and k must be finite, with costs that fit in float64; got a NaN, infinite or overflowing "
-            f"value{_where(failed[1])}. Leave such vectors out with row_mask or col_mask."
+            f"value{in_problem(failed[1])}. Leave such vectors out with row_mask or col_mask."
         )
     if needs_derivative(q) or needs_derivative(k):
         matched = result.columns[..., None] >= 0
@@ -121,13 +145,6 @@ def solve_implicit(
         paid = paired_costs(torch.where(matched, q, 0), torch.where(matched, partners, 0), metric)
         result._differentiable_total = torch.where(matched[..., 0], paid, 0).sum(-1)
     return result
-
-
-def _flat_batch(matrices: Tensor) -> Tensor:
-    if matrices.requires_grad:
-        matrices = matrices.detach()
-    dim = matrices.dim()
-    return matrices if dim == 3 else matrices.unsqueeze(0) if dim == 2 else matrices.flatten(0, -3)
 
 
 def _checked_options(
@@ -144,10 +161,7 @@ def _checked_options(
 ) -> tuple[Tensor | None, Tensor | None, bool, float | None, float, str | None]:
     if n > MAX_SIDE or m > MAX_SIDE:
         raise ValueError(f"A problem can have at most {MAX_SIDE:,} rows and columns; got {n:,} × {m:,}.")
-    if data.is_mps:
-        raise ValueError(
-            f"{name} is on {data.device}, which has no float64 for the duals. Move it to the CPU."
-        )
+    check_has_float64(name, data)
     check_backend(backend)
     if type(tolerance) is not float or tolerance != 0:
         tolerance = checked_number("tolerance", tolerance, "a finite number, 0 or more", at_least=0)
@@ -166,33 +180,21 @@ def _flat_mask(name: str, mask: Tensor, size: int, data_name: str, data: Tensor)
     return mask.reshape(math.prod(batch_shape), size)
 
 
-def _first_failure(result: Assignment) -> tuple[Status, list[int]] | None:
-    status = result.status
-    has_values = not status.is_meta and status.numel()
-    if not has_values or int(status.max() if status.dim() else status) < Status.INFEASIBLE:
-        return None
-    index = (status >= Status.INFEASIBLE).nonzero()[0].tolist()
-    return Status(int(status[tuple(index)])), index
-
-
-def _where(index: Sequence[int]) -> str:
-    return f" in problem {list(index)} of the batch" if index else ""
-
-
 def _explain_costs(cost: Tensor, maximize: bool, status: Status, index: Sequence[int]) -> str:
     forbidden, invalid = ("-inf", "+inf") if maximize else ("+inf", "-inf")
     if status == Status.INFEASIBLE:
+        kind = "missing or forbidden" if is_sparse(cost) else "forbidden"
         return (
-            f"cost is infeasible{_where(index)}: every full matching uses a forbidden ({forbidden}) pair. "
+            f"cost is infeasible{in_problem(index)}: every full matching uses a {kind} ({forbidden}) pair. "
             "To let rows stay unmatched, pass cost_limit."
         )
     if cost.is_floating_point():
         return (
-            f"cost is invalid{_where(index)}: it holds NaN or {invalid}. Forbid a pair with {forbidden}, "
+            f"cost is invalid{in_problem(index)}: it holds NaN or {invalid}. Forbid a pair with {forbidden}, "
             "and leave padding out with row_mask or col_mask."
         )
     largest = integer_magnitude(*cost.shape[-2:])
     return (
-        f"cost is invalid{_where(index)}: at this size, integers beyond ±{largest:,} "
+        f"cost is invalid{in_problem(index)}: at this size, integers beyond ±{largest:,} "
         "cannot be solved exactly. Convert it to float64 to accept rounding."
     )

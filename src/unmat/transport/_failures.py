@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.status import in_problem
 from ._arguments import mass_tolerance
 from ._epsilon import RANGES
 from ._problem import COLUMNS, PLAIN, ROWS, Problem, Settings
@@ -19,7 +20,7 @@ def first_failure(errors: Tensor, batch_shape: Sequence[int]) -> tuple[int, tupl
     """Return the first failed problem's number, its index in the batch, and the words for that."""
     number = int(errors.isnan().nonzero()[0])
     index = tuple(map(int, np.unravel_index(number, tuple(batch_shape))))
-    return number, index, f" in problem {list(index)} of the batch" if index else ""
+    return number, index, in_problem(index)
 
 
 def fault_of_side(name: str, weights: Tensor, where: str) -> str | None:
@@ -53,8 +54,9 @@ def check_outcome(
         number, index, where = first_failure(errors, batch_shape)
         given = [None if w is None else w.detach().expand(*batch_shape, w.shape[-1])[index] for w in weights]
         with torch.no_grad():
-            fault = _fault_of_weights(given[0], given[1], problem.shape[1:], settings, where)
-            raise ValueError(fault or _fault_of_costs(problem, number, settings, where, names))
+            fault = fault_of_weights(given[0], given[1], problem.shape[1:], settings, where)
+            fault = fault or fault_of_input(problem, number, settings, where, names)
+            raise ValueError(fault or _fault_of_epsilon(problem, number, settings, where))
     if settings.relax is not None and (doubt := _lost_mass(packed, problem, settings, batch_shape)):
         warnings.warn(doubt, stacklevel=stacklevel)
     if worst == math.inf:
@@ -109,9 +111,10 @@ def _lost_mass(
     )
 
 
-def _fault_of_weights(
+def fault_of_weights(
     a: Tensor | None, b: Tensor | None, counts: Sequence[int], settings: Settings, where: str
 ) -> str | None:
+    """Say what is wrong with one problem's weights, as given, if anything."""
     masses = []
     for name, weights, count in zip("ab", (a, b), counts, strict=True):
         values = torch.ones(min(count, 1), device="cpu") if weights is None else weights.double()
@@ -129,9 +132,10 @@ def _fault_of_weights(
     return None
 
 
-def _fault_of_costs(
+def fault_of_input(
     problem: Problem, number: int, settings: Settings, where: str, names: Sequence[str]
-) -> str:
+) -> str | None:
+    """Say what is wrong with a problem's costs or points, if anything."""
     rows, cols = (weights[number] != 0 for weights in problem.weights())
     if problem.second is not None:
         for name, points in zip(
@@ -156,6 +160,10 @@ def _fault_of_costs(
                     f"cost is infeasible{where}: all the pairs of {kind} {int(stranded.nonzero()[0])} are "
                     f"forbidden. Give it weight 0{'' if settings.quadratic else ', or pass relax'}."
                 )
+    return None
+
+
+def _fault_of_epsilon(problem: Problem, number: int, settings: Settings, where: str) -> str:
     if math.isnan(epsilon := _epsilon(problem, settings, number)):
         low, high = RANGES[problem.dtype]
         return (

@@ -20,7 +20,41 @@ def _versions(problem: Problem) -> list[int] | None:
     return [version_of(part) for part in problem if part is not None and not part.is_inference()]
 
 
-class Transport:
+class Solved:
+    """A batch of problems that has been solved, and may be read again."""
+
+    def __init__(self, problem: Problem, settings: Settings, batch_shape: Sequence[int]) -> None:
+        self._problem, self._settings, self._batch_shape = problem, settings, batch_shape
+        self._versions = _versions(problem)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._versions = _versions(self._problem)  # A copy of a tensor counts its changes afresh.
+
+    def _shaped(self, flat: Tensor) -> Tensor:
+        return flat if len(self._batch_shape) == 1 else flat.view((*self._batch_shape, *flat.shape[1:]))
+
+    def _unchanged_problem(self) -> Problem:
+        now = _versions(self._problem)
+        if now is not None and self._versions is not None and now != self._versions:
+            raise RuntimeError(
+                "An input of this Transport was changed in place after the solve. "
+                "Read the results first, or solve with a clone."
+            )
+        return self._problem
+
+    def _checked_values(self, v: Tensor, transpose: bool) -> Tensor:
+        batch, length = self._problem.shape[0], self._problem.shape[1 if transpose else 2]
+        check_matrices("v", v, f"[..., {length}, E]", " Give single numbers a last dimension of 1.")
+        check_same_device("v", v, "the problem", self._problem.first.device)
+        wanted = (*self._batch_shape, length, v.shape[-1])
+        pairs = zip(reversed(v.shape), reversed(wanted), strict=False)
+        if v.shape[-2] != length or v.dim() > len(wanted) or any(x not in (1, y) for x, y in pairs):
+            raise ValueError(f"v must have shape {wanted}; got {tuple(v.shape)}.")
+        return v.expand(wanted).reshape(batch, length, v.shape[-1])
+
+
+class Transport(Solved):
     """The solutions of a batch of N × M problems, held as the potentials ``f`` and ``g``.
 
     Whatever needs the costs again is computed when it is read, so the inputs must not be changed in
@@ -33,17 +67,9 @@ class Transport:
     def __init__(
         self, problem: Problem, settings: Settings, packed: Tensor, batch_shape: Sequence[int]
     ) -> None:
-        self._problem, self._settings, self._packed = problem, settings, packed
-        self._batch_shape = batch_shape
-        self._versions = _versions(problem)
+        super().__init__(problem, settings, batch_shape)
+        self._packed = packed
         self._kept: dict[str, Tensor] = {}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._versions = _versions(self._problem)  # A copy of a tensor counts its changes afresh.
-
-    def _shaped(self, flat: Tensor) -> Tensor:
-        return flat if len(self._batch_shape) == 1 else flat.view((*self._batch_shape, *flat.shape[1:]))
 
     def _copied(self, flat: Tensor) -> Tensor:
         return self._shaped(flat.to(self._problem.dtype, copy=True))
@@ -52,27 +78,8 @@ class Transport:
         values = potentials(self._packed, self._problem.shape[1])[side]
         return self._copied(-values if self._settings.maximize else values)
 
-    def _unchanged_problem(self) -> Problem:
-        now = _versions(self._problem)
-        if now is not None and self._versions is not None and now != self._versions:
-            raise RuntimeError(
-                "An input of this Transport was changed in place after the solve. "
-                "Read the results first, or solve with a clone."
-            )
-        return self._problem
-
     def _read(self, what: str, values: Tensor | None = None) -> Tensor:
         return read(self._unchanged_problem(), self._packed, values, what, self._settings)
-
-    def _checked_values(self, v: Tensor, transpose: bool) -> Tensor:
-        batch, length = self._problem.shape[0], self._problem.shape[1 if transpose else 2]
-        check_matrices("v", v, f"[..., {length}, E]", " Give single numbers a last dimension of 1.")
-        check_same_device("v", v, "the problem", self._packed.device)
-        wanted = (*self._batch_shape, length, v.shape[-1])
-        pairs = zip(reversed(v.shape), reversed(wanted), strict=False)
-        if v.shape[-2] != length or v.dim() > len(wanted) or any(x not in (1, y) for x, y in pairs):
-            raise ValueError(f"v must have shape {wanted}; got {tuple(v.shape)}.")
-        return v.expand(wanted).reshape(batch, length, v.shape[-1])
 
     def _rows_among_all(self) -> tuple[int, int]:
         """Return the number of its first row, and of all rows, which only a shard does not hold."""

@@ -11,3 +11,10 @@ DEVICE u64 mixed(u64 z) {
 
 DEVICE u64 counted(i64 counter) { return u64(counter + 1) * GOLDEN; }
 DEVICE u64 word(u64 key, i64 counter) { return mixed(key + counted(counter)); }
+
+// A quicker hash, for noise that nothing else has to reproduce.
+DEVICE u32 mix(u32 x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..._core._cpu.distances import Array
 from ..._core.costs import TILE_ELEMENTS, PointCosts
+from ..._flow._cpu.sources import MAX_DIRECT_DIMENSIONS, PointEdges
 from ..._runtime.cpu import run_in_threads
 from .._problem import Part, Scaling, Shape, Solver, solve_parts
 from .._result import Assignment, packed_size
 from .._tiles import TileSolver
-from .edges import MAX_DIRECT_DIMENSIONS, PointEdges
 from .lists import ListSolver
 from .paths import solve_batch
 from .race import PASSES_BEFORE_EDGES, Race

@@ -63,8 +63,9 @@ def augment(
 ) -> bool:  # fmt: skip
     """Run Dijkstra's search from each of ``rows``. Returns False at the first that finds no vacant column."""
     distances, via = np.full(len(prices), np.inf), np.empty((len(prices), 2), np.int64)
+    seen = np.empty(len(prices), np.int64)
     for start in rows:
-        distances[:] = np.inf
+        count = 0
         i, reached, level = start, 0.0, _best_two(starts[start], starts[start + 1], targets, costs, prices)[0]
         heap = [(0.0, 0) for _ in range(0)]
         while i >= 0:
@@ -72,6 +73,8 @@ def augment(
                 j = targets[edge]
                 slack = max(costs[edge] + prices[j] - level, 0.0)
                 if reached + slack < distances[j]:
+                    if distances[j] == np.inf:
+                        seen[count], count = j, count + 1
                     distances[j], via[j, 0], via[j, 1] = reached + slack, i, edge
                     heapq.heappush(heap, (reached + slack, j - len(prices) * (owners[j] < 0)))
             while heap and heap[0][0] > distances[heap[0][1]]:
@@ -81,8 +84,9 @@ def augment(
             reached, j = heapq.heappop(heap)  # A vacant column has a negative number, so it wins ties.
             i = owners[j]
             level = paid[i] + prices[j]
-        for other in range(len(prices)):
+        for other in seen[:count]:
             prices[other] += max(reached - distances[other], 0.0)
+            distances[other] = np.inf
         j += len(prices)
         while j >= 0:
             i = owners[j] = via[j, 0]

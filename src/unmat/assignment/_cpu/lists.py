@@ -8,11 +8,12 @@ import torch
 
 from ..._core import progress
 from ..._core._cpu.distances import Array
+from ..._flow.edges import EdgeSource
 from ..._runtime.cpu import run_in_threads, stop_if_cancelled
-from .._edges import EdgeBackend
 from .._generation import generate_edges
 from .._problem import NEGLIGIBLE, Scaling, failure, success
 from .._result import Assignment, Status
+from . import graph_solvers
 from . import loops as loops
 
 _MAX_TRIPS_A_PASS = 16  # Listing a few rows still means a sweep over all the lists.
@@ -48,7 +49,7 @@ class ListSolver:
         n: int,
         m: int,
         tiles: Tiles,
-        edges: EdgeBackend,
+        edges: EdgeSource,
         passes: float,
         scaling: Scaling,
         threaded: bool,
@@ -105,7 +106,9 @@ class ListSolver:
         self.patience -= max(count, self.n // _MAX_TRIPS_A_PASS)
         if self.patience < 0:
             self.patience = math.inf
-            if result := generate_edges(self.edges, self.n, self.m, self.scaling, torch.device("cpu")):
+            if result := generate_edges(
+                self.edges, graph_solvers, self.n, self.m, self.scaling, torch.device("cpu")
+            ):
                 raise Overtaken(result)
         factor, limit, _, magnitude = self.scaling
         rest = (factor, limit, magnitude, quotes, width, self.listed, self.listed_cost, self.bounds)

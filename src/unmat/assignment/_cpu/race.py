@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from ..._core._cpu.distances import Array
+from ..._flow._cpu.sources import MatrixEdges
 from ..._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
 from .._problem import Scaling, failure, success
 from .._result import Assignment, Status
-from .edges import MatrixEdges
 from .lists import ListSolver, Overtaken
 from .paths import find_levels, match_rows
 

@@ -1,4 +1,4 @@
-// A square problem on a sparse graph, as `Edges` and `Matching` of _edges.py hold it. One team takes it.
+// A square problem on a sparse graph, as `Edges` and `Matching` hold it. One team takes it.
 #include "_core/_cuda/arena.cuh"
 #include "_core/_cuda/groups.cuh"
 

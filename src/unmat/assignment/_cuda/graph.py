@@ -1,8 +1,9 @@
 """What the launches of the solvers for sparse graphs share, as ``graph.cuh`` is for their kernels."""
 
 from ..._core._cuda.groups import GROUP_BYTES, MAX_TEAM, team_memory
+from ..._flow.edges import Edges
 from ..._runtime import Kernel, cdiv, gpu
-from .._edges import Edges, Matching
+from .._matching import Matching
 
 _ROWS_PER_BLOCK, _MAX_THREADS = 128, 1024
 

@@ -1,7 +1,8 @@
 """The auction on a sparse graph."""
 
+from ..._flow.edges import Edges
 from ..._runtime import Kernel, kernel_variants
-from .._edges import Edges, Matching
+from .._matching import Matching
 from .graph import launch_on_graph
 
 

@@ -8,13 +8,13 @@ from torch import Tensor
 from ..._core import progress
 from ..._core._cuda.groups import GROUP_BYTES, MAILBOX_WORDS, MAX_TEAM
 from ..._core.costs import TILE_ELEMENTS, PointCosts
+from ..._flow._cuda.screen import MAX_ROWS, Screen, screen_of
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from ..._runtime.launch import load_meanwhile
 from .._problem import Scaling
 from .._result import Assignment, packed_size
 from . import lists
 from .problem import problem_fields, solver_kernel
-from .screen import MAX_ROWS, Screen, screen_of
 
 # For fewer costs than this, a float64 tile is quicker than a screening and its extra launches.
 MIN_SCREENED_COSTS = 1 << 25

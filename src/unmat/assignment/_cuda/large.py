@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from ..._core.costs import PointCosts
+from ..._flow._cuda.screen import screen_of
+from ..._flow._cuda.sources import MatrixEdges, PointEdges
 from ..._runtime import gpu
 from .._generation import generate_edges, suits_generation
 from .._problem import MIN_STEERED_COSTS, Masks, Part, Scaling, Shape, Solver, failure, solve_parts
 from .._result import Assignment, Status
-from . import lists, shapes
-from .edges import MatrixEdges, PointEdges
+from . import graph_solvers, lists, shapes
 from .implicit import ImplicitLists
-from .screen import screen_of
 
 MAX_HELD_COSTS = 1 << 28  # 3 GiB, in float64 and float32
 STORED_PASSES, PAUSES_A_PASS = 20, 16
@@ -48,9 +48,8 @@ def prepare(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Sca
     """Return a solver for stored float costs that waits for the device."""
 
     def solve_again(matrix: Tensor) -> Assignment:
-        result = generate_edges(
-            MatrixEdges(matrix, scaling.factor), len(matrix), matrix.shape[1], scaling, device
-        )
+        edges = MatrixEdges(matrix, scaling.factor)
+        result = generate_edges(edges, graph_solvers, len(matrix), matrix.shape[1], scaling, device)
         return result or _by_lists(matrix[None], scaling, 0)
 
     def solve(cost: Tensor, *masks: Tensor | None) -> Tensor:
@@ -78,7 +77,7 @@ def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
         if not steered or int(result.status) <= Status.INVALID:
             return result
         edges = PointEdges(points, scaling.factor, screen_of(points, scaling.factor))
-        return generate_edges(edges, n, m, scaling, device) or _by_lists(
+        return generate_edges(edges, graph_solvers, n, m, scaling, device) or _by_lists(
             points.tile(), scaling, 0, may_copy=True
         )
     if not bool(points.x_norms.isfinite().all() & points.y_norms.isfinite().all()):
@@ -86,6 +85,6 @@ def solve_points(points: PointCosts, scaling: Scaling) -> Assignment:
     streamed = ImplicitLists(points, scaling)
     if steered and not streamed.advance(max(STREAMED_PASSES * m, STREAMED_COSTS / m), TRIP_COSTS // m):
         edges = PointEdges(points, scaling.factor, streamed.screen)
-        if generated := generate_edges(edges, n, m, scaling, device):
+        if generated := generate_edges(edges, graph_solvers, n, m, scaling, device):
             return generated
     return streamed.finish()

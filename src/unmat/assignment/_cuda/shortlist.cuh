@@ -1,5 +1,6 @@
 // Picks the best few of a row's values, and a lower bound on all the others.
 #include "_core/_cuda/groups.cuh"
+#include "_core/_cuda/rng.cuh"
 
 constexpr int LIST = 16;
 
@@ -8,12 +9,6 @@ struct Shortlist {
   double least;  // -inf if a value is NaN
   double bound;
 };
-
-DEVICE u32 mix(u32 x) {
-  x = (x ^ x >> 16) * 0x7feb352du;
-  x = (x ^ x >> 15) * 0x846ca68bu;
-  return x ^ x >> 16;
-}
 
 // Modulo 2^32, by Newton's iteration: each step doubles the 3 bits that are right at the start.
 DEVICE u32 inverse_of_odd(u32 odd) {

@@ -1,4 +1,4 @@
-"""Edge generation's backends on a CPU: for a stored matrix, and for points."""
+"""Edge generation's sources on a CPU: for a stored matrix, and for points."""
 
 import numpy as np
 import torch
@@ -6,16 +6,11 @@ from torch import Tensor
 
 from ..._core._cpu.distances import Array
 from ..._core.costs import TILE_ELEMENTS, PointCosts
-from ..._runtime import cdiv
-from ..._runtime.cpu import WORK_PER_CALL, run_in_threads, stop_if_cancelled
-from .._edges import MAX_NOISE, PICKS, Edges, Matching
-from . import graph, picks
+from ..._runtime.cpu import run_in_threads, stop_if_cancelled
+from ..edges import MAX_NOISE, PICKS
+from . import picks
 
 MAX_DIRECT_DIMENSIONS = 8  # With more, a BLAS product gives the costs sooner.
-
-
-def _arrays(edges: Edges, matching: Matching) -> list[Array]:
-    return [tensor.numpy() for tensor in (edges.starts, edges.columns, edges.costs, *matching)]
 
 
 def _noise(rows: int, length: int, temperature: float, seed: int) -> tuple[Array, Array]:
@@ -26,25 +21,7 @@ def _noise(rows: int, length: int, temperature: float, seed: int) -> tuple[Array
     return np.tile(noise, 2), generator.integers(period, size=rows)
 
 
-class _Solvers:
-    def bid(self, edges: Edges, matching: Matching, epsilon: float, radius: float, rounds: int) -> None:
-        arrays, levels = _arrays(edges, matching), np.empty(len(matching.paid))
-        bidders = graph.undo_loose(*arrays, epsilon, levels)
-        while rounds > 0 and len(bidders):
-            stop_if_cancelled()
-            some = min(rounds, cdiv(WORK_PER_CALL, 4 * PICKS * len(bidders)))
-            bidders, rounds = graph.bid(*arrays, epsilon, levels + radius, bidders, some), rounds - some
-
-    def augment(self, edges: Edges, matching: Matching) -> None:
-        arrays, rows = _arrays(edges, matching), np.flatnonzero(matching.columns.numpy() < 0)
-        step = cdiv(WORK_PER_CALL, 4 * len(edges.rows))
-        for first in range(0, len(rows), step):
-            stop_if_cancelled()
-            if not graph.augment(*arrays, rows[first : first + step]):
-                return
-
-
-class MatrixEdges(_Solvers):
+class MatrixEdges:
     """Costs that are ``factor`` times a contiguous matrix."""
 
     def __init__(self, matrix: Array, factor: float, threaded: bool) -> None:
@@ -71,7 +48,7 @@ class MatrixEdges(_Solvers):
         return torch.from_numpy(self.matrix.take(places)).double().mul_(self.factor)
 
 
-class PointEdges(_Solvers):
+class PointEdges:
     """Costs that are ``factor`` times those of one problem's points."""
 
     def __init__(self, points: PointCosts, factor: float) -> None:

@@ -1,4 +1,4 @@
-"""A sparse graph of candidate pairs, and what edge generation asks of a backend."""
+"""A sparse graph of candidate pairs, and where edge generation gets them from."""
 
 from typing import NamedTuple, Protocol
 
@@ -23,17 +23,8 @@ class Edges(NamedTuple):
         return torch.segment_reduce(offers, "min", offsets=self.starts, unsafe=True)
 
 
-class Matching(NamedTuple):
-    """A square problem's pairs and prices, which the solvers change in place."""
-
-    columns: Tensor  # int32: each row's, or -1
-    owners: Tensor  # int32: each column's, or -1
-    paid: Tensor  # float64: the cost of each row's pair
-    prices: Tensor
-
-
-class EdgeBackend(Protocol):
-    """One problem's scaled costs, before any limit, and the solvers for graphs of them."""
+class EdgeSource(Protocol):
+    """One problem's scaled costs."""
 
     def pick(self, turned: bool, prices: Tensor, temperature: float, seed: int, exactly: bool, /) -> Tensor:
         """Return ``PICKS`` columns for each row (rows for each column, if ``turned``) of low cost plus price.
@@ -44,12 +35,3 @@ class EdgeBackend(Protocol):
 
     def costs(self, rows: Tensor, columns: Tensor, /) -> Tensor:
         """Return the float64 costs of pairs, which are int32 [E]."""
-
-    def bid(self, edges: Edges, matching: Matching, epsilon: float, radius: float, rounds: int, /) -> None:
-        """Undo the pairs that are over ε from their row's best, and run up to so many rounds of an auction.
-
-        A row gives up once its best offer has risen by ``radius``, where missing edges would matter.
-        """
-
-    def augment(self, edges: Edges, matching: Matching, /) -> None:
-        """Match rows along shortest paths, while the graph has any. No pair ends further from its best."""

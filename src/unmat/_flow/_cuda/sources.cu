@@ -1,5 +1,5 @@
 // The float64 side of edge generation's passes: a tile's best offers, and the costs of chosen pairs.
-#include "assignment/_cuda/shortlist.cuh"
+#include "_core/_cuda/rng.cuh"
 
 using Element = ELEMENT;
 

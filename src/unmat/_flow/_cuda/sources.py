@@ -1,4 +1,4 @@
-"""Edge generation's backends on a GPU: for a stored matrix, and for points."""
+"""Edge generation's sources on a GPU: for a stored matrix, and for points."""
 
 import math
 from collections.abc import Iterable
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..._core.costs import TILE_ELEMENTS, PointCosts
 from ..._runtime import FLOAT_TYPES, Kernel, cdiv, kernel_variants
-from .._edges import PICKS
-from . import graph_auction, graph_paths
+from ..edges import PICKS
 from .screen import MAX_ROWS, Screen
 
 
@@ -92,11 +91,7 @@ class _Side:
         return _pick_in_tiles(tiles, self.factor, prices, temperature, seed)
 
 
-class _Solvers:
-    bid, augment = staticmethod(graph_auction.bid), staticmethod(graph_paths.augment)
-
-
-class MatrixEdges(_Solvers):
+class MatrixEdges:
     """Costs that are ``factor`` times a matrix of floats."""
 
     def __init__(self, matrix: Tensor, factor: float) -> None:
@@ -110,7 +105,7 @@ class MatrixEdges(_Solvers):
         return self.matrix[rows.long(), columns.long()].double().mul_(self.factor)
 
 
-class PointEdges(_Solvers):
+class PointEdges:
     """Costs that are ``factor`` times those of one problem's points, and the ``screen`` of them if any."""
 
     def __init__(self, points: PointCosts, factor: float, screen: Screen | None) -> None:

@@ -1,0 +1,99 @@
+"""Edge generation: the simplex solves a sparse graph, and a pass over the costs proves it or adds to it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._backend import FlowBackend
+from .edges import MAX_NOISE, PICKS
+from .network import DUST_BITS, ROUNDING, Network, first_forest
+from .passes import Passes
+from .result import ACCEPTABLE, NEGLIGIBLE, Flow, flow_of, magnitude_of, most_pivots
+from .smoothing import Smoothing
+
+_REACH = 4  # temperatures
+_MAX_KEPT = 4 * PICKS  # edges a node. Past them, only those that would pivot are added.
+
+
+class Generation:
+    """A solve on its way. Every supply and demand is positive."""
+
+    def __init__(self, backend: FlowBackend, passes: Passes, supplies: Tensor, demands: Tensor) -> None:
+        self.backend, self.passes, self.demands = backend, passes, demands[None]
+        start = Smoothing(passes, torch.cat([supplies, demands]).double(), backend.balance)
+        start.cool()
+        self.temperature, (picks, _, keys) = start.temperature, start.draw()
+        self._set_edges(keys)
+        chosen = torch.searchsorted(keys, passes.keys(picks[:, : passes.per_row]))
+        self.forest = first_forest(self.network, chosen[None], supplies[None], start.prices[None])
+
+    def _set_edges(self, keys: Tensor) -> None:
+        self.keys, (_, rows, columns, costs) = keys, self.passes.graph(keys)
+        n, m = self.passes.n, self.passes.m
+        self.network = Network(n, m, costs[None], rows, columns, self.demands, self.passes.unit_rows)
+
+    def _add_edges(self, keys: Tensor) -> bool:
+        """Returns whether any was new."""
+        old, forest = self.keys, self.forest
+        if len(keys := torch.cat([old, keys]).unique()) == len(old):
+            return False
+        self._set_edges(keys)
+        places, full = torch.searchsorted(keys, old), forest.full
+        if self.passes.unit_rows:
+            full = full.new_zeros(1, len(keys)).index_copy_(1, places, full)
+        self.forest = forest._replace(edges=places[forest.edges].int(), full=full)
+        return True
+
+    def _open_exits(self) -> bool:
+        """Add edges that lead out of the trees with an excess. Returns whether there were any."""
+        (parents, _, flows, potentials, _), passes, n = self.forest, self.passes, self.passes.n
+        if not ((parents[:, n:] < 0) & (-flows[:, n:] > self.demands >> DUST_BITS)).any():
+            return False
+        roots = torch.where(parents[0] < 0, torch.arange(n + passes.m, device=passes.device), parents[0])
+        for _ in range((n + passes.m).bit_length()):
+            roots = roots[roots]
+        in_excess = flows[0, roots] > 0
+        prices = potentials[0, n:].masked_fill(in_excess[n:], math.inf)
+        levels = potentials[0, :n].masked_fill(~in_excess[:n], -math.inf)
+        of_rows = passes.keys(passes.pick_columns(prices, self.temperature)).flatten()
+        keys = torch.cat([of_rows, passes.pick_rows(levels, self.temperature)])
+        keys = keys[in_excess[keys >> 32] & ~in_excess[n + keys.int()]]
+        return bool(len(keys)) and self._add_edges(keys[self._costs(keys) < math.inf])
+
+    def _costs(self, keys: Tensor) -> Tensor:
+        return self.passes.costs((keys >> 32).int(), keys.int())
+
+    def _violated(self, keys: Tensor) -> Tensor:
+        levels, prices = (
+            self.forest.potentials[0, keys >> 32],
+            self.forest.potentials[0, self.passes.n + keys.int()],
+        )
+        return keys[levels - (self._costs(keys) + prices) > ROUNDING * (levels.abs() + prices.abs())]
+
+    def solve(self) -> Flow:
+        passes, n, m, may_anchor = self.passes, self.passes.n, self.passes.m, True
+        reaches = self.network.costs.new_full((1,), _REACH * self.temperature)
+        while True:
+            is_optimal = self.backend.optimise(self.network, self.forest, reaches, most_pivots(n, m))
+            if is_optimal and self._open_exits():
+                continue
+            levels, prices = self.forest.potentials[0].split([n, m])
+            # A little noise gives copies of a line different picks.
+            noise = NEGLIGIBLE / 4 * float(magnitude_of(self.network, self.forest))
+            picks = passes.pick_columns(prices, noise / MAX_NOISE, exactly=True)
+            best = passes.best(passes.offers(picks, prices)) - noise
+            flow = flow_of(self.network, self.forest, best[None], is_optimal)
+            if not is_optimal or flow.gap <= NEGLIGIBLE * flow.magnitude:
+                return flow
+            keys = torch.cat(
+                [passes.keys(picks).flatten(), passes.pick_rows(levels, noise / MAX_NOISE, True)]
+            )
+            violated = self._violated(keys)
+            if not torch.isin(violated, self.keys).all():
+                self._add_edges(keys if len(self.keys) < _MAX_KEPT * (n + m) else violated)
+            elif may_anchor and flow.gap > ACCEPTABLE * flow.magnitude > 0:
+                self.forest.potentials.zero_()  # The roots' prices are arbitrary, and may hide the costs.
+                may_anchor = False
+            else:
+                return flow

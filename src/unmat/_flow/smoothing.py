@@ -1,0 +1,129 @@
+"""Prices for the simplex to start from: Sinkhorn on sampled graphs, at a falling temperature."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .edges import PICKS, Edges
+from .passes import Passes
+
+MOST_SCALING = math.exp(100)
+OVERSHOOT_DELAY = 3.0  # Round k goes k / (k + this) further than Sinkhorn's step.
+_COOLING, _MAX_LEVELS, _MAX_FAILURES = 5, 24, 4
+# A graph that is drawn at one temperature is balanced at a lower one. Its edges lean to the old prices by the
+# ratio of the two, so a whole step would go too far.
+_SHARPENING, _DAMPING = 8, 0.9
+_TOLERANCE, _FAILURE = 2e-3, 0.1  # of the mass
+_LEAST_ROUNDS, _ROUNDS_A_ROOT = (
+    100,
+    3,
+)  # Errors have to cross the graph, whose width goes as a root of its size.
+_IN_USE = 0.05  # of the lighter end's weight
+_SETTLED = 0.3  # for each line of the short side: when fewer edges go out of use, cooling saves few pivots
+_COLDEST = 1e-200
+_HIDDEN = 1e6  # Prices of so many times the paid costs are those of unused sentinels.
+
+
+class Scaled(NamedTuple):
+    """A graph whose flows are its ``kernel`` times the ``scalings`` of both ends. Each edge is two arcs."""
+
+    starts: Tensor  # int64 [N + M + 1]: where each node's arcs begin
+    others: Tensor  # int32: an arc's other node
+    kernel: Tensor
+    weights: Tensor  # float64 [N + M]
+    scalings: Tensor
+    n: int
+    unit_rows: int
+
+
+def _first_prices(passes: Passes) -> tuple[Tensor, float]:
+    """Take out what each row and column adds to its costs, judging by a few. Returns a temperature too."""
+    generator = torch.Generator(passes.device).manual_seed(0)
+    some = torch.randint(passes.real_rows, (2 * PICKS, 1), device=passes.device, generator=generator)
+    costs = passes.costs(some.int(), passes.numbers[: passes.m]).nan_to_num_(posinf=math.nan)
+    offers = costs - costs.nanmean(1, keepdim=True)
+    prices = -offers.nanmean(0).nan_to_num_()
+    spread = (offers + prices).abs_().nanmean() + 2.0**-30 * costs.abs_().nanmean()
+    return prices, max(float(spread.nan_to_num_()), _COLDEST)
+
+
+def _scaled(graph: Edges, exponents: Tensor, weights: Tensor, unit_rows: int) -> Scaled:
+    (columns, order), n = graph.columns.sort(stable=True), len(graph.starts) - 1
+    numbers = torch.arange(1, len(weights) - n + 1, dtype=torch.int32, device=weights.device)
+    starts = torch.cat([graph.starts, torch.searchsorted(columns, numbers) + len(order)])
+    kernel = exponents.clamp_(max=300).exp_()
+    others, kernel = torch.cat([graph.columns + n, graph.rows[order]]), torch.cat([kernel, kernel[order]])
+    return Scaled(starts, others, kernel, weights, torch.ones_like(weights), n, unit_rows)
+
+
+class _Level(NamedTuple):
+    """How a graph was balanced."""
+
+    steps: Tensor  # of the prices
+    error: float  # over the mass
+    in_use: float  # how many edges
+    paid: float  # the mean magnitude of the costs, under the flow
+
+
+class Smoothing:
+    """Prices on their way."""
+
+    def __init__(
+        self, passes: Passes, weights: Tensor, balance: Callable[[Scaled, int, float], Tensor]
+    ) -> None:
+        self.passes, self.weights, self.balance = passes, weights, balance
+        self.mass, (of_rows, of_columns) = (
+            float(weights[: passes.n].sum()),
+            weights.log().split([passes.n, passes.m]),
+        )
+        self.row_logs, self.column_logs = of_rows, of_columns - math.log(self.mass / passes.m)
+        self.prices, self.temperature = _first_prices(passes)
+        self.rounds = max(_LEAST_ROUNDS, _ROUNDS_A_ROOT * math.isqrt(min(passes.n, passes.m)))
+
+    def draw(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rows' picks, their offers, and the keys of a graph. A heavy line is drawn more often."""
+        passes, prices = self.passes, self.prices - self.temperature * self.column_logs
+        picks = passes.pick_columns(prices, self.temperature)
+        offers = passes.offers(picks, self.prices)
+        levels = passes.best(offers - self.temperature * self.column_logs[picks])[:, -1].nan_to_num(posinf=0)
+        of_columns = passes.pick_rows(levels + self.temperature * self.row_logs, self.temperature)
+        return picks, offers, torch.cat([passes.keys(picks).flatten(), of_columns]).unique()
+
+    def _take_level(self) -> _Level:
+        passes, sharp, (picks, offers, keys) = self.passes, self.temperature / _SHARPENING, self.draw()
+        _, rows, columns, costs = graph = passes.graph(keys)
+        levels = passes.best(offers - sharp * self.column_logs[picks])[:, -1].nan_to_num(posinf=0)
+        levels, prices = levels + sharp * self.row_logs, self.prices - sharp * self.column_logs
+        scaled = _scaled(
+            graph, (levels[rows] - costs - prices[columns]) / sharp, self.weights, passes.unit_rows
+        )
+        error = self.balance(scaled, self.rounds, _TOLERANCE * self.mass)
+        (u, v), (a, b) = (part.split([passes.n, passes.m]) for part in (scaled.scalings, self.weights))
+        flows, most = scaled.kernel[: len(keys)] * u[rows] * v[columns], torch.minimum(a[rows], b[columns])
+        paid = (torch.minimum(flows, most).div_(self.mass) * costs.abs()).nansum()
+        figures = torch.stack([error / self.mass, (flows > _IN_USE * most).sum(), paid]).tolist()
+        return _Level(-sharp * (v / v.median()).log_(), *figures)
+
+    def cool(self) -> None:
+        """Go on until the flow is nearly a forest's."""
+        n, m, in_use, failures, hottest = self.passes.n, self.passes.m, math.inf, 0, self.temperature
+        forest_size = max(n * self.passes.per_row, m)
+        for _ in range(_MAX_LEVELS):
+            level = self._take_level()
+            if not level.error < _FAILURE:  # The graph lacked edges, and its prices say only where.
+                self.prices += level.steps.clamp_(-2 * self.temperature, 2 * self.temperature)
+                if (failures := failures + 1) > _MAX_FAILURES:
+                    return
+                continue
+            self.prices += _DAMPING * level.steps
+            self.temperature /= _COOLING
+            if hottest > _HIDDEN * (afresh := max(4 * level.paid, _COLDEST)):
+                self.prices, self.temperature, hottest, in_use = 0 * self.prices, afresh, afresh, math.inf
+                continue
+            is_sparse = level.in_use < forest_size + 1.5 * (n + m)
+            if is_sparse and in_use - level.in_use < _SETTLED * min(n, m):
+                return
+            in_use = level.in_use

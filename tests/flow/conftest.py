@@ -1,0 +1,35 @@
+import pytest
+
+from tests import shim
+from tests.places import places
+from unmat._flow import _cuda, smoothing, solve
+from unmat._flow._cuda import simplex
+from unmat._flow._cuda import smoothing as smoothing_kernel
+
+pytest.register_assert_rewrite("tests.flow.oracle")
+
+
+def force(monkeypatch, words):
+    place, *methods = words
+    if place == "shim":  # Its time grows with the threads and the rounds.
+        monkeypatch.setattr(simplex, "MAX_THREADS", 32 if "team" in methods else 64)
+        monkeypatch.setattr(smoothing_kernel, "THREADS", 32)
+        monkeypatch.setattr(smoothing, "_LEAST_ROUNDS", 0)
+        monkeypatch.setattr(smoothing, "_MAX_LEVELS", 2)
+    if "team" in methods:
+        monkeypatch.setattr(simplex, "MAX_SOLO_NODES", 0)
+        monkeypatch.setattr(simplex, "NODES_PER_MEMBER", 16)
+        monkeypatch.setattr(smoothing_kernel, "MAX_WARP_ARCS", 8)
+    if "edges" in methods:
+        monkeypatch.setattr(solve, "MAX_WHOLE_COSTS", 4)
+        monkeypatch.setattr(solve, "MAX_LONE_COSTS", 4)
+    if place == "shim" and "screen" in methods:
+        shim.require_interpreter()
+    elif place == "shim":
+        monkeypatch.setattr(_cuda, "screen_of", lambda *_: None)
+
+
+ON_A_GPU = "cuda", "cuda-team", "cuda-edges", "cuda-edges-team"
+solver = places(force, "reference", "cpu", "cpu-edges", "shim", "shim-team", *ON_A_GPU)
+quick_solver = places(force, "cpu", "cpu-edges", *ON_A_GPU)  # for hundreds of solves, or of points
+emulated_edges = places(force, "shim-edges", "shim-edges-team", "shim-edges-screen")
