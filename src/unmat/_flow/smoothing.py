@@ -10,7 +10,7 @@ from torch import Tensor
 from .edges import PICKS, Edges
 from .passes import Passes
 
-MOST_SCALING = math.exp(100)
+MOST_SCALING = math.exp(200)
 OVERSHOOT_DELAY = 3.0  # Round k goes k / (k + this) further than Sinkhorn's step.
 _COOLING, _MAX_LEVELS, _MAX_FAILURES = 5, 24, 4
 # A graph that is drawn at one temperature is balanced at a lower one. Its edges lean to the old prices by the

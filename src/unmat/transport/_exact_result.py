@@ -68,8 +68,8 @@ class ExactTransport(Solved):
             both = torch.cat([f, g], 1)
         else:
             options = jointly, settings.metric, settings.maximize, settings.backend
-            parts: Any = self._unchanged_problem().detach()[:4]
-            both = limits_op(*parts, f, g, *options)
+            arguments: Any = (*self._unchanged_problem().detach()[:4], f, g, *options)
+            both = limits_op(*arguments)
         return -both if settings.maximize else both
 
     def _problems(self) -> Tensor:

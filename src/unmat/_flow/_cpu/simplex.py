@@ -139,7 +139,7 @@ def _rehang(
 ) -> None:
     """Cut off the subtree of ``leaving``, make ``node`` its top, and hang that from ``parent``."""
     parents, sizes, run, places = problem.parents, problem.sizes, problem.run, problem.places
-    size, at = np.int64(sizes[leaving]), np.uint32(leaving)
+    size, at = _signed(sizes[leaving]), np.uint32(leaving)
     for place in range(size):
         run[place], places[at] = at, place
         problem.potentials[at] += shift
@@ -147,7 +147,7 @@ def _rehang(
     _link(problem, problem.preceding[leaving], at)
     last, after, inner_start, inner_stop = np.uint32(parent), problem.following[parent], -1, -1
     while parent != leaving:
-        start = np.int64(places[node])
+        start = _signed(places[node])
         stop = start + sizes[node]
         if inner_start < 0:
             inner_start = inner_stop = stop
@@ -199,7 +199,7 @@ def _pivot(problem: _Problem, entering: int) -> None:
         problem.full[entering] = False
         if parents[leaving] != top:
             problem.full[problem.edges[leaving]] = flows[leaving] != 0
-    size = np.int64(sizes[leaving])
+    size = _signed(sizes[leaving])
     for node, change in ((_signed(parents[leaving]), -size), (anchor, size)):
         while node != join:
             sizes[node] += change

@@ -145,7 +145,9 @@ struct Simplex {
       else low = middle + 1;
     }
     const int offset = span.first - step(side, low).span.first;
-    const Step below = low ? step(side, low - 1) : Step{is_near ? cycle.nodes[FAR] : cycle.nodes[NEAR], cycle.edge};
+    // Every member is named: NVRTC leaves the rest of a partial initialiser undefined here.
+    Step below{is_near ? cycle.nodes[FAR] : cycle.nodes[NEAR], cycle.edge, {0, 0}, 0};
+    if (low) below = step(side, low - 1);
     const int first = start + offset + (span.first < below.span.first ? below.span.size : 0);
     forest.spans[node] = {first, offset ? span.size : size - below.span.size};
     const int drop = (cycle.depths[FAR] - cycle.depths[NEAR]) * (is_near ? 1 : -1) + 1 + 2 * low;
@@ -165,7 +167,7 @@ struct Simplex {
     const bool is_short = cycle.lengths[NEAR] + cycle.lengths[FAR] < 128;
     const Exchange exchange = is_short ? find_blocker(cycle, warp) : find_blocker(cycle, team.block);
     const bool is_near = exchange.side == NEAR;
-    const Step leaving = exchange.height < 0 ? Step{} : step(exchange.side, exchange.height);
+    const Step leaving = exchange.height < 0 ? Step{0, 0, {0, 0}, 0} : step(exchange.side, exchange.height);
     // The subtree goes just after its new parent, and the nodes between its two places make room.
     const Span moved = leaving.span;
     const int anchor = is_near ? cycle.firsts[FAR] : cycle.firsts[NEAR], stop = moved.first + moved.size;
