@@ -15,6 +15,7 @@ from .harness import describe_machine
 FAMILIES = (
     "matching",
     "assignment",
+    "exact",
     "transport",
     "convergence",
     "sparse",

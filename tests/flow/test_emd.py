@@ -96,7 +96,7 @@ def test_a_triangle_has_only_its_diagonal(quick_solver):
 
 
 def test_a_poor_start_costs_only_time(quick_solver, monkeypatch):
-    monkeypatch.setattr(smoothing, "_MAX_LEVELS", 0)
+    monkeypatch.setattr(smoothing, "_MAX_LEVELS", 1)
     cost, a, b = COSTS["line"](300, 200), weights(300, spread=3), weights(200, spread=3)
     assert_exact(solved(quick_solver, cost, a, b), cost, a, b)
 

@@ -1,5 +1,5 @@
 """Exact transport in whole amounts, and the passes over costs that edge generation makes."""
 
-from .solve import FACTOR, MAX_SIDE, Amounts, Costs, check_sides, solve_flows
+from .solve import FACTOR, MAX_SIDE, Amounts, Costs, check_sides, fits_whole, solve_flows
 
-__all__ = ["FACTOR", "MAX_SIDE", "Amounts", "Costs", "check_sides", "solve_flows"]
+__all__ = ["FACTOR", "MAX_SIDE", "Amounts", "Costs", "check_sides", "fits_whole", "solve_flows"]

@@ -9,7 +9,7 @@ from ._backend import FlowBackend
 from .edges import MAX_NOISE, PICKS
 from .network import DUST_BITS, ROUNDING, Network, first_forest
 from .passes import Passes
-from .result import ACCEPTABLE, NEGLIGIBLE, Flow, flow_of, magnitude_of, most_pivots
+from .result import ACCEPTABLE, NEGLIGIBLE, PIVOTS_A_NODE, Flow, flow_of, magnitude_of
 from .smoothing import Smoothing
 
 _REACH = 4  # temperatures
@@ -21,11 +21,12 @@ class Generation:
 
     def __init__(self, backend: FlowBackend, passes: Passes, supplies: Tensor, demands: Tensor) -> None:
         self.backend, self.passes, self.demands = backend, passes, demands[None]
-        start = Smoothing(passes, torch.cat([supplies, demands]).double(), backend.balance)
-        start.cool()
-        self.temperature, (picks, _, keys) = start.temperature, start.draw()
-        self._set_edges(keys)
-        chosen = torch.searchsorted(keys, passes.keys(picks[:, : passes.per_row]))
+        start = Smoothing(passes, torch.cat([supplies, demands]).double(), backend.balance).cool()
+        self.temperature, chosen = (
+            start.temperature,
+            torch.searchsorted(start.keys, passes.keys(start.columns)),
+        )
+        self._set_edges(start.keys)
         self.forest = first_forest(self.network, chosen[None], supplies[None], start.prices[None])
 
     def _set_edges(self, keys: Tensor) -> None:
@@ -64,23 +65,27 @@ class Generation:
     def _costs(self, keys: Tensor) -> Tensor:
         return self.passes.costs((keys >> 32).int(), keys.int())
 
-    def _violated(self, keys: Tensor) -> Tensor:
-        levels, prices = (
-            self.forest.potentials[0, keys >> 32],
-            self.forest.potentials[0, self.passes.n + keys.int()],
-        )
-        return keys[levels - (self._costs(keys) + prices) > ROUNDING * (levels.abs() + prices.abs())]
+    def _violated(self, keys: Tensor, least_gain: float) -> Tensor:
+        levels, prices = self.forest.potentials[0].split([self.passes.n, self.passes.m])
+        levels, prices = levels[keys >> 32], prices[keys.int()]
+        return keys[
+            levels - (self._costs(keys) + prices) > least_gain + ROUNDING * (levels.abs() + prices.abs())
+        ]
+
+    def _allowance(self) -> float:
+        """Return a share of the gap: one is for noise, which gives copies different picks; two for pivots."""
+        return NEGLIGIBLE / 4 * float(magnitude_of(self.network, self.forest))
 
     def solve(self) -> Flow:
         passes, n, m, may_anchor = self.passes, self.passes.n, self.passes.m, True
-        reaches = self.network.costs.new_full((1,), _REACH * self.temperature)
+        reaches, noise = self.network.costs.new_full((1,), _REACH * self.temperature), self._allowance()
         while True:
-            is_optimal = self.backend.optimise(self.network, self.forest, reaches, most_pivots(n, m))
-            if is_optimal and self._open_exits():
+            network = self.network._replace(least_gain=noise)
+            is_optimal = self.backend.optimise(network, self.forest, reaches, PIVOTS_A_NODE * (n + m))
+            noise = self._allowance()
+            if is_optimal and (self._open_exits() or network.least_gain > 1.5 * noise):
                 continue
             levels, prices = self.forest.potentials[0].split([n, m])
-            # A little noise gives copies of a line different picks.
-            noise = NEGLIGIBLE / 4 * float(magnitude_of(self.network, self.forest))
             picks = passes.pick_columns(prices, noise / MAX_NOISE, exactly=True)
             best = passes.best(passes.offers(picks, prices)) - noise
             flow = flow_of(self.network, self.forest, best[None], is_optimal)
@@ -89,7 +94,7 @@ class Generation:
             keys = torch.cat(
                 [passes.keys(picks).flatten(), passes.pick_rows(levels, noise / MAX_NOISE, True)]
             )
-            violated = self._violated(keys)
+            violated = self._violated(keys, network.least_gain)
             if not torch.isin(violated, self.keys).all():
                 self._add_edges(keys if len(self.keys) < _MAX_KEPT * (n + m) else violated)
             elif may_anchor and flow.gap > ACCEPTABLE * flow.magnitude > 0:

@@ -23,6 +23,7 @@ class Network(NamedTuple):
     columns: Tensor | None
     demands: Tensor  # int64 [B, M]
     unit_rows: int  # An edge of the first so many rows carries at most 1.
+    least_gain: float = 0.0  # that is worth a pivot, on top of the rounding
 
     def ends(self, edges: Tensor) -> tuple[Tensor, Tensor]:
         """Return the rows and the columns of edges."""

@@ -27,6 +27,7 @@ class Passes:
         self.m = given.shape[1] if isinstance(given, Tensor) else given.y.shape[1]
         self.numbers = torch.arange(max(self.n + 1, self.m), dtype=torch.int32, device=self.device)
         self.unit_rows = self.real_rows * (per_row > 1)
+        self.generator = torch.Generator(self.device).manual_seed(0)
         self.count = 0  # of the passes so far, which seeds the next
 
     def costs(self, rows: Tensor, columns: Tensor) -> Tensor:
@@ -35,6 +36,11 @@ class Passes:
         real = rows if self.n == self.real_rows else rows.clamp(max=self.real_rows - 1)
         costs = self.source.costs(real.flatten(), columns.flatten()).view(rows.shape)
         return costs if self.n == self.real_rows else costs.masked_fill_(rows == self.real_rows, 0)
+
+    def noise(self, offers: Tensor) -> Tensor:
+        """Return Gumbel noise, which makes the least offer a draw by exp(-offer)."""
+        shares = torch.empty_like(offers, dtype=torch.float32).uniform_(2**-32, 1, generator=self.generator)
+        return shares.neg_().log1p_().neg_().log_()
 
     def _tiles(self) -> Iterator[Tensor]:
         step = max(1, TILE_ELEMENTS // self.m)
@@ -49,10 +55,9 @@ class Passes:
         if self.per_row == 1:
             picks = self.source.pick(False, prices, temperature, self.count, exactly)
         else:  # A source is certain of only the one best column.
-            generator, found = torch.Generator(self.device).manual_seed(self.count), []
+            found = []
             for tile in self._tiles():
-                noise = torch.empty_like(tile, dtype=torch.float32).uniform_(2**-32, 1, generator=generator)
-                offers = tile.add_(prices).add_(noise.log_(), alpha=temperature)
+                offers = tile.add_(prices).add_(self.noise(tile), alpha=temperature)
                 found.append(offers.topk(min(self.m, self.per_row + PICKS), largest=False).indices.int())
             picks = torch.cat(found)
         if self.n == self.real_rows:

@@ -10,13 +10,14 @@ from .._core.status import Status
 from .network import Forest, Network
 
 # Of the paid costs' magnitude: the gap that a solve aims for, and the most that it calls optimal
-NEGLIGIBLE, ACCEPTABLE = 2.0**-32, 2.0**-27
+NEGLIGIBLE, ACCEPTABLE = 2.0**-30, 2.0**-27
+PIVOTS_A_NODE = 1000  # Only a cycle of rounding errors could take so many. A solve takes a few.
 
 
 class Flow(NamedTuple):
     """A batch of solutions, in scaled costs and whole amounts."""
 
-    # [B, K]: a place for each node, of which the roots' are empty; or the unit rows' pairs, in order
+    # [B, K]: a place for each node, of which the roots' are empty; or the unit rows' pairs, row by row
     rows: Tensor
     columns: Tensor
     amounts: Tensor
@@ -32,11 +33,6 @@ class Flow(NamedTuple):
         is_proved = (self.gap <= ACCEPTABLE * self.magnitude) | (self.magnitude == 0) & (self.gap < math.inf)
         status = (~is_proved).long().masked_fill_(is_infeasible, Status.INFEASIBLE)
         return status.masked_fill_(is_invalid | self.gap.isnan(), Status.INVALID)
-
-
-def most_pivots(n: int, m: int) -> int:
-    """Return a count that only a cycle of rounding errors could reach. A solve takes a few for each node."""
-    return 1000 * (n + m)
 
 
 def _pairs(network: Network, prices: Tensor, edges: Tensor, amounts: Tensor) -> tuple[Tensor, ...]:

@@ -11,18 +11,21 @@ from .edges import PICKS, Edges
 from .passes import Passes
 
 MOST_SCALING = math.exp(200)
-OVERSHOOT_DELAY = 3.0  # Round k goes k / (k + this) further than Sinkhorn's step.
+# Round k goes k / (k + this) further than Sinkhorn's step. The last rounds count down, to end the ringing.
+OVERSHOOT_DELAY = 3.0
 _COOLING, _MAX_LEVELS, _MAX_FAILURES = 5, 24, 4
 # A graph that is drawn at one temperature is balanced at a lower one. Its edges lean to the old prices by the
 # ratio of the two, so a whole step would go too far.
 _SHARPENING, _DAMPING = 8, 0.9
-_TOLERANCE, _FAILURE = 2e-3, 0.1  # of the mass
+_TOLERANCE, _FAILURE = 1e-3, 0.05  # of the mass
 _LEAST_ROUNDS, _ROUNDS_A_ROOT = (
     100,
     3,
 )  # Errors have to cross the graph, whose width goes as a root of its size.
 _IN_USE = 0.05  # of the lighter end's weight
-_SETTLED = 0.3  # for each line of the short side: when fewer edges go out of use, cooling saves few pivots
+# For each line of the short side and of the long: when fewer edges go out of use, a level saves few pivots.
+_SETTLED = 0.3, 0.02
+_NO_DRAW = 30  # temperatures above the best offer
 _COLDEST = 1e-200
 _HIDDEN = 1e6  # Prices of so many times the paid costs are those of unused sentinels.
 
@@ -41,8 +44,7 @@ class Scaled(NamedTuple):
 
 def _first_prices(passes: Passes) -> tuple[Tensor, float]:
     """Take out what each row and column adds to its costs, judging by a few. Returns a temperature too."""
-    generator = torch.Generator(passes.device).manual_seed(0)
-    some = torch.randint(passes.real_rows, (2 * PICKS, 1), device=passes.device, generator=generator)
+    some = torch.randint(passes.real_rows, (2 * PICKS, 1), device=passes.device, generator=passes.generator)
     costs = passes.costs(some.int(), passes.numbers[: passes.m]).nan_to_num_(posinf=math.nan)
     offers = costs - costs.nanmean(1, keepdim=True)
     prices = -offers.nanmean(0).nan_to_num_()
@@ -59,13 +61,26 @@ def _scaled(graph: Edges, exponents: Tensor, weights: Tensor, unit_rows: int) ->
     return Scaled(starts, others, kernel, weights, torch.ones_like(weights), n, unit_rows)
 
 
+class Start(NamedTuple):
+    """Where the simplex begins."""
+
+    keys: Tensor  # of a graph
+    columns: Tensor  # [N, per_row]: drawn from its flow, the best first
+    prices: Tensor
+    temperature: float
+
+
 class _Level(NamedTuple):
     """How a graph was balanced."""
 
+    keys: Tensor
+    picks: Tensor  # the rows'
+    offers: Tensor  # theirs, in temperatures: the flow goes as exp(-offer)
     steps: Tensor  # of the prices
     error: float  # over the mass
     in_use: float  # how many edges
     paid: float  # the mean magnitude of the costs, under the flow
+    exhausted: float  # the share of rows whose last picks were no draws, but all that was left
 
 
 class Smoothing:
@@ -75,39 +90,37 @@ class Smoothing:
         self, passes: Passes, weights: Tensor, balance: Callable[[Scaled, int, float], Tensor]
     ) -> None:
         self.passes, self.weights, self.balance = passes, weights, balance
-        self.mass, (of_rows, of_columns) = (
-            float(weights[: passes.n].sum()),
-            weights.log().split([passes.n, passes.m]),
-        )
-        self.row_logs, self.column_logs = of_rows, of_columns - math.log(self.mass / passes.m)
+        self.mass, logs = float(weights[: passes.n].sum()), weights.log()
+        self.row_logs, self.column_logs = logs[: passes.n], logs[passes.n :] - math.log(self.mass / passes.m)
         self.prices, self.temperature = _first_prices(passes)
         self.rounds = max(_LEAST_ROUNDS, _ROUNDS_A_ROOT * math.isqrt(min(passes.n, passes.m)))
 
-    def draw(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the rows' picks, their offers, and the keys of a graph. A heavy line is drawn more often."""
-        passes, prices = self.passes, self.prices - self.temperature * self.column_logs
-        picks = passes.pick_columns(prices, self.temperature)
-        offers = passes.offers(picks, self.prices)
-        levels = passes.best(offers - self.temperature * self.column_logs[picks])[:, -1].nan_to_num(posinf=0)
-        of_columns = passes.pick_rows(levels + self.temperature * self.row_logs, self.temperature)
-        return picks, offers, torch.cat([passes.keys(picks).flatten(), of_columns]).unique()
+    def _levels(self, picks: Tensor, offers: Tensor, temperature: float) -> Tensor:
+        """A heavy line counts as cheaper, as if it were several copies."""
+        best = self.passes.best(offers - temperature * self.column_logs[picks])[:, -1]
+        return best.nan_to_num(posinf=0) + temperature * self.row_logs
 
     def _take_level(self) -> _Level:
-        passes, sharp, (picks, offers, keys) = self.passes, self.temperature / _SHARPENING, self.draw()
+        passes, hot, sharp = self.passes, self.temperature, self.temperature / _SHARPENING
+        picks = passes.pick_columns(self.prices - hot * self.column_logs, hot)
+        offers = passes.offers(picks, self.prices)
+        of_columns = passes.pick_rows(self._levels(picks, offers, hot), hot)
+        keys = torch.cat([passes.keys(picks).flatten(), of_columns]).unique()
         _, rows, columns, costs = graph = passes.graph(keys)
-        levels = passes.best(offers - sharp * self.column_logs[picks])[:, -1].nan_to_num(posinf=0)
-        levels, prices = levels + sharp * self.row_logs, self.prices - sharp * self.column_logs
-        scaled = _scaled(
-            graph, (levels[rows] - costs - prices[columns]) / sharp, self.weights, passes.unit_rows
-        )
+        levels, prices = self._levels(picks, offers, sharp), self.prices - sharp * self.column_logs
+        exponents = (levels[rows] - costs - prices[columns]) / sharp
+        scaled = _scaled(graph, exponents, self.weights, passes.unit_rows)
         error = self.balance(scaled, self.rounds, _TOLERANCE * self.mass)
         (u, v), (a, b) = (part.split([passes.n, passes.m]) for part in (scaled.scalings, self.weights))
         flows, most = scaled.kernel[: len(keys)] * u[rows] * v[columns], torch.minimum(a[rows], b[columns])
         paid = (torch.minimum(flows, most).div_(self.mass) * costs.abs()).nansum()
-        figures = torch.stack([error / self.mass, (flows > _IN_USE * most).sum(), paid]).tolist()
-        return _Level(-sharp * (v / v.median()).log_(), *figures)
+        exhausted = (offers.amax(1) - offers.amin(1) > _NO_DRAW * hot).double().mean()
+        figures = torch.stack([error / self.mass, (flows > _IN_USE * most).sum(), paid, exhausted]).tolist()
+        logs = (v / v.median()).log_()
+        offers = offers.div_(sharp).sub_((logs + self.column_logs)[picks])
+        return _Level(keys, picks, offers, -sharp * logs, *figures)
 
-    def cool(self) -> None:
+    def cool(self) -> Start:
         """Go on until the flow is nearly a forest's."""
         n, m, in_use, failures, hottest = self.passes.n, self.passes.m, math.inf, 0, self.temperature
         forest_size = max(n * self.passes.per_row, m)
@@ -116,14 +129,18 @@ class Smoothing:
             if not level.error < _FAILURE:  # The graph lacked edges, and its prices say only where.
                 self.prices += level.steps.clamp_(-2 * self.temperature, 2 * self.temperature)
                 if (failures := failures + 1) > _MAX_FAILURES:
-                    return
+                    break
                 continue
             self.prices += _DAMPING * level.steps
             self.temperature /= _COOLING
             if hottest > _HIDDEN * (afresh := max(4 * level.paid, _COLDEST)):
                 self.prices, self.temperature, hottest, in_use = 0 * self.prices, afresh, afresh, math.inf
                 continue
-            is_sparse = level.in_use < forest_size + 1.5 * (n + m)
-            if is_sparse and in_use - level.in_use < _SETTLED * min(n, m):
-                return
+            is_sparse = level.in_use < forest_size + 1.5 * (n + m) or level.exhausted > 0.5
+            if is_sparse and in_use - level.in_use < _SETTLED[0] * min(n, m) + _SETTLED[1] * max(n, m):
+                self.prices += (1 - _DAMPING) * level.steps
+                break
             in_use = level.in_use
+        offers = level.offers + self.passes.noise(level.offers)
+        columns = level.picks.gather(1, offers.topk(self.passes.per_row, largest=False).indices)
+        return Start(level.keys, columns, self.prices, self.temperature)

@@ -14,14 +14,14 @@ from ._backend import backend_for
 from .generation import Generation
 from .network import Network, first_forest
 from .passes import Passes
-from .result import Flow, flow_of, magnitude_of, most_pivots
+from .result import PIVOTS_A_NODE, Flow, flow_of, magnitude_of
 
 # A power of two changes no digit, and leaves room for sums of costs as large as float64 allows.
 FACTOR = 2.0**-32
-# With more pairs, edge generation is quicker for one problem on a GPU; and for a CPU, or a batch.
-MAX_LONE_COSTS, MAX_WHOLE_COSTS, MIN_BATCH = 1 << 18, 1 << 22, 8
+# With more pairs, edge generation is quicker. On a GPU, a batch's whole problems run side by side.
+MAX_WHOLE_COSTS, WHOLE_COSTS_A_PROBLEM = 1 << 22, 1 << 16
 MAX_SIDE = 1 << 24  # so that an edge's number fits in 32 bits
-_COLD_REACH = 1024  # times the rows' best costs. With no prices to start from, flow has to go far.
+COLD_REACH = 1024  # times the rows' best costs. With no prices to start from, flow has to go far.
 
 
 class Costs(NamedTuple):
@@ -74,7 +74,9 @@ def check_sides(n: int, m: int) -> None:
 
 def fits_whole(batch: int, n: int, m: int, device: torch.device) -> bool:
     """Say whether the simplex takes all the pairs, which on a GPU is one launch and no wait."""
-    return n * m <= (MAX_WHOLE_COSTS if device.type == "cpu" or batch >= MIN_BATCH else MAX_LONE_COSTS)
+    return n * m <= min(
+        MAX_WHOLE_COSTS, math.inf if device.type == "cpu" else (batch + 3) * WHOLE_COSTS_A_PROBLEM
+    )
 
 
 class Amounts(NamedTuple):
@@ -120,8 +122,8 @@ def _solve_whole(costs: Costs, amounts: Amounts, backend: str | None) -> Flow:
     forest = first_forest(network, chosen, supplies, matrix.new_zeros(demands.shape))
     is_reference = choose_implementation(backend, matrix.device) == "reference"
     optimise = reference.optimise if is_reference else backend_for(backend, matrix.device).optimise
-    reaches = _COLD_REACH * magnitude_of(network, forest)
-    is_optimal = optimise(network, forest, reaches, most_pivots(n, m))
+    reaches = COLD_REACH * magnitude_of(network, forest)
+    is_optimal = optimise(network, forest, reaches, PIVOTS_A_NODE * (n + m))
     flow = flow_of(network, forest, _least(matrix + forest.potentials[:, None, n:], per_row)[0], is_optimal)
     return flow._replace(gap=flow.gap.masked_fill(~is_valid, math.nan))
 
@@ -131,9 +133,21 @@ def _solve_large(costs: Costs, amounts: Amounts, backend: str | None) -> Flow:
     supplies, demands, spare, per_row = amounts
     n, m, device = supplies.shape[1], demands.shape[1], supplies.device
     rows, columns = (side[0].nonzero()[:, 0] for side in (supplies, demands))
-    live = amounts._replace(supplies=supplies[:, rows], demands=demands[:, columns])
-    part = costs.of_lines(
-        rows if len(rows) < n else slice(None), columns if len(columns) < m else slice(None)
+    lines: list[Tensor | slice] = [
+        rows if len(rows) < n else slice(None),
+        columns if len(columns) < m else slice(None),
+    ]
+    if (
+        costs.second is not None
+    ):  # A pass keeps one pick of every 64th column, which on a grid are neighbours.
+        generator = torch.Generator(device).manual_seed(0)
+        rows, columns = (
+            side[torch.randperm(len(side), generator=generator, device=device)] for side in (rows, columns)
+        )
+        lines = [rows, columns]
+    part, live = (
+        costs.of_lines(*lines),
+        amounts._replace(supplies=supplies[:, rows], demands=demands[:, columns]),
     )
     if not len(rows) or (given := part.of_one()) is None:  # A problem with no amounts stands in.
         is_valid, rows = not len(rows), rows.new_zeros(1)

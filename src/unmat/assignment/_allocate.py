@@ -208,7 +208,7 @@ def _allocate_op(
         found = torch.where(flow.amounts > 0, flow.columns, -1)
         if per_row == 1:  # Its last row is the spare one.
             found = found.new_full((batch, n + 1), -1).scatter_reduce_(1, flow.rows, found, "amax")[:, :n]
-        columns.copy_(found.view_as(columns))
+        columns.copy_(found.view_as(columns) if per_row == 1 else found.view_as(columns).sort().values)
         total, gap = flow.paid.sum(1) / costs.factor, flow.gap / FACTOR * demands.sum(1)
         status = flow.status(is_invalid, is_short | (flow.excess > 0))
     else:

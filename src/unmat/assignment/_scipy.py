@@ -73,7 +73,9 @@ def min_weight_full_bipartite_matching(
         warnings.warn("explicit zero weights are removed before matching", stacklevel=2)
     rows, columns, costs, *shape = graph.take(is_edge)
     indices = torch.stack([rows, columns])
-    edges = torch.sparse_coo_tensor(indices, costs.double(), shape, is_coalesced=True, check_invariants=False)
+    edges = torch.sparse_coo_tensor(
+        indices, costs.double(), shape, device=costs.device, is_coalesced=True, check_invariants=False
+    )
     result = solve_sparse(edges, False, None, None, maximize, None, 0.0, backend)
     if (status := int(result.status)) >= _INFEASIBLE:
         raise ValueError(

@@ -45,7 +45,9 @@ def checked_graph(name: str, graph: Tensor) -> Graph:
         )
     if not graph.is_sparse:  # Nothing checks that a compressed tensor has no duplicates.
         graph = graph.to_sparse_coo().coalesce()
-        graph = torch.sparse_coo_tensor(graph.indices(), graph.values(), graph.shape, check_invariants=False)
+        graph = torch.sparse_coo_tensor(
+            graph.indices(), graph.values(), graph.shape, device=graph.device, check_invariants=False
+        )
     graph = graph.coalesce()
     (rows, columns), (n, m) = graph.indices(), graph.shape
     if len(rows) > MAX_EDGES:

@@ -23,6 +23,9 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
         assignment.solve(cost, backend="kernel")
     for q, k in ((few, few), (x, x), (x[:, :2], x[:, 2:4])):
         assignment.solve_implicit(q, k, backend="kernel")
+    for cost in (few, x @ x.T):
+        transport.emd(cost, backend="kernel")
+    assignment.solve(few.to_sparse(), backend="kernel")
     for cost in (few, few.view(2, 32, 64)):
         transport.dual_ascent(cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel")
         transport.dual_ascent_implicit(

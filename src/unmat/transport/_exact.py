@@ -12,8 +12,9 @@ from .._core.status import Status, first_failure, in_problem
 from .._flow import check_sides
 from .._runtime import Backend, check_backend
 from ._arguments import checked_problem
-from ._exact_ops import Solution, exact_settings, solve_op
+from ._exact_ops import exact_settings, solve_op
 from ._exact_result import ExactTransport
+from ._exact_solution import Solution
 from ._failures import fault_of_input, fault_of_weights
 from ._problem import Problem, Settings
 
@@ -29,8 +30,8 @@ def emd(
     """Minimise ⟨P, C⟩ exactly, over the plans P with row sums ``a`` and column sums ``b``.
 
     This is the earth mover's distance, by the network simplex method. With ``check=False``, a call on a GPU
-    never waits for it up to 512 × 512, or 2,048 × 2,048 in a batch of 8 or more. Larger problems are
-    steered by the host, and cannot be captured in a CUDA graph.
+    never waits for it up to 512 × 512, or in a batch of B up to (B + 3) × 2**16 pairs a problem, and
+    at most 2**22. Larger problems are steered by the host, and cannot be captured in a CUDA graph.
 
     Args:
         cost: [..., N, M]. +inf forbids a pair; NaN and -inf are invalid.

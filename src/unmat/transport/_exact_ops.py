@@ -1,36 +1,20 @@
-"""Exact transport's operators. They turn weights into whole amounts for the flow solver, and back."""
-
-import math
-from typing import NamedTuple
+"""Exact transport's registered operators."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._core.costs import TILE_ELEMENTS, whole_costs
 from .._core.status import Status
-from .._flow import FACTOR, Amounts, Costs, solve_flows
-from .._runtime import define_op, without_autocast
+from .._flow import FACTOR, Costs, fits_whole
+from .._runtime import choose_implementation, define_op, without_autocast
 from ._c_transform import c_transform
+from ._exact_solution import Solution, marked, solve_tall
 from ._ops import coupling_for
 from ._problem import COLUMNS, ROWS, Problem, Settings
 
-_UNITS = 2.0**60  # in a problem's mass
-_MOST_STRANDED = 1e-9  # of the mass: groups that forbidden pairs keep apart may differ by a rounding
 _PROBLEM = "Tensor first, Tensor? second, Tensor? a, Tensor? b"
 _OPTIONS = "str metric, bool maximize, str? backend"
-
-
-class Solution(NamedTuple):
-    """Of a flat batch. A failed problem has no mass, and the rest of it is NaN."""
-
-    rows: Tensor  # [B, N + M]: the plan's entries, in no order. One of mass 0 may name any pair.
-    columns: Tensor
-    masses: Tensor
-    f: Tensor  # [B, N], for the costs that are minimised; 0 at a weight of 0
-    g: Tensor
-    cost: Tensor  # [B]
-    gap: Tensor
-    status: Tensor
 
 
 def exact_settings(metric: str, maximize: bool, backend: str | None) -> Settings:
@@ -47,14 +31,6 @@ def _blank(first: Tensor, second: Tensor | None, *_: object) -> tuple[Tensor, ..
     )
 
 
-def _in_units(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Round shares up, so that none is lost. The largest of one side then makes the totals equal."""
-    supplies, demands = (shares.mul(_UNITS).ceil_().long() for shares in (a, b))
-    surplus = supplies.sum(1, keepdim=True) - demands.sum(1, keepdim=True)
-    supplies.scatter_add_(1, a.argmax(1, keepdim=True), (-surplus).clamp_(min=0))
-    return supplies, demands.scatter_add_(1, b.argmax(1, keepdim=True), surplus.clamp_(min=0))
-
-
 @define_op(f"_transport_exact({_PROBLEM}, {_OPTIONS}) -> ({', '.join(['Tensor'] * 8)})", _blank)
 def solve_op(
     first: Tensor, second: Tensor | None, a: Tensor | None, b: Tensor | None, metric: str, maximize: bool,
@@ -65,60 +41,28 @@ def solve_op(
         blank = Solution(*_blank(first, second))
         if a is None or b is None:
             return tuple(blank)
-        return _marked(blank._replace(status=(torch.cat([a, b], 1) != 0).any(1) * int(Status.INVALID)))
-    costs = Costs(first, second, metric, -FACTOR if maximize else FACTOR)
+        return tuple(marked(blank._replace(status=(torch.cat([a, b], 1) != 0).any(1) * int(Status.INVALID))))
+    costs, (batch, n, m) = Costs(first, second, metric, -FACTOR if maximize else FACTOR), problem.shape
+    is_small = choose_implementation(backend, first.device) == "cpu" and fits_whole(batch, n, m, first.device)
+    solve = _solve_on_cpu if is_small else solve_tall
     with without_autocast(first.device):
-        if problem.shape[1] >= problem.shape[2]:
-            return _marked(_solve_tall(costs, a, b, backend))
+        if n >= m:
+            return tuple(solve(costs, a, b, backend))
         # The solver's rows start as leaves, each of which saves it a pivot.
-        found = _solve_tall(costs.turned(), b, a, backend)
-        return _marked(found._replace(rows=found.columns, columns=found.rows, f=found.g, g=found.f))
+        found = solve(costs.turned(), b, a, backend)
+        return tuple(found._replace(rows=found.columns, columns=found.rows, f=found.g, g=found.f))
 
 
-def _solve_tall(costs: Costs, a: Tensor | None, b: Tensor | None, backend: str | None) -> Solution:
-    batch, n, m = Problem(costs.first, costs.second, None, None).shape
-    if a is None or b is None:
-        mass = costs.first.new_ones(batch, dtype=torch.float64)
-        supplies, demands = (
-            mass.new_full((batch, size), other, dtype=torch.int64) for size, other in ((n, m), (m, n))
-        )
-        is_invalid, of_rows, of_columns = (
-            mass < 0,
-            *(mass.new_full((batch, size), 1 / (n * m)) for size in (n, m)),
-        )
-    else:
-        mass = a.sum(1)
-        is_invalid = ~((torch.minimum(a.amin(1), b.amin(1)) >= 0) & (mass < math.inf))
-        a, b = (
-            torch.where((w > 0) & ~is_invalid[:, None], (w / mass[:, None]).clamp_(min=1e-300), 0)
-            for w in (a, b)
-        )
-        supplies, demands = _in_units(a, b)
-        of_rows, of_columns = a / supplies.clamp(min=1), b / demands.clamp(min=1)
-    flow = solve_flows(costs, Amounts(supplies, demands), backend)
-    # A unit is worth the less of what its two ends make it, so that a tiny weight keeps its size.
-    # What the other end misses counts in the gap.
-    sent, taken = (
-        of_rows.gather(1, flow.rows) * flow.amounts,
-        of_columns.gather(1, flow.columns) * flow.amounts,
-    )
-    shares = torch.minimum(sent, taken)
-    duals = torch.where(sent > taken, flow.levels.gather(1, flow.rows), flow.prices.gather(1, flow.columns))
-    missed, paid = ((sent - taken) * duals).nan_to_num_(0).abs_().sum(1), shares * flow.paid
-    flow = flow._replace(gap=flow.gap + missed, magnitude=paid.abs().sum(1))
-    f = flow.levels.nan_to_num(posinf=0).masked_fill_(supplies == 0, 0) / FACTOR
-    g = (0 - flow.prices).masked_fill_(demands == 0, 0) / FACTOR
-    status = flow.status(is_invalid, flow.excess.double() > _MOST_STRANDED * supplies.sum(1).double())
-    cost, gap = paid.sum(1) / costs.factor * mass, flow.gap / FACTOR * mass
-    return Solution(flow.rows, flow.columns, shares * mass[:, None], f, g, cost, gap, status)
+def _solve_on_cpu(costs: Costs, a: Tensor | None, b: Tensor | None, backend: str | None) -> Solution:
+    from ._cpu import exact
 
-
-def _marked(solution: Solution) -> tuple[Tensor, ...]:
-    rows, columns, masses, f, g, cost, gap, status = solution
-    failed = status >= Status.INFEASIBLE
-    f, g = (side.masked_fill(failed[:, None], math.nan) for side in (f, g))
-    cost, gap = cost.masked_fill(failed, math.nan), gap.masked_fill(failed, math.inf)
-    return rows, columns, masses.masked_fill(failed[:, None], 0), f, g, cost, gap, status
+    batch, n, m = (problem := Problem(costs.first, costs.second, a, b)).shape
+    step, pieces = max(1, TILE_ELEMENTS // 4 // (n * m)), []
+    for start in range(0, batch, step):
+        first, second, a, b, _ = some = problem.take(slice(start, start + step)) if step < batch else problem
+        matrices = first if second is None else whole_costs(first, second, costs.metric, *some.live() or ())
+        pieces.append(exact.solve_tall(matrices, costs.factor, a, b))
+    return pieces[0] if len(pieces) == 1 else Solution(*map(torch.cat, zip(*pieces, strict=True)))
 
 
 def _fake_limits(*arguments: Tensor) -> Tensor:

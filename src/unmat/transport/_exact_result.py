@@ -11,7 +11,8 @@ from .._core.checks import checked_seed
 from .._core.costs import paired_costs
 from .._core.rng import uniforms
 from .._runtime import first_order, needs_derivative, without_derivative
-from ._exact_ops import Solution, limits_op
+from ._exact_ops import limits_op
+from ._exact_solution import Solution
 from ._problem import Problem, Settings
 from ._result import Solved
 
@@ -152,7 +153,7 @@ class ExactTransport(Solved):
         indices = torch.stack([*(batch or [used[0]] * len(self._batch_shape)), rows[used], columns[used]])
         shape = (*self._batch_shape, n, m)
         return torch.sparse_coo_tensor(
-            indices, self._masses()[used], shape, check_invariants=False
+            indices, self._masses()[used], shape, device=masses.device, check_invariants=False
         ).coalesce()
 
     def apply(self, v: Tensor, *, transpose: bool = False, normalize: bool = False) -> Tensor:

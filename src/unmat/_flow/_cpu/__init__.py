@@ -16,7 +16,7 @@ _ALL_PAIRS = np.empty(0, np.int32)
 
 
 def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> Tensor:
-    n, m, costs, rows, columns, demands, unit_rows = network
+    n, m, costs, rows, columns, demands, unit_rows, least_gain = network
     ends = [_ALL_PAIRS if side is None else side.numpy() for side in (rows, columns)]
     arrays = [part.numpy() for part in (demands, *forest, reaches)]
     optimal = np.empty(len(costs), np.bool_)
@@ -24,7 +24,9 @@ def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> 
     def solve_some(start: int, stop: int) -> None:
         some = slice(start, stop)
         own = (array[some] for array in arrays)
-        simplex.solve_each(n, m, unit_rows, costs.numpy()[some], *ends, *own, budget, optimal[some])
+        simplex.solve_each(
+            n, m, unit_rows, least_gain, costs.numpy()[some], *ends, *own, budget, optimal[some]
+        )
 
     run_in_threads(solve_some, len(costs), 10 * costs.shape[1], costs.shape[1] * (n + m))
     return torch.from_numpy(optimal)
@@ -34,7 +36,8 @@ def balance(scaled: Scaled, rounds: int, tolerance: float) -> Tensor:
     arrays = [part.numpy() for part in scaled if isinstance(part, Tensor)]
     for number in range(rounds):
         stop_if_cancelled()
-        overshoot = number / (number + OVERSHOOT_DELAY)
+        from_an_end = min(number, rounds - number)
+        overshoot = from_an_end / (from_an_end + OVERSHOOT_DELAY)
         if (error := smoothing.balance(*arrays, scaled.unit_rows, MOST_SCALING, overshoot)) <= tolerance:
             break
     return scaled.weights.new_tensor(error)

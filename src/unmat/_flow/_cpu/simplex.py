@@ -27,6 +27,7 @@ class _Problem(NamedTuple):
     n: int
     m: int
     unit_rows: int
+    least_gain: float
     costs: Array
     rows: Array  # empty for all pairs
     columns: Array
@@ -41,6 +42,11 @@ class _Problem(NamedTuple):
     preceding: Array
     run: Array  # a subtree's nodes, while it moves
     places: Array  # theirs in it
+
+
+@register_jitable(_nrt=False)
+def _negligible(problem: _Problem, level: float, price: float) -> float:
+    return problem.least_gain + ROUNDING * (abs(level) + abs(price))
 
 
 @register_jitable(_nrt=False)
@@ -100,7 +106,7 @@ def _price_edges(problem: _Problem, edge: int, block: int) -> tuple[int, int]:
             level, price = potentials[np.uint32(i)], potentials[np.uint32(j)]
             gain = level - (costs[np.uint32(at)] + price)
             gain = -gain if len(full) and full[at] else gain
-            if gain > best and gain > ROUNDING * (abs(level) + abs(price)):
+            if gain > best and gain > _negligible(problem, level, price):
                 best, best_edge = gain, at
         edge = edge + block if edge + block < len(costs) else 0
         if best_edge >= 0:
@@ -125,7 +131,7 @@ def _price_rows(problem: _Problem, row: int, block: int) -> tuple[int, int]:
     for count in range(n):
         found = _best_of_row(costs[row * m : (row + 1) * m], prices, potentials[row])
         gain, j = np.int64(found & ~_COLUMN_BITS).view(np.float64), found & _COLUMN_BITS
-        if gain > best and gain > ROUNDING * (abs(potentials[row]) + abs(prices[j])):
+        if gain > best and gain > _negligible(problem, potentials[row], prices[j]):
             best, best_edge = gain, row * m + j
         row = row + 1 if row + 1 < n else 0
         if best_edge >= 0 and (count + 1) * m >= block:
@@ -225,7 +231,7 @@ def _raise_excess(problem: _Problem, reach: float) -> float:
         (i, j), is_full = _ends(problem, np.uint32(edge)), len(problem.full) and problem.full[edge]
         if in_excess[i] != in_excess[j] and in_excess[j] == is_full:
             slack = problem.costs[edge] + potentials[j] - potentials[i]
-            rounding = ROUNDING * (abs(potentials[i]) + abs(potentials[j]))
+            rounding = _negligible(problem, potentials[i], potentials[j])
             least = min(least, (-slack if is_full else slack) + rounding)
             if 4 * least < reach:
                 break
@@ -264,16 +270,16 @@ def _solve(problem: _Problem, reach: float, budget: int) -> bool:
 
 @jit
 def solve_each(
-    n: int, m: int, unit_rows: int, costs: Array, rows: Array, columns: Array, demands: Array,
-    parents: Array, edges: Array, flows: Array, potentials: Array, full: Array, reaches: Array, budget: int,
-    optimal: Array,
+    n: int, m: int, unit_rows: int, least_gain: float, costs: Array, rows: Array, columns: Array,
+    demands: Array, parents: Array, edges: Array, flows: Array, potentials: Array, full: Array,
+    reaches: Array, budget: int, optimal: Array,
 ) -> None:  # fmt: skip
     """Solve a batch in place. Its ``optimal`` tells whether the budget was enough."""
     tree, top = np.empty((6, n + m + 1), np.uint32), n + m
     for at in range(len(costs)):
         problem = _Problem(
-            n, m, unit_rows, costs[at], rows, columns, demands[at], full[at], edges[at], flows[at],
-            potentials[at], tree[0], tree[1], tree[2], tree[3], tree[4], tree[5],
+            n, m, unit_rows, least_gain, costs[at], rows, columns, demands[at], full[at], edges[at],
+            flows[at], potentials[at], tree[0], tree[1], tree[2], tree[3], tree[4], tree[5],
         )  # fmt: skip
         for node in range(top):
             problem.parents[node] = top if parents[at, node] < 0 else parents[at, node]

@@ -5,8 +5,6 @@
 
 constexpr int DUST_BITS = 38;
 
-DEVICE double rounding_of(double level, double price) { return 0x1p-44 * (fabs(level) + fabs(price)); }
-
 struct SimplexArgs {
   const double* costs;
   const int* rows;  // null for all pairs
@@ -23,7 +21,9 @@ struct SimplexArgs {
   i64 m;
   i64 edge_count;
   i64 unit_rows;
+  double least_gain;
   i64 budget;
+  i64 window;  // the edges that candidates are chosen from at a time
   char* workspace;
   i64 workspace_bytes;  // for each problem
   i64 shared_bytes;     // 0 for a team of several blocks
@@ -56,6 +56,10 @@ struct Forest {
         parents(args.parents + problem * count), spans(arena.take<Span>(count)), potentials(arena.take<double>(count)),
         marks(arena.take<int>(count)), edges(arena.take<int>(count)), flows(arena.take<i64>(count)) {}
 
+  DEVICE double negligible(double level, double price) const {
+    return args.least_gain + 0x1p-44 * (fabs(level) + fabs(price));
+  }
+
   DEVICE void ends(int edge, int& row, int& column) const {
     row = args.rows ? args.rows[edge] : u32(edge) / u32(args.m);
     column = int(args.n) + (args.rows ? args.columns[edge] : edge - row * int(args.m));
@@ -64,11 +68,10 @@ struct Forest {
   DEVICE bool is_unit(int edge) const { return args.rows ? args.rows[edge] < args.unit_rows : edge < args.unit_rows * args.m; }
 
   template <class Visit>
-  DEVICE void for_each_edge(Team& team, Visit visit) const {
+  DEVICE void for_each_edge(Team& team, int start, int last, Visit visit) const {
     constexpr int IN_FLIGHT = 4;
-    const int last = args.edge_count - 1;
 #pragma unroll 1
-    for (int first = team.rank(); first <= last; first += IN_FLIGHT * team.size()) {
+    for (int first = start + team.rank(); first <= last; first += IN_FLIGHT * team.size()) {
       int edge[IN_FLIGHT], row[IN_FLIGHT], column[IN_FLIGHT];
       double cost[IN_FLIGHT];
       bool is_full[IN_FLIGHT];
@@ -135,10 +138,10 @@ struct Forest {
         is_short |= -flows[node] > args.demands[problem * args.m + node - args.n] >> DUST_BITS;
     if (!team.any(is_short)) return 0;
     double least = INF;
-    for_each_edge(team, [&](int, int row, int column, double cost, bool is_full) {
+    for_each_edge(team, 0, args.edge_count - 1, [&](int, int row, int column, double cost, bool is_full) {
       if ((marks[row] & 1) == is_full || (marks[column] & 1) != is_full) return;
       const double slack = cost + potentials[column] - potentials[row];
-      least = lesser(least, (is_full ? -slack : slack) + rounding_of(potentials[row], potentials[column]));
+      least = lesser(least, (is_full ? -slack : slack) + negligible(potentials[row], potentials[column]));
     });
     if ((least = team.least(least)) == INF) return 0;
     reach = greater(greater(reach, 4 * least), 0x1p-1022);

@@ -2,7 +2,7 @@
 //
 // No thread follows a pointer. The nodes are numbered in preorder, so that a subtree is a span of numbers, and
 // each node can tell for itself whether it is on the pivot's cycle, or in the subtree that moves.
-// Each thread holds one candidate edge, the best of its share, and keeps its gain up to date.
+// Each thread holds one candidate edge, the best of its share of a window, and keeps its gain up to date.
 #include "_flow/_cuda/forest.cuh"
 
 constexpr int NEAR_STEPS = 128;  // of each side of a cycle, which a lone block keeps in shared memory
@@ -41,6 +41,7 @@ struct Simplex {
   Forest forest;
   Step* const steps;
   i64 pivots = 0;
+  int next_edge = 0;
   int candidate = 0, candidate_row = 0, candidate_column = 0;
   double gain = 0;  // of the candidate, or of its reverse if it is full
   bool is_full = false;
@@ -62,14 +63,17 @@ struct Simplex {
     return steps[side == NEAR ? height : forest.count - 1 - height];
   }
 
-  DEVICE void choose_candidate() {
-    gain = 0;
-    forest.for_each_edge(team, [&](int edge, int row, int column, double cost, bool full) {
+  // Looks at the next window of edges, and returns their count.
+  DEVICE int choose_candidate() {
+    const int start = next_edge, stop = min(args.edge_count, start + args.window);
+    gain = 0, next_edge = stop == args.edge_count ? 0 : stop;
+    forest.for_each_edge(team, start, stop - 1, [&](int edge, int row, int column, double cost, bool full) {
       const double level = forest.potentials[row], price = forest.potentials[column];
       const double found = full ? cost + price - level : level - (cost + price);
-      if (found > gain && found > rounding_of(level, price))
+      if (found > gain && found > forest.negligible(level, price))
         gain = found, candidate = edge, candidate_row = row, candidate_column = column, is_full = full;
     });
+    return stop - start;
   }
 
   // The high word of the greatest gain, above its edge's number plus 1; or 0.
@@ -77,7 +81,7 @@ struct Simplex {
     return ~team.reduce<Least>(~(gain > 0 ? u64(__double2hiint(gain)) << 32 | u32(candidate + 1) : 0));
   }
 
-  // Returns false if the edge's gain turns out to be a rounding.
+  // Returns false if the edge's gain turns out to be negligible.
   DEVICE bool open(Cycle& cycle, int edge) const {
     int row, column;
     const double cost = forest.costs[edge];
@@ -92,7 +96,7 @@ struct Simplex {
     }
     const double level = forest.potentials[row], price = forest.potentials[column];
     cycle.gain = cycle.was_full ? cost + price - level : level - (cost + price);
-    return cycle.gain > rounding_of(level, price);
+    return cycle.gain > forest.negligible(level, price);
   }
 
   DEVICE void list_steps(Cycle& cycle) {
@@ -202,16 +206,17 @@ struct Simplex {
 
   // Pivots until no edge gains, which it returns, or until the budget is spent.
   DEVICE bool improve() {
-    for (;;) {
-      choose_candidate();
+    for (i64 seen = 0; seen < args.edge_count;) {
+      seen += choose_candidate();
       u64 best = best_candidate();
-      if (best == 0) return true;
       const u32 top = best >> 32;
       for (Cycle cycle; best && u32(best >> 32) + STALE > top && open(cycle, u32(best) - 1); best = best_candidate()) {
         if (pivots == args.budget) return false;
         pivot(cycle);
+        seen = 0;
       }
     }
+    return true;
   }
 };
 

@@ -8,7 +8,8 @@ from ..._runtime import Kernel, address, cdiv, gpu, kernel_variants, next_power_
 from ..network import Forest, Network
 
 MAX_THREADS = 1024
-MAX_SOLO_NODES, NODES_PER_MEMBER, NODES_PER_THREAD = 16384, 2048, 2
+MAX_SOLO_NODES, NODES_PER_MEMBER, NODES_PER_THREAD = 12288, 2048, 2
+EDGES_PER_THREAD = 8  # in a window
 _NODE_BYTES, _STEP_BYTES, _PADDING = 32, 24, 128
 
 
@@ -35,6 +36,7 @@ def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> 
         **{name: address(tensor) for name, tensor in tensors.items()},
         reaches=reaches.data_ptr(), optimal=optimal.data_ptr(), n=network.n, m=network.m,
         edge_count=network.costs.shape[1], unit_rows=network.unit_rows, budget=budget,
+        least_gain=network.least_gain, window=team * threads * EDGES_PER_THREAD,
         workspace=workspace.data_ptr(), workspace_bytes=8 * words, shared_bytes=shared, team_blocks=team,
         mailboxes=mailboxes,
     )  # fmt: skip

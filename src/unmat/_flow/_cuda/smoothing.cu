@@ -68,7 +68,8 @@ extern "C" __global__ void __launch_bounds__(1024, 1) balance_graph(const __grid
   Team team(args.team_blocks, args.mailboxes);
   double error = INF;
   for (int round = 0; round < args.rounds && error > args.tolerance; ++round) {
-    const float overshoot = round / (round + args.overshoot_delay);
+    const float from_an_end = min(round, int(args.rounds) - round);
+    const float overshoot = from_an_end / (from_an_end + float(args.overshoot_delay));
     error = balance_side(args, team, 0, args.n, args.row_lanes, overshoot);
     team.sync();
     error = team.sum(error + balance_side(args, team, args.n, args.m, args.column_lanes, overshoot));
