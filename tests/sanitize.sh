@@ -21,10 +21,15 @@ assignment() {
     sanitize 'screen and colours or held and line' tests/assignment/test_generation.py
 }
 
+flow() {
+    sanitize 'every_kind_of_cost and (copies or mostly) or long_as_the_tree' tests/flow
+    sanitize 'every_kind_of_graph and ties' tests/assignment/test_sparse.py
+}
+
 transport() {
     sanitize 'misaligned or every_width or outlier or far_larger or (scalings and 0.0002) or ragged or pipeline or masked_tokens or one_far_problem or exactly_zero' \
         tests/transport
-    sanitize 'come_back or clusters_of or taken_back or all_loops or own_epsilon or own_terms or no_token_wants' tests/transport
+    sanitize 'come_back or clusters_of or taken_back or all_loops or own_epsilon or own_terms or no_token_wants or no_more_iterations' tests/transport
 }
 
 sparse() {
@@ -59,5 +64,5 @@ distributed() {
 }
 
 for tool in ${*:-memcheck racecheck}; do
-    for family in ${FAMILIES:-assignment transport sparse attention sketch lattice contract distributed}; do "$family"; done
+    for family in ${FAMILIES:-assignment flow transport sparse attention sketch lattice contract distributed}; do "$family"; done
 done

@@ -6,9 +6,10 @@ import sys
 import pytest
 import torch
 
-from benchmarks import assignment, attention, report, sparse
+from benchmarks import assignment, attention, exact, report, sparse
 from benchmarks.__main__ import main
 from unmat.assignment import solve
+from unmat.transport import emd_implicit
 
 
 def test_a_run_writes_its_rows_as_json(tmp_path, monkeypatch):
@@ -35,6 +36,13 @@ def test_a_wrong_matching_is_not_certified():
     assignment.certify(solve(cost), lambda rows: cost[:, rows].clone(), 1e-9)
     with pytest.raises(AssertionError, match="missed the optimum"):
         assignment.certify(solve(cost.flip(1)), lambda rows: cost[:, rows].clone(), 1e-9)
+
+
+def test_a_plan_for_other_points_is_not_certified():
+    (q, k), (a, b) = torch.rand(2, 1, 20, 3), torch.rand(2, 1, 20, dtype=torch.float64).softmax(2)
+    exact.certify(emd_implicit(q, k, a, b), q, k, a, b)
+    with pytest.raises(AssertionError, match="missed the optimum"):
+        exact.certify(emd_implicit(q.flip(1), k, a, b), q, k, a, b)
 
 
 def test_an_accumulator_that_took_a_batch_twice_is_not_verified():

@@ -65,7 +65,9 @@ struct Forest {
     column = int(args.n) + (args.rows ? args.columns[edge] : edge - row * int(args.m));
   }
 
-  DEVICE bool is_unit(int edge) const { return args.rows ? args.rows[edge] < args.unit_rows : edge < args.unit_rows * args.m; }
+  DEVICE bool is_unit(int edge) const {
+    return args.rows ? args.rows[edge] < args.unit_rows : edge < args.unit_rows * args.m;
+  }
 
   template <class Visit>
   DEVICE void for_each_edge(Team& team, int start, int last, Visit visit) const {
@@ -111,7 +113,8 @@ struct Forest {
       grew = false, ++deepest;
 #pragma unroll 1
       for (int node : team.share(count))
-        if (marks[node] < 0 && marks[parents[node]] >> 1 == deepest) marks[node] = marks[parents[node]] + 2, grew = true;
+        if (marks[node] < 0 && marks[parents[node]] >> 1 == deepest)
+          marks[node] = marks[parents[node]] + 2, grew = true;
     }
     for (int depth = deepest; depth > 0; --depth)
       at_depth(team, depth, [&](int node) { atomicAdd(&spans[parents[node]].size, spans[node].size); });

@@ -155,7 +155,8 @@ struct Simplex {
     const int first = start + offset + (span.first < below.span.first ? below.span.size : 0);
     forest.spans[node] = {first, offset ? span.size : size - below.span.size};
     const int drop = (cycle.depths[FAR] - cycle.depths[NEAR]) * (is_near ? 1 : -1) + 1 + 2 * low;
-    forest.marks[node] = (forest.marks[node] >> 1) + drop << 1 | (is_near ? cycle.in_excess[FAR] : cycle.in_excess[NEAR]);
+    const bool in_excess = is_near ? cycle.in_excess[FAR] : cycle.in_excess[NEAR];
+    forest.marks[node] = 2 * (forest.marks[node] / 2 + drop) + in_excess;
     forest.potentials[node] += is_near ? -cycle.gain : cycle.gain;
     if (offset) return;
     const i64 pushed = is_near ? -exchange.amount : exchange.amount;
@@ -175,9 +176,9 @@ struct Simplex {
     // The subtree goes just after its new parent, and the nodes between its two places make room.
     const Span moved = leaving.span;
     const int anchor = is_near ? cycle.firsts[FAR] : cycle.firsts[NEAR], stop = moved.first + moved.size;
-    const Span between = anchor < moved.first ? Span{anchor + 1, moved.first - anchor - 1} : Span{stop, anchor + 1 - stop};
-    const int start = anchor < moved.first ? anchor + 1 : anchor + 1 - moved.size;
-    const int slide = anchor < moved.first ? moved.size : -moved.size;
+    const bool goes_back = anchor < moved.first;
+    const Span between = goes_back ? Span{anchor + 1, moved.first - anchor - 1} : Span{stop, anchor + 1 - stop};
+    const int start = goes_back ? anchor + 1 : anchor + 1 - moved.size, slide = goes_back ? moved.size : -moved.size;
 #pragma unroll 1
     for (int node : team.share(forest.count)) {
       Span span = forest.spans[node];
