@@ -22,10 +22,12 @@ _LEAST_ROUNDS, _ROUNDS_A_ROOT = (
     100,
     3,
 )  # Errors have to cross the graph, whose width goes as a root of its size.
+_ROWS_A_COLUMN = 0.2
 _IN_USE = 0.05  # of the lighter end's weight
 # For each line of the short side and of the long: when fewer edges go out of use, a level saves few pivots.
 _SETTLED = 0.3, 0.02
 _NO_DRAW = 30  # temperatures above the best offer
+_TALL = 256  # rows a column: their picks then reach every column, whose own need no renewing
 _COLDEST = 1e-200
 _HIDDEN = 1e6  # Prices of so many times the paid costs are those of unused sentinels.
 
@@ -93,7 +95,12 @@ class Smoothing:
         self.mass, logs = float(weights[: passes.n].sum()), weights.log()
         self.row_logs, self.column_logs = logs[: passes.n], logs[passes.n :] - math.log(self.mass / passes.m)
         self.prices, self.temperature = _first_prices(passes)
-        self.rounds = max(_LEAST_ROUNDS, _ROUNDS_A_ROOT * math.isqrt(min(passes.n, passes.m)))
+        self.column_keys: Tensor | None = None
+        # A misplaced row costs a pivot, so a tall problem is balanced to within a fraction of one a column.
+        short, long = sorted((passes.n, passes.m))
+        self.tolerance = min(_TOLERANCE, _ROWS_A_COLUMN * short / long)
+        widths = math.isqrt(short), min(math.isqrt(8 * long // short), _LEAST_ROUNDS)
+        self.rounds = max(_LEAST_ROUNDS, _ROUNDS_A_ROOT * max(widths))
 
     def _levels(self, picks: Tensor, offers: Tensor, temperature: float) -> Tensor:
         """A heavy line counts as cheaper, as if it were several copies."""
@@ -104,13 +111,14 @@ class Smoothing:
         passes, hot, sharp = self.passes, self.temperature, self.temperature / _SHARPENING
         picks = passes.pick_columns(self.prices - hot * self.column_logs, hot)
         offers = passes.offers(picks, self.prices)
-        of_columns = passes.pick_rows(self._levels(picks, offers, hot), hot)
-        keys = torch.cat([passes.keys(picks).flatten(), of_columns]).unique()
+        if self.column_keys is None or passes.n < _TALL * passes.m:
+            self.column_keys = passes.pick_rows(self._levels(picks, offers, hot), hot)
+        keys = torch.cat([passes.keys(picks).flatten(), self.column_keys]).unique()
         _, rows, columns, costs = graph = passes.graph(keys)
         levels, prices = self._levels(picks, offers, sharp), self.prices - sharp * self.column_logs
         exponents = (levels[rows] - costs - prices[columns]) / sharp
         scaled = _scaled(graph, exponents, self.weights, passes.unit_rows)
-        error = self.balance(scaled, self.rounds, _TOLERANCE * self.mass)
+        error = self.balance(scaled, self.rounds, self.tolerance * self.mass)
         (u, v), (a, b) = (part.split([passes.n, passes.m]) for part in (scaled.scalings, self.weights))
         flows, most = scaled.kernel[: len(keys)] * u[rows] * v[columns], torch.minimum(a[rows], b[columns])
         paid = (torch.minimum(flows, most).div_(self.mass) * costs.abs()).nansum()
@@ -127,6 +135,7 @@ class Smoothing:
         for _ in range(_MAX_LEVELS):
             level = self._take_level()
             if not level.error < _FAILURE:  # The graph lacked edges, and its prices say only where.
+                self.column_keys = None
                 self.prices += level.steps.clamp_(-2 * self.temperature, 2 * self.temperature)
                 if (failures := failures + 1) > _MAX_FAILURES:
                     break

@@ -16,7 +16,6 @@ from ._padding import TransportPadding
 from ._problem import COLUMNS, PROBLEM_SCHEMA, ROWS, SETTINGS_SCHEMA, Problem, Settings, pack
 
 _PARTS = len(Problem._fields)
-_MAX_EARLY_COSTS = 1 << 24  # With more, the GPU takes longer than the host.
 _READING = f"{PROBLEM_SCHEMA}, Tensor packed, Tensor? values, str what"
 PADDINGS["_transport_solve"] = TransportPadding
 
@@ -162,32 +161,6 @@ class _EagerRead(torch.autograd.Function):
     backward = staticmethod(_Read.backward)
 
 
-class _EarlyPlan(torch.autograd.Function):
-    """The objective of small stored costs, whose gradient is made at once.
-
-    On a GPU, autograd goes backward in another thread, where the same Python takes three times as long.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, cost: Tensor, problem: Problem, packed: Tensor, settings: Settings) -> Tensor:
-        coupling: Any = coupling_for(problem, packed, settings, "plan")
-        ctx.save_for_backward(cost, coupling.matrix(True, None, cost.dtype))
-        return _readings.read(coupling, None, "objective").to(cost.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        cost, plan = ctx.saved_tensors
-        return first_order("a Transport", plan, [cost]) * upstream.view(-1, 1, 1), None, None, None
-
-
-def _suits_early_plan(problem: Problem) -> bool:
-    cost, second, *others = problem
-    if second is not None or type(cost) is not Tensor or not cost.is_cuda or cost.is_neg():
-        return False
-    is_only_input = not any(part is not None and needs_derivative(part) for part in others)
-    return is_only_input and cost.dtype is problem.dtype and 0 < cost.numel() <= _MAX_EARLY_COSTS
-
-
 def differentiable_once(
     gradients: Sequence[Tensor | None], inputs: Sequence[Tensor | None], upstream: Tensor
 ) -> list[Tensor | None]:
@@ -203,8 +176,6 @@ def read(problem: Problem, packed: Tensor, values: Tensor | None, what: str, set
         values = values.detach() if values is not None and values.requires_grad else values
         return read_op(*problem.detach(), packed, values, what, *settings)
     first, second, a, b, scales = problem
-    if what == "objective" and not is_watched() and _suits_early_plan(problem):
-        return _EarlyPlan.apply(first, problem, packed, settings)
     # The compiler refuses a function that is given one tensor twice.
     second = second.view_as(second) if second is not None and second is first else second
     b = b.view_as(b) if b is not None and b is a else b

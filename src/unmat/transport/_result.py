@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from .._core.checks import check_matrices, check_same_device, checked_seed
 from .._core.rng import signed
 from .._runtime.torch_compat import version_of
+from ._early_plan import EarlyPlan, suits_early_plan
 from ._ops import read, sample_op
 from ._problem import DEFAULT_TOLERANCE, Problem, Settings, potentials
 
@@ -108,6 +109,9 @@ class Transport(Solved):
     @property
     def objective(self) -> Tensor:
         """The regularised value [...], as the dual gives it. Its gradient needs no linear solve."""
+        if suits_early_plan(self._problem):
+            problem = self._unchanged_problem()
+            return self._shaped(EarlyPlan.apply(problem.first, problem, self._packed, self._settings))
         return self._copied(self._read_once("objective"))
 
     @property
