@@ -1,0 +1,48 @@
+"""The objective of small stored costs on a GPU, whose gradient is made at once.
+
+There, autograd goes backward in another thread, where the same Python takes three times as long.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import first_order, is_watched, needs_derivative
+from . import _readings
+from ._backend import backend_for
+from ._problem import Problem, Settings
+
+_MAX_COSTS = 1 << 24  # With more, the GPU takes longer than the host.
+
+
+def suits_early_plan(problem: Problem) -> bool:
+    """Say whether the costs, and only they, are to get a gradient, which needs no scaling to be held."""
+    cost, second, a, b, scales = problem
+    if (
+        is_watched()
+        or second is not None
+        or type(cost) is not Tensor
+        or not (cost.requires_grad and cost.is_cuda)
+    ):
+        return False
+    if cost.dtype.itemsize < 4 or cost.is_neg() or not torch.is_grad_enabled():
+        return False
+    return 0 < cost.numel() <= _MAX_COSTS and not any(
+        needs_derivative(x) for x in (a, b, scales) if x is not None
+    )
+
+
+class EarlyPlan(torch.autograd.Function):
+    """Returns the objective in the costs' dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, cost: Tensor, problem: Problem, packed: Tensor, settings: Settings) -> Tensor:
+        coupling: Any = backend_for(settings.backend, cost.device).coupling(problem, packed, settings, "plan")
+        ctx.save_for_backward(cost, coupling.matrix(True, None, cost.dtype))
+        return _readings.read(coupling, None, "objective").to(cost.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        cost, plan = ctx.saved_tensors
+        return first_order("a Transport", plan, [cost]) * upstream.view(-1, 1, 1), None, None, None
