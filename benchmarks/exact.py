@@ -48,9 +48,9 @@ def histograms(side: int) -> Problem:
     return grid, grid, a / a.sum(), b / b.sum()
 
 
-def clusters(n: int, m: int) -> Problem:
+def clusters(n: int, m: int, names: tuple[str, ...]) -> Problem:
     """Return patches, and some of them as centres. Past the photographs' million, they repeat with noise."""
-    patches = torch.cat([photograph(name, 8, n) for name in PHOTOGRAPHS])
+    patches = torch.cat([photograph(name, 8, n) for name in names])
     patches = patches.cuda() if torch.cuda.is_available() else patches
     copies = [patches + torch.randn_like(patches) / 255 for _ in range((n - 1) // len(patches))]
     patches = torch.cat([patches, *copies])
@@ -170,10 +170,9 @@ def _colours(n: int, m: int, **options: Any) -> Job:
     return Job(f"{n:,} × {m:,} colours", "emd_implicit", partial(samples, 1, n, m), **options)
 
 
-def _clusters(n: int, m: int) -> Job:
-    return Job(
-        f"{n:,} patches into {m:,} clusters", "allocate_implicit", partial(clusters, n, m), has_peer=False
-    )
+def _clusters(n: int, m: int, *names: str) -> Job:
+    name = f"{n:,} patches{''.join(f' of {name}' for name in names)} into {m:,} clusters"
+    return Job(name, "allocate_implicit", partial(clusters, n, m, names or PHOTOGRAPHS), has_peer=False)
 
 
 ON_GPU = [
@@ -190,6 +189,7 @@ ON_GPU = [
     _histograms("emd_implicit", 405, has_peer=False),
     _colours(500_000, 300_000, has_peer=False),
     _clusters(1_000_000, 1000),
+    _clusters(1_000_000, 1000, "retina"),
     _clusters(10_000_000, 1000),
     *(_graph(200_000, is_local, target=100) for is_local in (False, True)),
     _graph(2_000_000, False, has_peer=False),

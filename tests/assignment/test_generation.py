@@ -5,9 +5,9 @@ import math
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment as scipy_solve
-from unmat.assignment._cuda.screen import Screen
 
 from unmat._core.costs import PointCosts
+from unmat._flow._cuda.screen import Screen
 from unmat.assignment import _generation, linear_sum_assignment, solve, solve_implicit
 from unmat.assignment._cpu import lists
 from unmat.assignment._cuda import large

@@ -88,6 +88,12 @@ def test_memory_grows_with_the_entries_and_the_sides(device):
     assert [side.tolist() for side in solve(graph.to(device), cost_limit=9).pairs()] == [[5, 7], [999_999, 9]]
 
 
+def test_a_compiled_function_steps_out_for_a_graph():
+    graph, dense = random_graph(9, 12, 4)
+    torch.compiler.reset()
+    assert_optimal(torch.compile(lambda graph: solve(graph), backend="eager")(graph), dense)
+
+
 def test_bad_graphs_are_named(device):
     graph = torch.tensor([[1.0, math.nan]], device=device).to_sparse()
     assert solve(graph, check=False).status == Status.INVALID

@@ -19,7 +19,7 @@ def force(monkeypatch, words):
     if "team" in methods:
         monkeypatch.setattr(simplex, "MAX_SOLO_NODES", 0)
         monkeypatch.setattr(simplex, "NODES_PER_MEMBER", 16)
-        monkeypatch.setattr(simplex, "EDGES_PER_THREAD", 1)
+        monkeypatch.setattr(simplex, "EDGES_PER_MEMBER_THREAD", 1)
         monkeypatch.setattr(smoothing_kernel, "MAX_WARP_ARCS", 8)
     if "edges" in methods:
         monkeypatch.setattr(solve, "MAX_WHOLE_COSTS", 4)

@@ -55,6 +55,17 @@ def test_points_give_what_their_costs_give(quick_solver, metric, per_row):
         assert_allocated(result._replace(total=sign * result.total), sign * cost, 5 * per_row, per_row, rows)
 
 
+@pytest.mark.parametrize("capacity", [12, 13, 40])
+def test_copies_of_a_point_may_go_to_different_columns(quick_solver, capacity):
+    q, rows = torch.randint(4, (300, 2)) * (torch.rand(300, 1) < 0.5), torch.arange(300) % 5 > 0
+    result = allocate_implicit(
+        q.to(quick_solver), q[:20].to(quick_solver), capacity=capacity, row_mask=rows.to(quick_solver)
+    )
+    assert_allocated(result, point_costs(q, q[:20], "sqeuclidean"), capacity, 1, rows)
+    with pytest.raises(ValueError, match="q and k must be finite"):
+        allocate_implicit((q / q).to(quick_solver), q[:20].to(quick_solver), capacity=40)
+
+
 @pytest.mark.parametrize("per_row", [1, 2])
 def test_a_batch_is_its_problems_and_a_failure_harms_no_other(solver, per_row):
     cost, capacity = torch.rand(2, 3, 6, 4), torch.full((2, 3, 4), 2 * per_row)

@@ -27,7 +27,9 @@ _IN_USE = 0.05  # of the lighter end's weight
 # For each line of the short side and of the long: when fewer edges go out of use, a level saves few pivots.
 _SETTLED = 0.3, 0.02
 _NO_DRAW = 30  # temperatures above the best offer
-_TALL = 256  # rows a column: their picks then reach every column, whose own need no renewing
+_TALL = (
+    256  # of the heaviest row in any column: the rows' picks then suffice, and the columns' are not renewed
+)
 _COLDEST = 1e-200
 _HIDDEN = 1e6  # Prices of so many times the paid costs are those of unused sentinels.
 
@@ -95,6 +97,7 @@ class Smoothing:
         self.mass, logs = float(weights[: passes.n].sum()), weights.log()
         self.row_logs, self.column_logs = logs[: passes.n], logs[passes.n :] - math.log(self.mass / passes.m)
         self.prices, self.temperature = _first_prices(passes)
+        self.is_tall = bool(_TALL * weights[: passes.n].max() <= weights[passes.n :].min())
         self.column_keys: Tensor | None = None
         # A misplaced row costs a pivot, so a tall problem is balanced to within a fraction of one a column.
         short, long = sorted((passes.n, passes.m))
@@ -111,7 +114,7 @@ class Smoothing:
         passes, hot, sharp = self.passes, self.temperature, self.temperature / _SHARPENING
         picks = passes.pick_columns(self.prices - hot * self.column_logs, hot)
         offers = passes.offers(picks, self.prices)
-        if self.column_keys is None or passes.n < _TALL * passes.m:
+        if self.column_keys is None or not self.is_tall:
             self.column_keys = passes.pick_rows(self._levels(picks, offers, hot), hot)
         keys = torch.cat([passes.keys(picks).flatten(), self.column_keys]).unique()
         _, rows, columns, costs = graph = passes.graph(keys)

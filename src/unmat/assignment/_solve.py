@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._core.checks import check_matrices, checked_mask, checked_number
 from .._core.costs import Metric, checked_points, paired_costs
@@ -70,7 +71,9 @@ def solve(
 
 def is_sparse(cost: object) -> bool:
     """Say whether it is a sparse tensor, of any layout."""
-    return isinstance(cost, Tensor) and cost.layout is not torch.strided and not cost.is_nested
+    if not isinstance(cost, Tensor) or is_dynamo_compiling():  # The compiler takes only dense ones.
+        return False
+    return cost.layout is not torch.strided and not cost.is_nested
 
 
 @uncompiled

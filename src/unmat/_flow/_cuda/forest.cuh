@@ -108,13 +108,17 @@ struct Forest {
     }
     if (team.rank() == 0) cursors[count] = 0;
     team.sync();
-    int deepest = -1;
-    for (bool grew = true; grew; grew = team.any(grew)) {
-      grew = false, ++deepest;
+    int deepest = 0;
+    for (;; ++deepest) {  // Until its node is numbered, `first` holds its next mark.
+      bool grows = false;
 #pragma unroll 1
       for (int node : team.share(count))
         if (marks[node] < 0 && marks[parents[node]] >> 1 == deepest)
-          marks[node] = marks[parents[node]] + 2, grew = true;
+          spans[node].first = marks[parents[node]] + 2, grows = true;
+      if (!team.any(grows)) break;
+      for (int node : team.share(count))
+        if (spans[node].first) marks[node] = spans[node].first;
+      team.sync();
     }
     for (int depth = deepest; depth > 0; --depth)
       at_depth(team, depth, [&](int node) { atomicAdd(&spans[parents[node]].size, spans[node].size); });

@@ -9,7 +9,8 @@ from ..network import Forest, Network
 
 MAX_THREADS = 1024
 MAX_SOLO_NODES, NODES_PER_MEMBER, NODES_PER_THREAD = 12288, 2048, 2
-EDGES_PER_THREAD = 8  # in a window
+# In a window. A team, whose pivots are dearer, looks further for a good one.
+EDGES_PER_THREAD, EDGES_PER_MEMBER_THREAD = 8, 128
 _NODE_BYTES, _STEP_BYTES, _PADDING = 32, 24, 128
 
 
@@ -28,6 +29,7 @@ def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> 
     shared = 0 if team > 1 else min(arrays, limits.shared_bytes - GROUP_BYTES)
     words = cdiv(arrays * (shared < arrays) + _STEP_BYTES * nodes, 16) * 2
     workspace, mailboxes = team_memory(batch * words, batch, team, device)()
+    window = team * threads * (EDGES_PER_THREAD if team == 1 else EDGES_PER_MEMBER_THREAD)
     optimal = torch.empty(batch, dtype=torch.bool, device=device)
     tensors = forest._asdict() | {
         name: getattr(network, name) for name in ("costs", "rows", "columns", "demands")
@@ -36,7 +38,7 @@ def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> 
         **{name: address(tensor) for name, tensor in tensors.items()},
         reaches=reaches.data_ptr(), optimal=optimal.data_ptr(), n=network.n, m=network.m,
         edge_count=network.costs.shape[1], unit_rows=network.unit_rows, budget=budget,
-        least_gain=network.least_gain, window=team * threads * EDGES_PER_THREAD,
+        least_gain=network.least_gain, window=window,
         workspace=workspace.data_ptr(), workspace_bytes=8 * words, shared_bytes=shared, team_blocks=team,
         mailboxes=mailboxes,
     )  # fmt: skip
