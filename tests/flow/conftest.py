@@ -2,7 +2,7 @@ import pytest
 
 from tests import shim
 from tests.places import places
-from unmat._flow import _cuda, smoothing, solve
+from unmat._flow import _cuda, smoothing, whole
 from unmat._flow._cuda import simplex
 from unmat._flow._cuda import smoothing as smoothing_kernel
 
@@ -22,7 +22,7 @@ def force(monkeypatch, words):
         monkeypatch.setattr(simplex, "EDGES_PER_MEMBER_THREAD", 1)
         monkeypatch.setattr(smoothing_kernel, "MAX_WARP_ARCS", 8)
     if "edges" in methods:
-        monkeypatch.setattr(solve, "MAX_WHOLE_COSTS", 4)
+        monkeypatch.setattr(whole, "MAX_WHOLE_COSTS", 4)
     if place == "shim" and "screen" in methods:
         shim.require_interpreter()
     elif place == "shim":

@@ -55,6 +55,18 @@ def test_points_give_what_their_costs_give(quick_solver, metric):
     assert ((most.f[:, None] + most.g).cpu() >= cost - 1e-9).all()
 
 
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_copies_of_points_share_out_their_mass(quick_solver, kind):
+    for n, m, values in ((150, 90, 3), (40, 70, 6), (30, 30, 1)):
+        q, k, a, b = (
+            torch.randint(values, (n, 2)),
+            torch.randint(values, (m, 2)) + 0.5,
+            *map(WEIGHTS[kind], (n, m)),
+        )
+        parts = (None if part is None else part.to(quick_solver) for part in (q, k, a, b))
+        assert_exact(emd_implicit(*parts), point_costs(q, k, "sqeuclidean"), a, b)
+
+
 @pytest.mark.parametrize(("scale", "mass"), [(1e-290, 1), (1e300, 1), (1, 1e-200), (1e-100, 1e200)])
 def test_costs_and_weights_may_have_any_scale(quick_solver, scale, mass):
     cost, a, b = scale * COSTS["apart"](50, 40), mass * weights(50), mass * weights(40)

@@ -10,9 +10,8 @@ from torch import Tensor
 from .._core.checks import check_dense, check_matrices, check_same_device, checked_count, checked_mask
 from .._core.costs import Metric, checked_points, paired_costs
 from .._core.status import Status, first_failure, in_problem
-from .._flow import FACTOR, MAX_SIDE, Amounts, Costs, Flow, check_sides, fits_whole, solve_flows
+from .._flow import FACTOR, MAX_SIDE, Amounts, Costs, check_sides, solve_flows
 from .._runtime import Backend, check_backend, define_op, needs_derivative, without_autocast
-from ._copies import find_copies
 from ._problem import check_has_float64, flat_batch
 
 
@@ -205,31 +204,15 @@ def _allocate_op(
         )
         costs = Costs(first, second, metric, -FACTOR if maximize else FACTOR)
         with without_autocast(first.device):
-            flow, found = _solve(costs, amounts, backend)
-        columns.copy_(found)
-        total, gap = (flow.paid * flow.amounts).sum(1) / costs.factor, flow.gap / FACTOR * demands.sum(1)
+            flow = solve_flows(costs, amounts, backend)
+        found = torch.where(flow.amounts > 0, flow.columns, -1)
+        if per_row == 1:  # Its last row is the spare one.
+            found = found.new_full((batch, n + 1), -1).scatter_reduce_(1, flow.rows, found, "amax")[:, :n]
+        columns.copy_(found.view_as(columns) if per_row == 1 else found.view_as(columns).sort().values)
+        total, gap = flow.paid.sum(1) / costs.factor, flow.gap / FACTOR * demands.sum(1)
         status = flow.status(is_invalid, is_short | (flow.excess > 0))
     else:
         status.masked_fill_(is_short, Status.INFEASIBLE).masked_fill_(is_invalid, Status.INVALID)
     failed = status >= Status.INFEASIBLE
     columns.masked_fill_(failed[:, None, None], -1)
     return columns, total.masked_fill(failed, 0), gap.masked_fill(failed, math.inf), status
-
-
-def _solve(costs: Costs, amounts: Amounts, backend: str | None) -> tuple[Flow, Tensor]:
-    """Return the flow, and each row's columns."""
-    (batch, n), m, per_row = amounts.supplies.shape, amounts.demands.shape[1], amounts.per_row
-    may_merge = (
-        costs.second is not None and batch == per_row == 1 and not fits_whole(1, n, m, costs.first.device)
-    )
-    if may_merge and (copies := find_copies(costs.first[0], amounts.supplies[0] > 0)):
-        flow = solve_flows(
-            costs._replace(first=copies.vectors), amounts._replace(supplies=copies.counts), backend
-        )
-        return flow, copies.spread(flow.rows[0], flow.columns[0], flow.amounts[0], n).view(1, n, 1)
-    flow = solve_flows(costs, amounts, backend)
-    found = torch.where(flow.amounts > 0, flow.columns, -1)
-    if per_row > 1:
-        return flow, found.view(batch, n, per_row).sort().values
-    with_spare_row = found.new_full((batch, n + 1), -1).scatter_reduce_(1, flow.rows, found, "amax")
-    return flow, with_spare_row[:, :n, None]
