@@ -56,7 +56,7 @@ def test_points_give_what_their_costs_give(quick_solver, metric):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_copies_of_points_share_out_their_mass(quick_solver, kind):
+def test_copies_of_points_get_a_plan_with_no_cycle(quick_solver, kind):
     for n, m, values in ((150, 90, 3), (40, 70, 6), (30, 30, 1)):
         q, k, a, b = (
             torch.randint(values, (n, 2)),
