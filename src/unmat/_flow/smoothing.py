@@ -81,6 +81,7 @@ class _Level(NamedTuple):
     picks: Tensor  # the rows'
     offers: Tensor  # theirs, in temperatures: the flow goes as exp(-offer)
     steps: Tensor  # of the prices
+    row_steps: Tensor  # of the levels, in temperatures
     error: float  # over the mass
     in_use: float  # how many edges
     paid: float  # the mean magnitude of the costs, under the flow
@@ -98,6 +99,7 @@ class Smoothing:
         self.row_logs, self.column_logs = logs[: passes.n], logs[passes.n :] - math.log(self.mass / passes.m)
         self.prices, self.temperature = _first_prices(passes)
         self.is_tall = bool(_TALL * weights[: passes.n].max() <= weights[passes.n :].min())
+        self.favours = torch.zeros_like(self.row_logs)  # for rows that too few columns drew, in temperatures
         self.column_keys: Tensor | None = None
         # A misplaced row costs a pivot, so a tall problem is balanced to within a fraction of one a column.
         short, long = sorted((passes.n, passes.m))
@@ -115,7 +117,7 @@ class Smoothing:
         picks = passes.pick_columns(self.prices - hot * self.column_logs, hot)
         offers = passes.offers(picks, self.prices)
         if self.column_keys is None or not self.is_tall:
-            self.column_keys = passes.pick_rows(self._levels(picks, offers, hot), hot)
+            self.column_keys = passes.pick_rows(self._levels(picks, offers, hot) + hot * self.favours, hot)
         keys = torch.cat([passes.keys(picks).flatten(), self.column_keys]).unique()
         _, rows, columns, costs = graph = passes.graph(keys)
         levels, prices = self._levels(picks, offers, sharp), self.prices - sharp * self.column_logs
@@ -129,7 +131,7 @@ class Smoothing:
         figures = torch.stack([error / self.mass, (flows > _IN_USE * most).sum(), paid, exhausted]).tolist()
         logs = (v / v.median()).log_()
         offers = offers.div_(sharp).sub_((logs + self.column_logs)[picks])
-        return _Level(keys, picks, offers, -sharp * logs, *figures)
+        return _Level(keys, picks, offers, -sharp * logs, (u / u.median()).log_() / _SHARPENING, *figures)
 
     def cool(self) -> Start:
         """Go on until the flow is nearly a forest's."""
@@ -138,7 +140,7 @@ class Smoothing:
         for _ in range(_MAX_LEVELS):
             level = self._take_level()
             if not level.error < _FAILURE:  # The graph lacked edges, and its prices say only where.
-                self.column_keys = None
+                self.column_keys, self.favours = None, self.favours + level.row_steps.clamp_(0, 4)
                 self.prices += level.steps.clamp_(-2 * self.temperature, 2 * self.temperature)
                 if (failures := failures + 1) > _MAX_FAILURES:
                     break
