@@ -18,18 +18,15 @@ _COOLING, _MAX_LEVELS, _MAX_FAILURES = 5, 24, 4
 # ratio of the two, so a whole step would go too far.
 _SHARPENING, _DAMPING = 8, 0.9
 _TOLERANCE, _FAILURE = 1e-3, 0.05  # of the mass
-_LEAST_ROUNDS, _ROUNDS_A_ROOT = (
-    100,
-    3,
-)  # Errors have to cross the graph, whose width goes as a root of its size.
-_ROWS_A_COLUMN = 0.2
+_ROWS_A_COLUMN = 0.2  # the tolerance of a tall problem
+# Errors have to cross the graph, whose width goes as a root of its size.
+_LEAST_ROUNDS, _ROUNDS_A_ROOT = 100, 3
 _IN_USE = 0.05  # of the lighter end's weight
 # For each line of the short side and of the long: when fewer edges go out of use, a level saves few pivots.
 _SETTLED = 0.3, 0.02
 _NO_DRAW = 30  # temperatures above the best offer
-_TALL = (
-    256  # of the heaviest row in any column: the rows' picks then suffice, and the columns' are not renewed
-)
+# Where every column takes so many rows, their picks suffice, and the columns' own are not renewed.
+_TALL = 256
 _COLDEST = 1e-200
 _HIDDEN = 1e6  # Prices of so many times the paid costs are those of unused sentinels.
 

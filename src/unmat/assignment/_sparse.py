@@ -116,13 +116,11 @@ def _match(
         u, v = (u[:n] + v[m:]) / 2, (v[:m] + u[n:]) / 2
     is_matched = matching.columns[:n] < m
     taken = (matching.columns[:n][rows] == columns).nonzero()[:, 0]
-    result.columns[0, graph.rows[taken]], result.rows[0, graph.columns[taken]] = (
-        graph.columns[taken],
-        graph.rows[taken],
-    )
+    pairs = graph.take(taken)
+    result.columns[0, pairs.rows], result.rows[0, pairs.columns] = pairs.columns, pairs.rows
     result.row_duals[0, row_ids] = (u + offsets[0]) / scaling.factor
     result.col_duals[0, column_ids] = (v + offsets[1]) / scaling.factor
-    result.total[0] = graph.costs[taken].sum() / scaling.factor
+    result.total[0] = pairs.costs.sum() / scaling.factor
     slack = (live.costs[taken] - u[rows[taken]] - v[columns[taken]]).sum()
     gap = (slack - u[~is_matched].sum() - v[matching.owners[:m] >= n].sum()).abs()
     result.gap[0] = gap / abs(scaling.factor)
