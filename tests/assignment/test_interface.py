@@ -20,6 +20,7 @@ X = torch.rand(2, 3, 4)
         (lambda: solve([[1.0]]), TypeError, "cost must be a torch.Tensor; got list"),
         (lambda: solve(torch.rand(3)), ValueError, r"got shape \(3,\).*solve_implicit"),
         (lambda: solve(X.cfloat()), TypeError, "cost must hold.*complex64"),
+        (lambda: permutation(X[0].to_sparse()), TypeError, "cost must be a dense tensor"),
         (lambda: solve(X.expand(2, *X.shape).to_sparse()), TypeError, "must be one real matrix"),
         (lambda: solve(X, row_mask=torch.ones(2, 3)), TypeError, "row_mask must be boolean"),
         (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import checked_number
+from .._core.checks import check_dense, checked_number
 from .._runtime import Backend, first_order
 from ._result import Status
 from ._solve import solve
@@ -34,6 +34,7 @@ def permutation(
         >>> permutation(torch.tensor([[2.0, 1.0], [1.0, 2.0]])).tolist()
         [[0.0, 1.0], [1.0, 0.0]]
     """
+    check_dense("cost", cost)
     strength = checked_number("strength", strength, "a finite number above 0", above=0)
     with torch.no_grad():
         columns = solve(cost, maximize=maximize, check=check, backend=backend).columns
