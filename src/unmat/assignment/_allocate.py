@@ -10,8 +10,9 @@ from torch import Tensor
 from .._core.checks import check_dense, check_matrices, check_same_device, checked_count, checked_mask
 from .._core.costs import Metric, checked_points, paired_costs
 from .._core.status import Status, first_failure, in_problem
-from .._flow import FACTOR, MAX_SIDE, Amounts, Costs, check_sides, solve_flows
-from .._runtime import Backend, check_backend, define_op, needs_derivative, without_autocast
+from .._flow import MAX_SIDE, check_sides
+from .._runtime import Backend, check_backend, needs_derivative
+from ._allocate_op import allocate_op
 from ._problem import check_has_float64, flat_batch
 
 
@@ -126,7 +127,7 @@ def _allocate(
     if row_mask is None:
         row_mask = first.new_ones(n, dtype=torch.bool)
     row_mask = checked_mask("row_mask", row_mask, (*batch_shape, n), name, first.device)
-    found = _allocate_op(
+    found = allocate_op(
         flat_batch(first), None if second is None else flat_batch(second), capacities.reshape(batch, m),
         row_mask.reshape(batch, n), metric, per_row, bool(maximize), backend,
     )  # fmt: skip
@@ -169,50 +170,3 @@ def _explain(status: Status, where: str, per_row: int, maximize: bool, *problem:
         f"cost is infeasible{where}: the forbidden ({forbidden:+}) pairs leave some rows too little capacity "
         "among the columns that they may use."
     )
-
-
-def _blank(
-    first: Tensor, _: object, capacities: Tensor, rows: Tensor, metric: str, per_row: int, *__: object
-) -> Any:
-    total = capacities.new_zeros(len(rows), dtype=torch.float64)
-    return (
-        capacities.new_full((*rows.shape, per_row), -1),
-        total,
-        total.clone(),
-        capacities.new_zeros(len(rows)),
-    )
-
-
-@define_op(
-    "_assignment_allocate(Tensor first, Tensor? second, Tensor capacities, Tensor rows, str metric, "
-    "int per_row, bool maximize, str? backend) -> (Tensor, Tensor, Tensor, Tensor)",
-    _blank,
-)
-def _allocate_op(
-    first: Tensor, second: Tensor | None, capacities: Tensor, rows: Tensor, metric: str, per_row: int,
-    maximize: bool, backend: str | None,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    columns, total, gap, status = _blank(first, second, capacities, rows, metric, per_row)
-    (batch, n), counts, is_invalid = rows.shape, rows.sum(1), (capacities < 0).any(1)
-    demands = torch.minimum(capacities, counts[:, None]).clamp_(min=0)
-    spare = demands.sum(1) - per_row * counts
-    is_short = spare < 0
-    if batch and n and per_row <= capacities.shape[1]:
-        is_open = ~(is_short | is_invalid)
-        amounts = Amounts(
-            per_row * (rows & is_open[:, None]), demands * is_open[:, None], spare * is_open, per_row
-        )
-        costs = Costs(first, second, metric, -FACTOR if maximize else FACTOR)
-        with without_autocast(first.device):
-            flow = solve_flows(costs, amounts, backend)
-        found = torch.where(flow.amounts > 0, flow.columns, -1)
-        if per_row == 1:  # Its last row is the spare one.
-            found = found.new_full((batch, n + 1), -1).scatter_reduce_(1, flow.rows, found, "amax")[:, :n]
-        columns.copy_(found.view_as(columns) if per_row == 1 else found.view_as(columns).sort().values)
-        total, gap = flow.paid.sum(1) / costs.factor, flow.gap / FACTOR * demands.sum(1)
-        status = flow.status(is_invalid, is_short | (flow.excess > 0))
-    else:
-        status.masked_fill_(is_short, Status.INFEASIBLE).masked_fill_(is_invalid, Status.INVALID)
-    failed = status >= Status.INFEASIBLE
-    columns.masked_fill_(failed[:, None, None], -1)
-    return columns, total.masked_fill(failed, 0), gap.masked_fill(failed, math.inf), status

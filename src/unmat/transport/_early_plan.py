@@ -17,7 +17,7 @@ _MAX_COSTS = 1 << 24  # With more, the GPU takes longer than the host.
 
 
 def suits_early_plan(problem: Problem) -> bool:
-    """Say whether the costs, and only they, are to get a gradient, which needs no scaling to be held."""
+    """Say whether only the costs need a gradient. A 16-bit one would underflow before the loss is scaled."""
     cost, second, a, b, scales = problem
     if (
         is_watched()
