@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from unmat.transport import (
+    _retry,
     dual_ascent,
     dual_ascent_implicit,
     sinkhorn,
@@ -127,6 +128,35 @@ def test_it_needs_no_more_iterations_than_plain_ones(solver, method, scale, seed
     assert result.converged.all()
     assert torch.equal(result.iterations, plain.iterations)
     torch.testing.assert_close(result.plan(), plain.plan(), atol=1e-6, rtol=0)
+
+
+def _quicker_plainly(device):
+    """Points that momentum leaves short after the five iterations that plain ones need; and easy ones."""
+    torch.manual_seed(57)
+    points = [torch.stack([side, 0 * side]).to(device) for side in apart(5, 7)]
+    return points, {"tolerance": 0.01, "max_iterations": 5, "check": False}
+
+
+@pytest.mark.parametrize("may_wait", [True, False])
+def test_points_are_retried_even_where_no_error_can_be_read(implicit_solver, monkeypatch, may_wait):
+    points, options = _quicker_plainly(implicit_solver)
+    monkeypatch.setattr(_retry, "may_wait", lambda *_: may_wait)
+    result, plain = (sinkhorn_implicit(*points, epsilon=epsilon, **options) for epsilon in (0.1, [0.1]))
+    assert result.converged.all()
+    torch.testing.assert_close(result.plan(), plain.plan(), atol=1e-5, rtol=0)
+
+
+@pytest.mark.cuda
+def test_a_captured_solve_of_many_points_is_retried():
+    points, options = _quicker_plainly("cuda")
+    points = [side.repeat(1, 400, 1) for side in points]
+    plain, graph = sinkhorn_implicit(*points, epsilon=[0.1], **options), torch.cuda.CUDAGraph()
+    sinkhorn_implicit(*points, epsilon=0.1, **options)
+    with torch.cuda.graph(graph):
+        result = sinkhorn_implicit(*points, epsilon=0.1, **options)
+    graph.replay()
+    assert result.converged.all()
+    torch.testing.assert_close((result.f, result.g), (plain.f, plain.g), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("seed", [697, 1261])

@@ -65,8 +65,8 @@ def sinkhorn_divergence(
     start = pad(solved[1][:, y.shape[1] :], (x.shape[1], 0)) if is_symmetric else None
     terms.insert(0, Problem(x, y, *weights, across.scales))
     solved.insert(0, _solve(terms[0].detach(), start, settings))
-    if check and start is not None:  # The solve's own retry had that start too.
-        solved[0] = retry_plainly(solved[0], _solve, terms[0].detach(), None, settings)
+    if start is not None:  # The solve's own retry had that start too.
+        solved[0] = retry_plainly(solved[0], _solve, terms[0].detach(), None, settings, may_read=check)
 
     values = []
     for term, packed in zip(terms, solved, strict=True):

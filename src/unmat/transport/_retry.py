@@ -19,17 +19,28 @@ def solve_with_retry(solve: Solver, problem: Problem, start: Tensor | None, sett
 
 
 def retry_plainly(
-    packed: Tensor, solve: Solver, problem: Problem, start: Tensor | None, settings: Settings
+    packed: Tensor,
+    solve: Solver,
+    problem: Problem,
+    start: Tensor | None,
+    settings: Settings,
+    may_read: bool = True,
 ) -> Tensor:
-    """Return ``packed``, with the result of plain iterations wherever only they meet the tolerance."""
-    tolerance = settings.tolerance
-    if settings.update == PLAIN or tolerance is None or not may_wait(packed.device, settings):
+    """Return ``packed``, with the result of plain iterations wherever only they meet the tolerance.
+
+    Where the errors cannot be read, the retry is queued anyway. Solved problems get no mass, and end at once.
+    """
+    tolerance, plainly = settings.tolerance, settings._replace(update=PLAIN)
+    if settings.update == PLAIN or tolerance is None or packed.is_meta or not len(packed):
         return packed
-    if packed.is_meta or not len(packed) or packed[:, -2].max().item() <= tolerance:
+    if not (may_read and may_wait(packed.device, settings)):
+        is_short = packed[:, -2:-1] > tolerance
+        a, b = (torch.where(is_short, side, 0) for side in problem.weights())
+        plain = solve(problem._replace(a=a, b=b), start, plainly)
+        return torch.where(is_short & (plain[:, -2:-1] <= tolerance), plain, packed)
+    if packed[:, -2].max().item() <= tolerance or not len(
+        short := (packed[:, -2] > tolerance).nonzero()[:, 0]
+    ):
         return packed
-    if not len(short := (packed[:, -2] > tolerance).nonzero()[:, 0]):
-        return packed
-    plain = solve(
-        problem.take(short), None if start is None else start[short], settings._replace(update=PLAIN)
-    )
+    plain = solve(problem.take(short), None if start is None else start[short], plainly)
     return packed.index_copy(0, short, torch.where(plain[:, -2:-1] <= tolerance, plain, packed[short]))
