@@ -20,7 +20,7 @@ def force(monkeypatch, words):
         monkeypatch.setattr(simplex, "MAX_SOLO_NODES", 0)
         monkeypatch.setattr(simplex, "NODES_PER_MEMBER", 16)
         monkeypatch.setattr(simplex, "EDGES_PER_MEMBER_THREAD", 1)
-        monkeypatch.setattr(smoothing_kernel, "MAX_WARP_ARCS", 8)
+        monkeypatch.setattr(smoothing_kernel, "MOST_ARCS_PER_LANE", 4)
     if "edges" in methods:
         monkeypatch.setattr(whole, "MAX_WHOLE_COSTS", 4)
     if place == "shim" and "screen" in methods:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.assignment.oracle import point_costs
-from unmat._flow import smoothing
+from unmat._flow import _cpu, smoothing, whole
 from unmat.assignment import Status
 from unmat.transport import emd, emd_implicit
 
@@ -56,7 +56,7 @@ def test_points_give_what_their_costs_give(quick_solver, metric):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_copies_of_points_get_a_plan_with_no_cycle(quick_solver, kind):
+def test_copies_of_points_share_out_their_mass(quick_solver, kind):
     for n, m, values in ((150, 90, 3), (40, 70, 6), (30, 30, 1)):
         q, k, a, b = (
             torch.randint(values, (n, 2)),
@@ -111,6 +111,23 @@ def test_a_poor_start_costs_only_time(quick_solver, monkeypatch):
     monkeypatch.setattr(smoothing, "_MAX_LEVELS", 1)
     cost, a, b = COSTS["line"](300, 200), weights(300, spread=3), weights(200, spread=3)
     assert_exact(solved(quick_solver, cost, a, b), cost, a, b)
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_smoothing_balances_heavy_lines_and_outliers(monkeypatch, seed):
+    """A poor start is right too, but a large problem then takes a hundred times the pivots."""
+    torch.manual_seed(seed)
+    q, k = (torch.randn(3000, 3) * 2).exp().round(), (torch.randn(2000, 3) * 3).round()
+    errors, balance = [], _cpu.balance
+
+    def recorded(scaled, rounds, tolerance):
+        errors.append((error := balance(scaled, rounds, tolerance)) / tolerance)
+        return error
+
+    monkeypatch.setattr(_cpu, "balance", recorded)
+    monkeypatch.setattr(whole, "MAX_WHOLE_COSTS", 4)
+    assert_exact(emd_implicit(q, k), point_costs(q, k, "sqeuclidean"), None, None)
+    assert max(errors[1:4]) <= 1.1
 
 
 def test_a_set_against_itself_costs_nothing(quick_solver):

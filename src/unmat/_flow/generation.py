@@ -21,7 +21,7 @@ class Generation:
 
     def __init__(self, backend: FlowBackend, passes: Passes, supplies: Tensor, demands: Tensor) -> None:
         self.backend, self.passes, self.demands = backend, passes, demands[None]
-        start = Smoothing(passes, torch.cat([supplies, demands]).double(), backend.balance).cool()
+        start = Smoothing(passes, supplies, demands, backend.balance).cool()
         self.temperature, chosen = (
             start.temperature,
             torch.searchsorted(start.keys, passes.keys(start.columns)),

@@ -1,4 +1,4 @@
-"""Readies one large problem for edge generation: drops its empty lines, and puts them back."""
+"""Readies one large problem for edge generation: drops empty lines, merges copies, and puts both back."""
 
 import math
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ._backend import backend_for
+from .copies import find_copies
 from .generation import Generation
 from .passes import Passes
 from .problem import Amounts, Costs
@@ -28,7 +29,7 @@ def solve_large(costs: Costs, amounts: Amounts, backend: str | None) -> Flow:
         orders = [torch.randperm(len(side), generator=generator, device=device) for side in (rows, columns)]
         part = costs.of_lines(rows := rows[orders[0]], columns := columns[orders[1]])
     live = amounts._replace(supplies=supplies[:, rows], demands=demands[:, columns])
-    if not len(rows) or (flow := _solve(part, live, backend)) is None:
+    if not len(rows) or (flow := _solve_merged(part, live, backend)) is None:
         gap = math.nan if len(rows) else 0  # A problem with no amounts stands in.
         rows, columns = rows.new_zeros(1), torch.arange(per_row, device=device)
         nothing = Amounts(0 * supplies[:, rows], 0 * demands[:, columns], None, per_row)
@@ -51,8 +52,37 @@ def solve_large(costs: Costs, amounts: Amounts, backend: str | None) -> Flow:
     )
 
 
+def _solve_merged(costs: Costs, amounts: Amounts, backend: str | None) -> Flow | None:
+    """Return None for invalid costs. Unit edges could not be shared out among copies."""
+    if costs.second is None or amounts.per_row > 1:
+        return _solve(costs, amounts, backend)
+    rows, columns = (
+        find_copies(costs.first[0], amounts.supplies[0]),
+        find_copies(costs.second[0], amounts.demands[0]),
+    )
+    if rows is not None:
+        costs, amounts = (
+            costs._replace(first=costs.first[:, rows.leaders]),
+            amounts._replace(supplies=rows.totals()[None]),
+        )
+    if columns is not None:
+        costs = costs._replace(second=costs.second[:, columns.leaders])  # type: ignore[index]
+        amounts = amounts._replace(demands=columns.totals()[None])
+    if (flow := _solve(costs, amounts, backend)) is None:
+        return None
+    if rows is not None:
+        all_rows = rows if amounts.spare is None else rows.with_line(amounts.spare)
+        entries, lines, sizes = all_rows.spread(flow.rows[0], flow.amounts[0])
+        flow = flow.pieces(entries, sizes)._replace(rows=lines[None], levels=flow.levels[:, rows.of_lines])
+    if columns is not None:
+        entries, lines, sizes = columns.spread(flow.columns[0], flow.amounts[0])
+        flow = flow.pieces(entries, sizes)._replace(
+            columns=lines[None], prices=flow.prices[:, columns.of_lines]
+        )
+    return flow
+
+
 def _solve(costs: Costs, amounts: Amounts, backend: str | None) -> Flow | None:
-    """Return None for invalid costs."""
     supplies, demands, spare, per_row = amounts
     if (given := costs.of_one()) is None:
         return None

@@ -28,6 +28,11 @@ class Flow(NamedTuple):
     magnitude: Tensor  # the mean of the costs' magnitudes
     excess: Tensor  # the amount that no allowed pair could take
 
+    def pieces(self, entries: Tensor, amounts: Tensor) -> "Flow":
+        """Return one problem's flow with these entries, which may repeat, and new amounts for them."""
+        rows, columns, paid = (part[:, entries] for part in (self.rows, self.columns, self.paid))
+        return self._replace(rows=rows, columns=columns, amounts=amounts[None], paid=paid)
+
     def status(self, is_invalid: Tensor, is_infeasible: Tensor) -> Tensor:
         """Return each problem's ``Status``, given the caller's own findings."""
         is_proved = (self.gap <= ACCEPTABLE * self.magnitude) | (self.magnitude == 0) & (self.gap < math.inf)

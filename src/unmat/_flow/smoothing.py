@@ -7,17 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .edges import PICKS, Edges
-from .passes import Passes
+from .edges import PICKS
+from .passes import Passes, key_of
 
 MOST_SCALING = math.exp(200)
 # Round k goes k / (k + this) further than Sinkhorn's step. The last rounds count down, to end the ringing.
 OVERSHOOT_DELAY = 3.0
-_COOLING, _MAX_LEVELS, _MAX_FAILURES = 5, 24, 4
+_COOLING, _MAX_LEVELS, _MAX_REPEATS = 5, 24, 6
 # A graph that is drawn at one temperature is balanced at a lower one. Its edges lean to the old prices by the
 # ratio of the two, so a whole step would go too far.
 _SHARPENING, _DAMPING = 8, 0.9
 _TOLERANCE, _FAILURE = 1e-3, 0.05  # of the mass
+_LAG = 4  # tolerances. Colder levels move prices less, and could not make up for a larger error.
+_LONGEST_STEP = 20  # temperatures: nearly all that `MOST_SCALING` lets a price move
 _ROWS_A_COLUMN = 0.2  # the tolerance of a tall problem
 # Errors have to cross the graph, whose width goes as a root of its size.
 _LEAST_ROUNDS, _ROUNDS_A_ROOT = 100, 3
@@ -28,6 +30,7 @@ _NO_DRAW = 30  # temperatures above the best offer
 # Where every column takes so many rows, their picks suffice, and the columns' own are not renewed.
 _TALL = 256
 _COLDEST = 1e-200
+_TIED = 1e-7  # of the paid costs: edges that stay in use at such a temperature are ties
 _HIDDEN = 1e6  # Prices of so many times the paid costs are those of unused sentinels.
 
 
@@ -53,13 +56,21 @@ def _first_prices(passes: Passes) -> tuple[Tensor, float]:
     return prices, max(float(spread.nan_to_num_()), _COLDEST)
 
 
-def _scaled(graph: Edges, exponents: Tensor, weights: Tensor, unit_rows: int) -> Scaled:
-    (columns, order), n = graph.columns.sort(stable=True), len(graph.starts) - 1
-    numbers = torch.arange(1, len(weights) - n + 1, dtype=torch.int32, device=weights.device)
-    starts = torch.cat([graph.starts, torch.searchsorted(columns, numbers) + len(order)])
-    kernel = exponents.clamp_(max=300).exp_()
-    others, kernel = torch.cat([graph.columns + n, graph.rows[order]]), torch.cat([kernel, kernel[order]])
+def _scaled(
+    rows: Tensor, columns: Tensor, exponents: Tensor, n: int, weights: Tensor, unit_rows: int
+) -> Scaled:
+    (by_column, order), kernel = (columns + n).sort(stable=True), exponents.clamp_(max=300).exp_()
+    nodes = torch.arange(len(weights) + 1, dtype=torch.int32, device=weights.device)
+    starts = torch.searchsorted(torch.cat([rows, by_column]), nodes)
+    others, kernel = torch.cat([columns + n, rows[order]]), torch.cat([kernel, kernel[order]])
     return Scaled(starts, others, kernel, weights, torch.ones_like(weights), n, unit_rows)
+
+
+def _north_west_corner(supplies: Tensor, demands: Tensor) -> Tensor:
+    """Return the keys of a plan that pays no heed to the costs."""
+    stops = supplies.cumsum(0)[:-1], demands.cumsum(0)[:-1]
+    starts = torch.cat([supplies.new_zeros(1), *stops])
+    return key_of(*(torch.searchsorted(side, starts, right=True) for side in stops))
 
 
 class Start(NamedTuple):
@@ -78,9 +89,7 @@ class _Level(NamedTuple):
     picks: Tensor  # the rows'
     offers: Tensor  # theirs, in temperatures: the flow goes as exp(-offer)
     steps: Tensor  # of the prices
-    row_steps: Tensor  # of the levels, in temperatures
     error: float  # over the mass
-    in_use: float  # how many edges
     paid: float  # the mean magnitude of the costs, under the flow
     exhausted: float  # the share of rows whose last picks were no draws, but all that was left
 
@@ -89,15 +98,21 @@ class Smoothing:
     """Prices on their way."""
 
     def __init__(
-        self, passes: Passes, weights: Tensor, balance: Callable[[Scaled, int, float], Tensor]
+        self,
+        passes: Passes,
+        supplies: Tensor,
+        demands: Tensor,
+        balance: Callable[[Scaled, int, float], Tensor],
     ) -> None:
+        weights = torch.cat([supplies, demands]).double()
         self.passes, self.weights, self.balance = passes, weights, balance
         self.mass, logs = float(weights[: passes.n].sum()), weights.log()
         self.row_logs, self.column_logs = logs[: passes.n], logs[passes.n :] - math.log(self.mass / passes.m)
         self.prices, self.temperature = _first_prices(passes)
         self.is_tall = bool(_TALL * weights[: passes.n].max() <= weights[passes.n :].min())
-        self.favours = torch.zeros_like(self.row_logs)  # for rows that too few columns drew, in temperatures
         self.column_keys: Tensor | None = None
+        # The last flow's edges, with which a graph can be balanced however few picks its heavy lines get
+        self.kept = _north_west_corner(supplies, demands)
         # A misplaced row costs a pivot, so a tall problem is balanced to within a fraction of one a column.
         short, long = sorted((passes.n, passes.m))
         self.tolerance = min(_TOLERANCE, _ROWS_A_COLUMN * short / long)
@@ -114,44 +129,59 @@ class Smoothing:
         picks = passes.pick_columns(self.prices - hot * self.column_logs, hot)
         offers = passes.offers(picks, self.prices)
         if self.column_keys is None or not self.is_tall:
-            self.column_keys = passes.pick_rows(self._levels(picks, offers, hot) + hot * self.favours, hot)
-        keys = torch.cat([passes.keys(picks).flatten(), self.column_keys]).unique()
-        _, rows, columns, costs = graph = passes.graph(keys)
+            self.column_keys = passes.pick_rows(self._levels(picks, offers, hot), hot)
+        wanted = torch.cat([self.column_keys, self.kept])
+        keys = torch.cat([passes.keys(picks).flatten(), wanted]).unique()
+        _, rows, columns, costs = passes.graph(keys)
         levels, prices = self._levels(picks, offers, sharp), self.prices - sharp * self.column_logs
         exponents = (levels[rows] - costs - prices[columns]) / sharp
-        scaled = _scaled(graph, exponents, self.weights, passes.unit_rows)
+        # Most rows of a tall problem are soon left with one column, and their other picks only cost time.
+        is_near = exponents > self.row_logs[rows] - _NO_DRAW * _SHARPENING
+        near = is_near.index_fill_(0, torch.searchsorted(keys, wanted), True).nonzero()[:, 0]
+        keys, rows, columns, costs, exponents = (
+            part[near] for part in (keys, rows, columns, costs, exponents)
+        )
+        scaled = _scaled(rows, columns, exponents, passes.n, self.weights, passes.unit_rows)
         error = self.balance(scaled, self.rounds, self.tolerance * self.mass)
         (u, v), (a, b) = (part.split([passes.n, passes.m]) for part in (scaled.scalings, self.weights))
         flows, most = scaled.kernel[: len(keys)] * u[rows] * v[columns], torch.minimum(a[rows], b[columns])
+        self.kept = keys[flows > _IN_USE * most]
         paid = (torch.minimum(flows, most).div_(self.mass) * costs.abs()).nansum()
         exhausted = (offers.amax(1) - offers.amin(1) > _NO_DRAW * hot).double().mean()
-        figures = torch.stack([error / self.mass, (flows > _IN_USE * most).sum(), paid, exhausted]).tolist()
+        figures = torch.stack([error / self.mass, paid, exhausted]).tolist()
         logs = (v / v.median()).log_()
         offers = offers.div_(sharp).sub_((logs + self.column_logs)[picks])
-        return _Level(keys, picks, offers, -sharp * logs, (u / u.median()).log_() / _SHARPENING, *figures)
+        return _Level(keys, picks, offers, -sharp * logs, *figures)
 
     def cool(self) -> Start:
         """Go on until the flow is nearly a forest's."""
-        n, m, in_use, failures, hottest = self.passes.n, self.passes.m, math.inf, 0, self.temperature
+        n, m, in_use, repeats, hottest = self.passes.n, self.passes.m, math.inf, 0, self.temperature
         forest_size = max(n * self.passes.per_row, m)
         for _ in range(_MAX_LEVELS):
             level = self._take_level()
-            if not level.error < _FAILURE:  # The graph lacked edges, and its prices say only where.
-                self.column_keys, self.favours = None, self.favours + level.row_steps.clamp_(0, 4)
-                self.prices += level.steps.clamp_(-2 * self.temperature, 2 * self.temperature)
-                if (failures := failures + 1) > _MAX_FAILURES:
-                    break
-                continue
             self.prices += _DAMPING * level.steps
+            is_too_cold = bool(level.steps.abs().max() > _LONGEST_STEP * self.temperature)
+            if (is_too_cold or not level.error < _LAG * self.tolerance) and repeats < _MAX_REPEATS:
+                self.column_keys, repeats = None, repeats + 1
+                self.temperature *= _COOLING if is_too_cold else 1
+                continue
+            if not level.error < _FAILURE:
+                break
             self.temperature /= _COOLING
             if hottest > _HIDDEN * (afresh := max(4 * level.paid, _COLDEST)):
                 self.prices, self.temperature, hottest, in_use = 0 * self.prices, afresh, afresh, math.inf
                 continue
-            is_sparse = level.in_use < forest_size + 1.5 * (n + m) or level.exhausted > 0.5
-            if is_sparse and in_use - level.in_use < _SETTLED[0] * min(n, m) + _SETTLED[1] * max(n, m):
+            is_sparse = len(self.kept) < forest_size + 1.5 * (n + m) or level.exhausted > 0.5
+            is_sparse |= self.temperature < _TIED * level.paid
+            if is_sparse and in_use - len(self.kept) < _SETTLED[0] * min(n, m) + _SETTLED[1] * max(n, m):
                 self.prices += (1 - _DAMPING) * level.steps
                 break
-            in_use = level.in_use
+            in_use = len(self.kept)
         offers = level.offers + self.passes.noise(level.offers)
         columns = level.picks.gather(1, offers.topk(self.passes.per_row, largest=False).indices)
-        return Start(level.keys, columns, self.prices, self.temperature)
+        return Start(
+            torch.cat([level.keys, self.passes.keys(columns).flatten()]).unique(),
+            columns,
+            self.prices,
+            self.temperature,
+        )

@@ -8,7 +8,7 @@ from ..._runtime import Kernel, address, cdiv, gpu, kernel_variants, next_power_
 from ..network import Forest, Network
 
 MAX_THREADS = 1024
-MAX_SOLO_NODES, NODES_PER_MEMBER, NODES_PER_THREAD = 12288, 2048, 2
+MAX_SOLO_NODES, NODES_PER_MEMBER, NODES_PER_THREAD = 12288, 1024, 2
 # In a window. A team, whose pivots are dearer, looks further for a good one.
 EDGES_PER_THREAD, EDGES_PER_MEMBER_THREAD = 8, 128
 _NODE_BYTES, _STEP_BYTES, _PADDING = 32, 24, 128

@@ -10,8 +10,12 @@ struct BalanceArgs {
   i64 n;
   i64 m;
   i64 unit_rows;
-  i64 row_lanes;  // that share a node: a power of two up to 32, or 0 for a whole block
+  i64 row_lanes;  // that share a node: a power of two up to 32
   i64 column_lanes;
+  i64 most_arcs_per_lane;  // A node with more is heavy, and gets a whole block.
+  const i64* heavy;        // those nodes, in order
+  i64 heavy_rows;
+  i64 heavy_count;
   i64 rounds;
   double tolerance;
   double most_scaling;
@@ -45,21 +49,24 @@ DEVICE double rescale(const BalanceArgs& args, int node, double total, float ove
 }
 
 // Returns this thread's part of the error.
-DEVICE double balance_side(const BalanceArgs& args, Team& team, int first, int count, int lanes, float overshoot) {
-  double error = 0;
-  if (lanes == 0) {
-    for (int node = first + team.member; node < first + count; node += team.blocks) {
-      const double total = team.block.sum(flow_through(args, node, threadIdx.x, blockDim.x));
-      if (threadIdx.x == 0) error += rescale(args, node, total, overshoot);
-    }
-    return error;
-  }
+DEVICE double balance_light(const BalanceArgs& args, Team& team, int first, int count, int lanes, float overshoot) {
   const int per_warp = 32 / lanes, own = lane() % lanes;
+  double error = 0;
   for (int bundle = team.warp() * per_warp; bundle < count; bundle += team.warps() * per_warp) {
-    const int line = bundle + lane() / lanes;
-    double total = line < count ? flow_through(args, first + line, own, lanes) : 0;
+    const int line = bundle + lane() / lanes, node = first + line;
+    const bool is_light = line < count && args.starts[node + 1] - args.starts[node] <= lanes * args.most_arcs_per_lane;
+    double total = is_light ? flow_through(args, node, own, lanes) : 0;
     for (int distance = lanes / 2; distance > 0; distance /= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
-    if (line < count && own == 0) error += rescale(args, first + line, total, overshoot);
+    if (is_light && own == 0) error += rescale(args, node, total, overshoot);
+  }
+  return error;
+}
+
+DEVICE double balance_heavy(const BalanceArgs& args, Team& team, int first, int stop, float overshoot) {
+  double error = 0;
+  for (int at = first + team.member; at < stop; at += team.blocks) {
+    const double total = team.block.sum(flow_through(args, args.heavy[at], threadIdx.x, blockDim.x));
+    if (threadIdx.x == 0) error += rescale(args, args.heavy[at], total, overshoot);
   }
   return error;
 }
@@ -70,9 +77,11 @@ extern "C" __global__ void __launch_bounds__(1024, 1) balance_graph(const __grid
   for (int round = 0; round < args.rounds && error > args.tolerance; ++round) {
     const float from_an_end = min(round, int(args.rounds) - round);
     const float overshoot = from_an_end / (from_an_end + float(args.overshoot_delay));
-    error = balance_side(args, team, 0, args.n, args.row_lanes, overshoot);
+    error = balance_heavy(args, team, 0, args.heavy_rows, overshoot);
+    error += balance_light(args, team, 0, args.n, args.row_lanes, overshoot);
     team.sync();
-    error = team.sum(error + balance_side(args, team, args.n, args.m, args.column_lanes, overshoot));
+    error += balance_heavy(args, team, args.heavy_rows, args.heavy_count, overshoot);
+    error = team.sum(error + balance_light(args, team, args.n, args.m, args.column_lanes, overshoot));
   }
   if (team.rank() == 0) *args.error = error;
 }
