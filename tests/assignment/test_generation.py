@@ -8,11 +8,12 @@ from scipy.optimize import linear_sum_assignment as scipy_solve
 
 from unmat._core.costs import PointCosts
 from unmat._flow._cuda.screen import Screen
+from unmat._flow._cuda.sources import _Side
 from unmat.assignment import _generation, linear_sum_assignment, solve, solve_implicit
 from unmat.assignment._cpu import lists
 from unmat.assignment._cuda import large
 
-from ..shim import require_interpreter
+from ..shim import install, require_interpreter
 from .oracle import assert_optimal, point_costs
 
 
@@ -144,3 +145,17 @@ def test_the_screens_noise_draws_equal_columns_evenly(device):
     # Half the columns are dearer by one temperature, so they get 1 / (1 + e) of the picks.
     assert (picks // 64 % 2).double().mean().item() == pytest.approx(0.269, abs=0.04)
     assert len(picks.unique()) > 1400  # 2,048 independent draws would give about 1,550
+
+
+@pytest.mark.parametrize("m", [9, 700])
+def test_a_screenings_picks_are_its_least_slots(device, monkeypatch, m):
+    if device.type == "cpu":
+        require_interpreter()
+        install(monkeypatch, backwards=False)
+    points = PointCosts.from_vectors(*(torch.randn(1, size, 3, device=device) for size in (11, m)), "dot")
+    side = _Side(points, 1.0, screen := Screen(points, 1.0))
+    screen.set_prices(torch.zeros(m, dtype=torch.float64, device=device))
+    (picks, rest), (values, columns, runner_up) = side._screened(screen, side.rows), screen(side.rows)
+    values, slots = values.sort(stable=True)
+    assert torch.equal(picks, columns.gather(1, slots[:, :16]).clamp(max=m - 1))
+    assert torch.equal(rest, values[:, 16].minimum(runner_up).double() * screen.unit)

@@ -21,11 +21,10 @@ class Generation:
 
     def __init__(self, backend: FlowBackend, passes: Passes, supplies: Tensor, demands: Tensor) -> None:
         self.backend, self.passes, self.demands = backend, passes, demands[None]
-        start = Smoothing(passes, supplies, demands, backend.balance).cool()
-        self.temperature, chosen = (
-            start.temperature,
-            torch.searchsorted(start.keys, passes.keys(start.columns)),
-        )
+        smoothing = Smoothing(passes, supplies, demands, backend.balance)
+        start = smoothing.cool()
+        self.temperature, self.is_tall = smoothing.temperature, smoothing.is_tall
+        chosen = torch.searchsorted(start.keys, passes.keys(start.columns))
         self._set_edges(start.keys)
         self.forest = first_forest(self.network, chosen[None], supplies[None], start.prices[None])
 
@@ -35,11 +34,13 @@ class Generation:
         self.network = Network(n, m, costs[None], rows, columns, self.demands, self.passes.unit_rows)
 
     def _add_edges(self, keys: Tensor) -> bool:
-        """Returns whether any was new."""
-        old, forest = self.keys, self.forest
-        if len(keys := torch.cat([old, keys]).unique()) == len(old):
+        """Returns whether any was new. A tall problem takes only the best, since pivots search all edges."""
+        old, forest, (short, long) = self.keys, self.forest, sorted((self.passes.n, self.passes.m))
+        if not len(keys := keys[old[torch.searchsorted(old, keys).clamp_(max=len(old) - 1)] != keys]):
             return False
-        self._set_edges(keys)
+        if len(keys) > (most := 2 * PICKS * short + long):
+            keys = keys[self._gains(keys).argsort(descending=True, stable=True)[:most]]
+        self._set_edges(keys := torch.cat([old, keys]).unique())
         places, full = torch.searchsorted(keys, old), forest.full
         if self.passes.unit_rows:
             full = full.new_zeros(1, len(keys)).index_copy_(1, places, full)
@@ -65,12 +66,11 @@ class Generation:
     def _costs(self, keys: Tensor) -> Tensor:
         return self.passes.costs((keys >> 32).int(), keys.int())
 
-    def _violated(self, keys: Tensor, least_gain: float) -> Tensor:
+    def _gains(self, keys: Tensor) -> Tensor:
+        """Return what each edge would save a unit, less the rounding."""
         levels, prices = self.forest.potentials[0].split([self.passes.n, self.passes.m])
         levels, prices = levels[keys >> 32], prices[keys.int()]
-        return keys[
-            levels - (self._costs(keys) + prices) > least_gain + ROUNDING * (levels.abs() + prices.abs())
-        ]
+        return levels - (self._costs(keys) + prices) - ROUNDING * (levels.abs() + prices.abs())
 
     def _allowance(self) -> float:
         """Return a share of the gap: one is for noise, which gives copies different picks; two for pivots."""
@@ -91,10 +91,10 @@ class Generation:
             flow = flow_of(self.network, self.forest, best[None], is_optimal)
             if not is_optimal or flow.gap <= NEGLIGIBLE * flow.magnitude:
                 return flow
-            keys = torch.cat(
-                [passes.keys(picks).flatten(), passes.pick_rows(levels, noise / MAX_NOISE, True)]
-            )
-            violated = self._violated(keys, network.least_gain)
+            keys = passes.keys(picks).flatten()
+            if not self.is_tall:
+                keys = torch.cat([keys, passes.pick_rows(levels, noise / MAX_NOISE, True)])
+            violated = keys[self._gains(keys) > network.least_gain]
             if not torch.isin(violated, self.keys).all():
                 self._add_edges(keys if len(self.keys) < _MAX_KEPT * (n + m) else violated)
             elif may_anchor and flow.gap > ACCEPTABLE * flow.magnitude > 0:

@@ -79,7 +79,6 @@ class Start(NamedTuple):
     keys: Tensor  # of a graph
     columns: Tensor  # [N, per_row]: drawn from its flow, the best first
     prices: Tensor
-    temperature: float
 
 
 class _Level(NamedTuple):
@@ -179,9 +178,5 @@ class Smoothing:
             in_use = len(self.kept)
         offers = level.offers + self.passes.noise(level.offers)
         columns = level.picks.gather(1, offers.topk(self.passes.per_row, largest=False).indices)
-        return Start(
-            torch.cat([level.keys, self.passes.keys(columns).flatten()]).unique(),
-            columns,
-            self.prices,
-            self.temperature,
-        )
+        keys = torch.cat([level.keys, self.passes.keys(columns).flatten()]).unique()
+        return Start(keys, columns, self.prices)

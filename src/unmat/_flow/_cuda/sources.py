@@ -13,8 +13,8 @@ from ..edges import PICKS
 from .screen import MAX_ROWS, Screen
 
 
-@kernel_variants([("cost_pairs", torch.float64), *(("best_in_slots", dtype) for dtype in FLOAT_TYPES)])
-def kernel(name: str, dtype: torch.dtype) -> Kernel:
+@kernel_variants([("cost_pairs",), ("least_slots",), *(("best_in_slots", dtype) for dtype in FLOAT_TYPES)])
+def kernel(name: str, dtype: torch.dtype = torch.float64) -> Kernel:
     return Kernel(__file__, name, ELEMENT=dtype)
 
 
@@ -36,7 +36,7 @@ def _pick_in_tiles(
 
 
 def _pair_costs(points: PointCosts, factor: float, rows: Tensor, columns: Tensor) -> Tensor:
-    costs, pairs = points.x.new_empty(rows.shape), kernel("cost_pairs", torch.float64)
+    costs, pairs = points.x.new_empty(rows.shape), kernel("cost_pairs")
     pairs.bind(rows.device, cdiv(rows.numel() * pairs.constants.LANES_PER_PAIR, 256), 256)(
         x=points.x.data_ptr(), y=points.y.data_ptr(), rows=rows.data_ptr(), columns=columns.data_ptr(),
         costs=costs.data_ptr(), pairs=rows.numel(), dimensions=points.x.shape[2],
@@ -77,14 +77,16 @@ class _Side:
 
     def _screened(self, screen: Screen, rows: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
         """Return the rows' picks, and the least screened value among their other columns."""
-        picks, rest = [], []
-        for some in rows.split(MAX_ROWS):
+        picks, rest, least = rows.new_empty(len(rows), PICKS), [], kernel("least_slots")
+        for some, their_picks in zip(rows.split(MAX_ROWS), picks.split(MAX_ROWS), strict=True):
             values, columns, runner_up = screen(some, *options)
-            values, slots = values.topk(PICKS + 1, largest=False)
-            picks.append(columns.gather(1, slots[:, :PICKS]))
-            rest.append(torch.minimum(values[:, PICKS], runner_up))
-        last = self.points.y.shape[1] - 1  # An empty slot names a column past it.
-        return torch.cat(picks).clamp_(max=last), torch.cat(rest).double() * screen.unit
+            assert values.shape[1] == least.constants.SLOTS
+            least.bind(rows.device, cdiv(32 * len(some), 256), 256)(
+                values=values.data_ptr(), columns=columns.data_ptr(), picks=their_picks.data_ptr(),
+                rest=runner_up.data_ptr(), rows=len(some), count=PICKS, last_column=len(screen.y) - 1,
+            )  # fmt: skip
+            rest.append(runner_up)
+        return picks, torch.cat(rest).double() * screen.unit
 
     def _from_tiles(self, rows: Tensor, prices: Tensor, temperature: float, seed: int) -> Tensor:
         tiles = (self.points.tile(some)[0] for some in rows.split(self.points.rows_per_tile(TILE_ELEMENTS)))
