@@ -130,6 +130,12 @@ def test_smoothing_balances_heavy_lines_and_outliers(monkeypatch, seed):
     assert max(errors[1:4]) <= 1.1
 
 
+def test_a_tall_problem_may_have_a_few_heavy_rows(quick_solver):
+    cost, a, b = COSTS["apart"](6000, 9), torch.ones(6000).double(), torch.ones(9).double() / 9
+    a[:2] = 2000
+    assert_exact(solved(quick_solver, cost, a / a.sum(), b), cost, a / a.sum(), b)
+
+
 def test_a_set_against_itself_costs_nothing(quick_solver):
     x, a = torch.randn(80, 3, device=quick_solver), weights(80).to(quick_solver)
     result = emd_implicit(x, x, a, a)

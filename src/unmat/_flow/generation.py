@@ -23,7 +23,10 @@ class Generation:
         self.backend, self.passes, self.demands = backend, passes, demands[None]
         smoothing = Smoothing(passes, supplies, demands, backend.balance)
         start = smoothing.cool()
-        self.temperature, self.is_tall = smoothing.temperature, smoothing.is_tall
+        self.temperature, self.heavy_keys = (
+            smoothing.temperature,
+            smoothing.heavy_keys if smoothing.is_tall else None,
+        )
         chosen = torch.searchsorted(start.keys, passes.keys(start.columns))
         self._set_edges(start.keys)
         self.forest = first_forest(self.network, chosen[None], supplies[None], start.prices[None])
@@ -47,6 +50,14 @@ class Generation:
         self.forest = forest._replace(edges=places[forest.edges].int(), full=full)
         return True
 
+    def _with_columns_own(
+        self, picks: Tensor, levels: Tensor, temperature: float, exactly: bool = False
+    ) -> Tensor:
+        """Return the keys of the rows' picks and the columns'. A tall problem needs only its heavy rows'."""
+        if (more := self.heavy_keys) is None:
+            more = self.passes.pick_rows(levels, temperature, exactly)
+        return torch.cat([self.passes.keys(picks).flatten(), more])
+
     def _open_exits(self) -> bool:
         """Add edges that lead out of the trees with an excess. Returns whether there were any."""
         (parents, _, flows, potentials, _), passes, n = self.forest, self.passes, self.passes.n
@@ -58,8 +69,7 @@ class Generation:
         in_excess = flows[0, roots] > 0
         prices = potentials[0, n:].masked_fill(in_excess[n:], math.inf)
         levels = potentials[0, :n].masked_fill(~in_excess[:n], -math.inf)
-        of_rows = passes.keys(passes.pick_columns(prices, self.temperature)).flatten()
-        keys = torch.cat([of_rows, passes.pick_rows(levels, self.temperature)])
+        keys = self._with_columns_own(passes.pick_columns(prices, self.temperature), levels, self.temperature)
         keys = keys[in_excess[keys >> 32] & ~in_excess[n + keys.int()]]
         return bool(len(keys)) and self._add_edges(keys[self._costs(keys) < math.inf])
 
@@ -91,9 +101,7 @@ class Generation:
             flow = flow_of(self.network, self.forest, best[None], is_optimal)
             if not is_optimal or flow.gap <= NEGLIGIBLE * flow.magnitude:
                 return flow
-            keys = passes.keys(picks).flatten()
-            if not self.is_tall:
-                keys = torch.cat([keys, passes.pick_rows(levels, noise / MAX_NOISE, True)])
+            keys = self._with_columns_own(picks, levels, noise / MAX_NOISE, exactly=True)
             violated = keys[self._gains(keys) > network.least_gain]
             if not torch.isin(violated, self.keys).all():
                 self._add_edges(keys if len(self.keys) < _MAX_KEPT * (n + m) else violated)

@@ -28,6 +28,7 @@ _IN_USE = 0.05  # of the lighter end's weight
 _SETTLED = 0.3, 0.02
 _NO_DRAW = 30  # temperatures above the best offer
 # Where every column takes so many rows, their picks suffice, and the columns' own are not renewed.
+# A few rows may be heavier than that, and are offered every column.
 _TALL = 256
 _COLDEST = 1e-200
 _TIED = 1e-7  # of the paid costs: edges that stay in use at such a temperature are ties
@@ -108,7 +109,9 @@ class Smoothing:
         self.mass, logs = float(weights[: passes.n].sum()), weights.log()
         self.row_logs, self.column_logs = logs[: passes.n], logs[passes.n :] - math.log(self.mass / passes.m)
         self.prices, self.temperature = _first_prices(passes)
-        self.is_tall = bool(_TALL * weights[: passes.n].max() <= weights[passes.n :].min())
+        heavy = (supplies > demands.min() // _TALL).nonzero()
+        self.is_tall = len(heavy) * passes.m <= PICKS // 4 * passes.n
+        self.heavy_keys = key_of(heavy if self.is_tall else heavy[:0], passes.numbers[: passes.m]).flatten()
         self.column_keys: Tensor | None = None
         # The last flow's edges, with which a graph can be balanced however few picks its heavy lines get
         self.kept = _north_west_corner(supplies, demands)
@@ -130,7 +133,7 @@ class Smoothing:
         if self.column_keys is None or not self.is_tall:
             self.column_keys = passes.pick_rows(self._levels(picks, offers, hot), hot)
         wanted = torch.cat([self.column_keys, self.kept])
-        keys = torch.cat([passes.keys(picks).flatten(), wanted]).unique()
+        keys = torch.cat([passes.keys(picks).flatten(), self.heavy_keys, wanted]).unique()
         _, rows, columns, costs = passes.graph(keys)
         levels, prices = self._levels(picks, offers, sharp), self.prices - sharp * self.column_logs
         exponents = (levels[rows] - costs - prices[columns]) / sharp
