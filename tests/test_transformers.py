@@ -1,80 +1,122 @@
 import copy
 import math
 import pickle
+import sys
 
 import pytest
 import torch
 import transformers
 
+from unmat.integrations import _matchers
 from unmat.integrations.transformers import use_matcher
 
-SIZES = {
-    **{"d_model": 32, "encoder_layers": 1, "decoder_layers": 3, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
-    **{"num_queries": 12, "num_labels": 5, "auxiliary_loss": True, "init_std": 0.3},
-    **{"class_cost": 3, "bbox_cost": 2, "giou_cost": 4},
-}
+from .detectors import NAMES, batch, build, loss_of, targets
+
+DETR, DEFORMABLE = "DetrForObjectDetection", "DeformableDetrForObjectDetection"
+DOCUMENTED = (
+    *(
+        "Detr",
+        "ConditionalDetr",
+        "DabDetr",
+        "DeformableDetr",
+        "TableTransformer",
+        "Yolos",
+        "RTDetr",
+        "RTDetrV2",
+    ),
+    *("DFine", "Deimv2", "LwDetr", "RfDetr", "GroundingDino", "MMGroundingDino"),
+    *("MaskFormer", "Mask2Former", "OneFormer", "Eomt", "EomtDinov3", "Videomt"),
+)
 
 
-def build(family):
-    backbone = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[32, 32], depths=[1, 1], out_indices=[2]
+def step(model, inputs):
+    """Return the loss, the gradients, and the next random number."""
+    torch.manual_seed(1)
+    loss = loss_of(model, **inputs)
+    gradients = torch.autograd.grad(
+        loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True
     )
-    config = getattr(transformers, f"{family}Config")(backbone_config=backbone, **SIZES)
-    return getattr(transformers, f"{family}ForObjectDetection")(config).eval()
+    return (
+        loss,
+        torch.cat([part.flatten() for part in gradients if part is not None]),
+        torch.rand(1, device=loss.device),
+    )
 
 
-def targets(counts, device="cpu"):
-    return [
-        {
-            "class_labels": torch.randint(5, (n,), device=device),
-            "boxes": torch.rand(n, 4, device=device) / 2 + 0.2,
-        }
-        for n in counts
-    ]
+def assert_stock_step(stock, ours, counts, monkeypatch):
+    inputs = batch(stock, counts)
+    expected = step(stock, inputs)
+    with monkeypatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("transformers.") and "linear_sum_assignment" in vars(module):
+                patch.setattr(module, "linear_sum_assignment", None)
+        loss, gradients, draw = step(ours, inputs)
+    torch.testing.assert_close((loss, draw), expected[::2], equal_nan=not sum(counts))
+    if loss.isfinite():
+        assert (gradients - expected[1]).norm() <= 1e-3 * expected[1].norm()
 
 
-@pytest.mark.parametrize("counts", [(3, 0, 12, 17), (0, 0, 0, 0)])
-@pytest.mark.parametrize("family", ["Detr", "DeformableDetr", "ConditionalDetr"])
-def test_loss_and_gradients_equal_the_stock_matchers(device, family, counts):
-    stock = build(family).to(device)
-    ours = use_matcher(copy.deepcopy(stock))
-    images, labels = torch.randn(4, 3, 64, 64, device=device), targets(counts, device)
-    expected, got = stock(images, labels=labels), ours(images, labels=labels)
-    torch.testing.assert_close(got.loss_dict, expected.loss_dict)
-    expected.loss.backward()
-    got.loss.backward()
-    gradients = [
-        [p.grad for name, p in model.named_parameters() if "class" in name] for model in (ours, stock)
-    ]
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("name", NAMES)
+def test_every_class_with_a_matcher_gets_its_stock_step_or_is_refused(device, monkeypatch, name):
+    stock = build(name).to(device).train()
+    try:
+        ours = use_matcher(copy.deepcopy(stock))
+    except ValueError as error:
+        if name.rsplit("For", 1)[0] in DOCUMENTED:
+            raise
+        pytest.xfail(str(error))
+    for counts in ((3, 0, 9, 17), (0, 0)):
+        assert_stock_step(stock, ours, counts, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "name", ["YolosForObjectDetection", "TableTransformerForObjectDetection", "DabDetrForObjectDetection"]
-)
-def test_the_other_documented_detectors_get_their_stock_loss(name):
-    model = build("Detr")
-    model.config.focal_alpha = 0.25
-    with torch.device("meta"):
-        kind = getattr(transformers, name)
-        options = {} if "Yolos" in name else {"backbone_config": model.config.backbone_config}
-        model.loss_type = kind(kind.config_class(**options)).loss_type
-    inputs = (torch.randn(2, 12, 5 if "Dab" in name else 6), torch.rand(2, 12, 4), targets((7, 3)))
-    expected = _loss(model, *inputs)
-    torch.testing.assert_close(_loss(use_matcher(model), *inputs), expected)
+def test_the_search_finds_every_documented_family():
+    assert {name.rsplit("For", 1)[0] for name in NAMES} >= {
+        family for family in DOCUMENTED if hasattr(transformers, f"{family}Config")
+    }
 
 
 @pytest.mark.parametrize(
-    ("loss_type", "classes"), [("ForSegmentation", 6), ("ConditionalDetrForSegmentation", 5)]
+    ("name", "options"),
+    [
+        ("RTDetrForObjectDetection", {"use_focal_loss": False}),
+        ("RTDetrForObjectDetection", {"auxiliary_loss": False}),
+        ("LwDetrForObjectDetection", {"group_detr": 1}),
+        (DEFORMABLE, {"two_stage": True, "with_box_refine": True, "two_stage_num_proposals": 12}),
+    ],
+    ids=str,
 )
-def test_segmentation_losses_equal_the_stock_ones(device, loss_type, classes):
-    model = build("Detr")
-    model.loss_type, model.config.focal_alpha, model.config.auxiliary_loss = loss_type, 0.25, False
-    with device:
-        labels = [t | {"masks": torch.rand(len(t["boxes"]), 8, 8).round()} for t in targets((7, 3), device)]
-        inputs = (torch.randn(2, 12, classes), labels, device, torch.rand(2, 12, 4), torch.randn(2, 12, 4, 4))
-    expected = model.loss_function(*inputs, model.config)[1]
-    torch.testing.assert_close(use_matcher(model).loss_function(*inputs, model.config)[1], expected)
+def test_other_configurations_get_their_stock_step(device, monkeypatch, name, options):
+    stock = build(name, **options).to(device).train()
+    assert_stock_step(stock, use_matcher(copy.deepcopy(stock)), (4, 6), monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "solves"),
+    [
+        *((f"{family}ForObjectDetection", 1) for family in ("Detr", "RTDetr", "DFine", "LwDetr")),
+        ("MaskFormerForInstanceSegmentation", 1),
+        ("Mask2FormerForUniversalSegmentation", 3),
+    ],
+)
+def test_layers_are_solved_together_unless_points_are_drawn(monkeypatch, name, solves):
+    model, calls, solve = use_matcher(build(name).train()), [], _matchers.solve
+    monkeypatch.setattr(
+        _matchers, "solve", lambda cost, **options: calls.append(len(cost)) or solve(cost, **options)
+    )
+    loss_of(model, **batch(model, (2, 5)))
+    assert len(calls) == solves
+    assert sum(calls) >= 3
+
+
+@pytest.mark.parametrize("name", [DETR, "Mask2FormerForUniversalSegmentation"])
+def test_autocast_leaves_the_costs_in_float32(device, monkeypatch, name):
+    model, dtypes, solve = use_matcher(build(name).to(device)), set(), _matchers.solve
+    monkeypatch.setattr(
+        _matchers, "solve", lambda cost, **options: dtypes.add(cost.dtype) or solve(cost, **options)
+    )
+    with torch.autocast(device.type, torch.bfloat16):
+        assert loss_of(model, **batch(model, (2, 5))).isfinite()
+    assert dtypes == {torch.float32}
 
 
 def _loss(model, logits, boxes, labels):
@@ -82,7 +124,7 @@ def _loss(model, logits, boxes, labels):
     return model.loss_function(logits, labels, logits.device, boxes, model.config)[1]
 
 
-@pytest.mark.parametrize(("family", "classes"), [("Detr", 6), ("DeformableDetr", 5)])
+@pytest.mark.parametrize(("family", "classes"), [(DETR, 6), (DEFORMABLE, 5)])
 @pytest.mark.parametrize("queries", [100, 900])
 def test_full_size_batches_get_the_stock_loss_without_scipy(device, monkeypatch, family, classes, queries):
     model, labels = build(family), targets((40, 1, 0, 93), device)
@@ -93,7 +135,7 @@ def test_full_size_batches_get_the_stock_loss_without_scipy(device, monkeypatch,
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-@pytest.mark.parametrize(("family", "classes"), [("Detr", 6), ("DeformableDetr", 5)])
+@pytest.mark.parametrize(("family", "classes"), [(DETR, 6), (DEFORMABLE, 5)])
 def test_broken_predictions_are_matched_last(device, family, classes, value):
     model, labels = build(family), targets((5, 8), device)
     logits, boxes = torch.randn(2, 12, classes, device=device), torch.rand(2, 12, 4, device=device)
@@ -106,24 +148,25 @@ def test_broken_predictions_are_matched_last(device, family, classes, value):
 
 
 @pytest.mark.cuda
-def test_matching_never_waits_for_the_gpu():
-    from unmat.integrations._detection import _FocalMatcher
+@pytest.mark.parametrize("name", NAMES)
+def test_matching_never_waits_for_the_gpu(monkeypatch, name):
+    model, match, calls = use_matcher(build(name).cuda().train()), _matchers.Matcher.match, []
 
-    outputs = {
-        "logits": torch.randn(3, 300, 5, device="cuda"),
-        "pred_boxes": torch.rand(3, 300, 4, device="cuda"),
-    }
-    labels = targets((4, 0, 20), "cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        pairs = _FocalMatcher(1, 5, 2)(outputs, labels)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert [sorted(chosen.tolist()) for _, chosen in pairs] == [list(range(n)) for n in (4, 0, 20)]
+    def without_waiting(matcher, *arguments):
+        torch.cuda.set_sync_debug_mode("default" if matcher.on_host else "error")
+        try:
+            calls.append(matcher)
+            return match(matcher, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(_matchers.Matcher, "match", without_waiting)
+    loss_of(model, **batch(model, (4, 0, 20)))
+    assert calls
 
 
 def test_only_the_given_model_changes_and_it_still_pickles():
-    changed, other = build("Detr"), build("Detr")
+    changed, other = build(DETR), build(DETR)
     stock = other.loss_function
     use_matcher(use_matcher(torch.nn.Sequential(changed)))
     assert other.loss_function is stock
@@ -131,14 +174,34 @@ def test_only_the_given_model_changes_and_it_still_pickles():
     assert pickle.loads(pickle.dumps(changed.loss_function)).stock is stock
 
 
+def test_a_segmenter_keeps_its_state_dict_and_still_pickles(monkeypatch):
+    stock = build("MaskFormerForInstanceSegmentation")
+    ours = use_matcher(use_matcher(copy.deepcopy(stock)))
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    ours.criterion = pickle.loads(pickle.dumps(ours.criterion))
+    assert_stock_step(stock, ours, (4, 6), monkeypatch)
+
+
+@pytest.mark.parametrize("family", ["OwlViT", "Owlv2", "OmDetTurbo"])
+def test_a_detector_that_computes_no_loss_is_refused(family):
+    kind = getattr(transformers, f"{family}ForObjectDetection")
+    options = {"backbone_config": transformers.SwinConfig(out_indices=[2, 3, 4])} if "OmDet" in family else {}
+    with torch.device("meta"), pytest.raises(ValueError, match=f"{kind.__name__}: it computes none"):
+        use_matcher(kind(kind.config_class(**options)))
+
+
 def test_other_losses_are_refused_by_name():
-    model = build("Detr")
-    model.loss_type = "RTDetrForObjectDetection"
+    model = build(DETR)
+    model.loss_type = "ForCausalLM"
     with pytest.raises(
-        ValueError, match="does not support the loss of DetrForObjectDetection, RTDetrForObjectDetectionLoss"
+        ValueError, match="does not support the loss of DetrForObjectDetection, ForCausalLMLoss"
     ):
         use_matcher(model)
     with pytest.raises(ValueError, match="does not support the loss of DetrModel"):
         use_matcher(model.model)
+    segmenter = build("EomtForUniversalSegmentation")
+    segmenter.criterion.matcher = torch.nn.Identity()
+    with pytest.raises(ValueError, match="whose matcher is Identity"):
+        use_matcher(segmenter)
     with pytest.raises(TypeError, match="must be a Transformers model"):
         use_matcher(torch.nn.Linear(1, 1))

@@ -1,104 +1,60 @@
-"""The bipartite matching in the losses of DETR-style detectors."""
+"""Puts our matchers into the losses of Transformers' detectors and segmenters."""
 
+import inspect
+import itertools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch import nn
 
-from ..assignment import solve
+from ._matchers import BoxAndMaskMatcher, BoxMatcher, MaskMatcher, Matcher
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# The stock focal matcher fixes these; the config's focal_alpha applies to the loss alone.
-_FOCAL_ALPHA, _FOCAL_GAMMA = 0.25, 2.0
-
-
-def _corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    centres, sizes = boxes[..., :2], boxes[..., 2:]
-    return centres - 0.5 * sizes, centres + 0.5 * sizes
-
-
-def _generalized_iou(a: Tensor, b: Tensor) -> Tensor:
-    def area(sides: Tensor) -> Tensor:
-        return sides[..., 0] * sides[..., 1]
-
-    (a_low, a_high), (b_low, b_high) = _corners(a), _corners(b)
-    overlap = area((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp(min=0))
-    union = area(a_high - a_low) + area(b_high - b_low) - overlap
-    hull = area(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low))
-    return overlap / union - (hull - union) / hull
-
-
-class _SoftmaxMatcher(nn.Module):
-    """Has the stock matcher's interface, but pairs each image's queries only with its own targets."""
-
-    def __init__(self, class_cost: float, bbox_cost: float, giou_cost: float) -> None:
-        super().__init__()
-        if not (class_cost or bbox_cost or giou_cost):
-            raise ValueError("The config's class_cost, bbox_cost and giou_cost cannot all be 0.")
-        self.class_cost, self.bbox_cost, self.giou_cost = class_cost, bbox_cost, giou_cost
-
-    @staticmethod
-    def class_costs(logits: Tensor, labels: Tensor) -> Tensor:
-        return -logits.softmax(1).gather(1, labels)
-
-    @torch.no_grad()
-    def forward(
-        self, outputs: Mapping[str, Tensor], targets: Sequence[Mapping[str, Tensor]]
-    ) -> list[tuple[Tensor, Tensor]]:
-        dtype = torch.promote_types(outputs["logits"].dtype, torch.float32)
-        logits, predicted = outputs["logits"].to(dtype), outputs["pred_boxes"].to(dtype)[:, None]
-        queries, device = logits.shape[1], logits.device
-        # An image without targets may give them any shape and dtype.
-        labels = pad_sequence([t["class_labels"].long() for t in targets], True, -1).to(device)
-        boxes = pad_sequence([t["boxes"].reshape(-1, 4).to(dtype) for t in targets], True)
-        boxes = boxes.to(device)[:, :, None]
-
-        # [images, targets, queries]: the solver reads fastest along the long side.
-        cost = (
-            self.bbox_cost * (predicted - boxes).abs().sum(-1)
-            + self.class_cost
-            * self.class_costs(logits.mT, labels.clamp(min=0)[..., None].expand(-1, -1, queries))
-            - self.giou_cost * _generalized_iou(predicted, boxes)
-        )
-        if cost.numel():
-            # A broken prediction costs more than any set of sound ones, so it is matched last. The
-            # dtype's maximum would do that too, but would round the sound costs away in the duals.
-            worst = cost.nan_to_num(0, 0, 0).abs().amax() * (2 * labels.shape[1]) + 1
-            cost = torch.where(cost.isfinite(), cost, worst.clamp(max=torch.finfo(dtype).max))
-        chosen = solve(cost, row_mask=labels >= 0, check=False).columns
-
-        # The number of pairs is known on the host, so sorting the unmatched to the end needs no wait.
-        sources, order = torch.where(chosen >= 0, chosen, queries).sort(dim=1)
-        counts = [min(queries, len(t["class_labels"])) for t in targets]
-        return [(sources[image, :count], order[image, :count]) for image, count in enumerate(counts)]
-
-
-class _FocalMatcher(_SoftmaxMatcher):
-    @staticmethod
-    def class_costs(logits: Tensor, labels: Tensor) -> Tensor:
-        p = logits.gather(1, labels).sigmoid()
-        as_object = -_FOCAL_ALPHA * (1 - p) ** _FOCAL_GAMMA * (p + 1e-8).log()
-        as_background = -(1 - _FOCAL_ALPHA) * p**_FOCAL_GAMMA * (1 - p + 1e-8).log()
-        return as_object - as_background
-
-
-# By the stock loss: the class that it builds its matcher from, and the replacement.
-_LOSSES = {
-    "ForObjectDetectionLoss": ("HungarianMatcher", _SoftmaxMatcher),
-    "ForSegmentationLoss": ("HungarianMatcher", _SoftmaxMatcher),
-    "DeformableDetrForObjectDetectionLoss": ("DeformableDetrHungarianMatcher", _FocalMatcher),
-    "DeformableDetrForSegmentationLoss": ("HungarianMatcher", _SoftmaxMatcher),
+_FOCAL = partial(BoxMatcher, use_focal_loss=True)
+# By the stock matcher that a detector's loss builds at each step
+_BOX_MATCHERS: dict[str, Callable[..., Matcher]] = {
+    "HungarianMatcher": BoxMatcher,
+    "DeformableDetrHungarianMatcher": _FOCAL,
+    "GroundingDinoHungarianMatcher": _FOCAL,
+    "LwDetrHungarianMatcher": _FOCAL,
+    "RfDetrHungarianMatcher": BoxAndMaskMatcher,
+}
+# These build RT-DETR's matcher by themselves.
+_RT_DETR_CRITERIA = {"RTDetrLoss", "DFineLoss", "Deimv2Loss"}
+_RT_DETR_OPTIONS = "class_cost", "bbox_cost", "giou_cost", "use_focal_loss", "alpha", "gamma"
+_MASK_MATCHERS = {
+    f"{family}HungarianMatcher"
+    for family in ("MaskFormer", "Mask2Former", "OneFormer", "Eomt", "EomtDinov3", "Videomt")
 }
 
 
-class _LossWithMatcher:
-    """Runs a stock loss with the name of its matcher bound to ours.
+def _expect_box_layers(criterion: Any, arguments: tuple[Any, ...]) -> None:
+    outputs = arguments[0]
+    encoder = [outputs["enc_outputs"]] if "enc_outputs" in outputs else []
+    criterion.matcher.expect([*outputs.get("auxiliary_outputs", ()), *encoder])
 
-    The stock losses build their matcher inside, with no hook. Rebinding a copy of the function
+
+def _expect_mask_layers(criterion: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    given = inspect.signature(criterion.forward).bind(*arguments, **options).arguments
+    criterion.matcher.expect(list(given.get("auxiliary_predictions") or ()))
+
+
+def _criterion_with_matcher(kind: Any, *arguments: Any, **options: Any) -> Any:
+    criterion = kind(*arguments, **options)
+    if kind.__name__ in _RT_DETR_CRITERIA:
+        criterion.matcher = BoxMatcher(*(getattr(criterion.matcher, name) for name in _RT_DETR_OPTIONS))
+        criterion.matcher.on_host = getattr(criterion, "use_dense_one_to_one", False)
+    criterion.register_forward_pre_hook(_expect_box_layers)
+    return criterion
+
+
+class _LossWithMatcher:
+    """Runs a stock loss with the names of its matcher and its criterion bound to ours.
+
+    The stock losses build both inside, with no hook. Rebinding a copy of the function
     changes one model only, and keeps the rest of the loss that of the installed release.
     """
 
@@ -106,27 +62,35 @@ class _LossWithMatcher:
         self.stock = stock
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stock = self.stock
-        name, matcher = _LOSSES[stock.__name__]
-        names = {**stock.__globals__, name: matcher}
+        stock, names = self.stock, self.stock.__globals__ | _BOX_MATCHERS
+        for name in stock.__code__.co_names:
+            if name in _RT_DETR_CRITERIA or name.endswith("ImageLoss"):
+                names[name] = partial(_criterion_with_matcher, names[name])
         loss = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
         loss.__kwdefaults__ = stock.__kwdefaults__
         return loss(*args, **kwargs)
 
 
+def _calls_its_loss(detector: nn.Module, base: type) -> bool:
+    """Transformers gives every class named ...ForObjectDetection a loss, even one that never calls it."""
+    classes = itertools.takewhile(lambda kind: kind is not base, type(detector).__mro__)
+    methods = (member for kind in classes for member in vars(kind).values() if inspect.isfunction(member))
+    return any("loss_function" in inspect.unwrap(method).__code__.co_names for method in methods)
+
+
 def use_matcher(model: Model) -> Model:
-    """Make a Transformers detector's loss match predictions to targets on the model's device.
+    """Make a Transformers detector's or segmenter's loss match predictions to targets on the model's device.
 
-    A whole batch is one solve, with the cost weights of the model's config, and no costs are copied
-    to the host. The loss is the stock one. A NaN or infinite prediction is matched only when no
-    other is left. The model is changed in place and returned; ``save_pretrained`` is unaffected, so
-    call this again after loading.
+    No costs are copied to the host. A whole batch is one solve, and so are all decoder layers unless the
+    matcher draws random points. The loss is the stock one, under the same seed. A NaN or infinite
+    prediction is matched only when no other is left. The model is changed in place and returned;
+    ``save_pretrained`` is unaffected, so call this again after loading.
 
-    It covers the losses of DETR, YOLOS and Table Transformer (softmax costs), and of Deformable,
-    Conditional and DAB-DETR (focal costs).
+    It covers DETR and its successors, such as RT-DETR, D-FINE, RF-DETR and Grounding DINO; and
+    MaskFormer, Mask2Former, OneFormer and EoMT.
 
     Raises:
-        ValueError: If the model has another loss, which the message names.
+        ValueError: If the model computes no loss, or another one, which the message names.
 
     Example:
         >>> from transformers import DetrForObjectDetection
@@ -140,19 +104,29 @@ def use_matcher(model: Model) -> Model:
     detector: Any = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
     if detector is None:
         raise TypeError(f"model must be a Transformers model, or hold one; got {type(model).__name__}.")
-    stock = detector.loss_function if detector.loss_type or hasattr(detector, "_loss_function") else None
-    if isinstance(stock, _LossWithMatcher):
+    refusal = f"use_matcher does not support the loss of {type(detector).__name__}"
+
+    matcher = getattr(getattr(detector, "criterion", None), "matcher", None)
+    if isinstance(matcher, MaskMatcher):
         return model
-    name = getattr(stock, "__name__", repr(stock))
+    if type(matcher).__name__ in _MASK_MATCHERS and type(matcher).__module__.startswith("transformers."):
+        detector.criterion.matcher = MaskMatcher(matcher)
+        detector.criterion.register_forward_pre_hook(_expect_mask_layers, with_kwargs=True)
+        return model
+    if matcher is not None:
+        raise ValueError(f"{refusal}, whose matcher is {type(matcher).__name__}.")
+
+    if not _calls_its_loss(detector, PreTrainedModel):
+        raise ValueError(f"{refusal}: it computes none that matches predictions to targets.")
+    if isinstance(stock := detector.loss_function, _LossWithMatcher):
+        return model
     if not (
         isinstance(stock, types.FunctionType)
         and stock.__module__.startswith("transformers.")
-        and name in _LOSSES
-        and _LOSSES[name][0] in stock.__code__.co_names
+        and {*_BOX_MATCHERS, *_RT_DETR_CRITERIA}.intersection(stock.__code__.co_names)
     ):
         raise ValueError(
-            f"use_matcher does not support the loss of {type(detector).__name__}, {name}. "
-            f"It supports the stock {', '.join(_LOSSES)}."
+            f"{refusal}, {getattr(stock, '__name__', repr(stock))}, which has no matcher that it knows."
         )
     detector.loss_function = _LossWithMatcher(stock)
     return model
