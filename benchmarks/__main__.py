@@ -15,6 +15,7 @@ from .harness import describe_machine
 FAMILIES = (
     "matching",
     "assignment",
+    "detection",
     "exact",
     "transport",
     "convergence",

@@ -24,9 +24,11 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def pytest_collection_modifyitems(config, items):
+    """Without a GPU its tests are left out, since skipping thousands one by one takes half a minute."""
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
 
 
 @pytest.fixture(autouse=True)

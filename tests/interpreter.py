@@ -1,7 +1,9 @@
-"""Takes out of Triton's interpreter two costs that are over half of its time, and that check nothing."""
+"""Takes out of Triton's interpreter costs that are over half of its time, and that check nothing."""
 
 import dataclasses
 import functools
+
+import numpy as np
 
 
 @functools.cache
@@ -11,6 +13,12 @@ def speed_up():
     # Its tests for overflow end in assertions that are off.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It builds a table of all types at each load.
+    of_scalar = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: (
+        np.dtype(np.uint64) if dtype.scalar.is_ptr() else of_scalar(dtype.scalar)
+    )
 
     # It patches the whole language at each call of a device function. Once a launch does for each module.
     launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()

@@ -92,7 +92,7 @@ BAD_FILES = {
     "pickled Python objects": _saved(np.array([[{}]])),
     "pickles": lambda path: path.write_bytes(pickle.dumps([[1.0]])),
     "zip archives": lambda path: torch.save(torch.ones(2, 2), path),
-    "not a .npy or .safetensors": lambda path: path.write_text("1,2\n3,4\n"),
+    "not a .npy or .safetensors": lambda path: path.write_bytes(bytes(range(200, 256))),
     "got shape (3,)": _saved(np.ones(3)),
     "got complex128": _saved(np.ones((3, 5), complex)),
     "NaN": _saved(np.full((3, 5), np.nan)),

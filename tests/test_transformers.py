@@ -99,7 +99,9 @@ def test_other_configurations_get_their_stock_step(device, monkeypatch, name, op
     ],
 )
 def test_layers_are_solved_together_unless_points_are_drawn(monkeypatch, name, solves):
-    model, calls, solve = use_matcher(build(name).train()), [], _matchers.solve
+    # Older releases leave the denoising queries in the last layer, which then has a size of its own.
+    options = {"num_denoising": 0} if name.startswith(("RTDetr", "DFine")) else {}
+    model, calls, solve = use_matcher(build(name, **options).train()), [], _matchers.solve
     monkeypatch.setattr(
         _matchers, "solve", lambda cost, **options: calls.append(len(cost)) or solve(cost, **options)
     )

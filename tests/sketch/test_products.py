@@ -36,9 +36,10 @@ def test_products_and_adjoints_match_the_matrix(kind, place, batch, n, k):
     matrix = sketch.matrix()
     for dtype in DTYPES:
         x, y = torch.randn(batch, n, device=place).to(dtype), torch.randn(batch, k, device=place).to(dtype)
-        assert sketch(x).dtype == sketch.transpose(y).dtype == dtype
-        assert_rounded_from(sketch(x), x.double() @ matrix.T)
-        assert_rounded_from(sketch.transpose(y), y.double() @ matrix)
+        projected, lifted = sketch(x), sketch.transpose(y)
+        assert projected.dtype == lifted.dtype == dtype
+        assert_rounded_from(projected, x.double() @ matrix.T)
+        assert_rounded_from(lifted, y.double() @ matrix)
 
 
 def test_a_batch_larger_than_a_piece_is_covered(kind, monkeypatch):

@@ -1,6 +1,7 @@
 """Optimal matching of rows to columns, or of two sets of vectors: one-to-one, or with capacities."""
 
 from ._allocate import Allocation, allocate, allocate_implicit
+from ._lap import lapjv
 from ._permutation import permutation
 from ._result import Assignment, Status
 from ._scipy import linear_sum_assignment, min_weight_full_bipartite_matching
@@ -12,6 +13,7 @@ __all__ = [
     "Status",
     "allocate",
     "allocate_implicit",
+    "lapjv",
     "linear_sum_assignment",
     "min_weight_full_bipartite_matching",
     "permutation",

@@ -39,7 +39,7 @@ def linear_sum_assignment(
         >>> linear_sum_assignment([[4, 1, 3], [2, 0, 5], [3, 2, 2]])
         (array([0, 1, 2]), array([1, 0, 2]))
     """
-    cost = cost_matrix.detach() if isinstance(cost_matrix, Tensor) else _as_array(cost_matrix)
+    cost = cost_matrix.detach() if isinstance(cost_matrix, Tensor) else as_array(cost_matrix)
     if cost.ndim != 2:
         raise ValueError(f"expected a matrix (2-D array), got a {cost.ndim} array")
     n, m = cost.shape
@@ -135,7 +135,8 @@ def _columns_of_array(cost: NDArray[Any], maximize: bool, backend: Backend | Non
     return _columns(torch.from_numpy(cost.view(cost.dtype.str)), maximize, backend).numpy()
 
 
-def _as_array(cost_matrix: ArrayLike) -> NDArray[Any]:
+def as_array(cost_matrix: ArrayLike) -> NDArray[Any]:
+    """Return real numbers in memory that the solvers can take."""
     array = np.asarray(cost_matrix)
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         # Python objects, such as fractions, convert; an array of them, or of complex numbers, does not.

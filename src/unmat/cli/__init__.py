@@ -1,6 +1,7 @@
 """The ``unmat`` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -17,14 +18,29 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     match = commands.add_parser(
         "match",
-        help="find the best one-to-one matching",
+        help="find the best matching",
         description="Match two sets of vectors, or the rows and columns of a cost matrix, at the least total "
         "cost. With no files, run a demonstration.",
-        epilog="Files are .npy or .safetensors. Pick one tensor out of several with FILE:NAME.",
+        epilog="Files are CSV or TSV (also gzipped), .npy or .safetensors; - is the standard input. "
+        "Pick one tensor out of several with FILE:NAME.",
     )
     match.add_argument("a", nargs="?", metavar="A", help="vectors [N, D]")
     match.add_argument("b", nargs="?", metavar="B", help="vectors [M, D]")
     match.add_argument("--costs", metavar="FILE", help="a cost matrix [N, M], in place of A and B")
+    # These abbreviations of it were valid before other flags began with the same letters.
+    match.add_argument("--c", "--co", "--cos", "--cost", dest="costs", help=argparse.SUPPRESS)
+    match.add_argument(
+        "--edges", metavar="FILE", help="a table of row id, column id and cost, in their place"
+    )
+    match.add_argument("--id", metavar="COLUMN", help="the column of a table that holds its rows' ids")
+    match.add_argument(
+        "--columns", metavar="A,B,..", help="the columns of a table to read; default: all others"
+    )
+    match.add_argument(
+        "--cost-limit", type=float, metavar="X", help="leave a pair unmatched unless it beats X"
+    )
+    match.add_argument("--capacity", type=int, metavar="N", help="let each column take up to N rows")
+    match.add_argument("--per-row", type=int, metavar="N", help="give each row N distinct columns")
     match.add_argument(
         "--metric", choices=("sqeuclidean", "euclidean", "cosine", "dot"), help="default: sqeuclidean"
     )
@@ -46,6 +62,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status: 2 for bad input, 1 if the doctor finds a fault."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # It prints names from the user's files.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # The commands import PyTorch, which --help should not wait for.
     try:
         if arguments.command == "doctor":

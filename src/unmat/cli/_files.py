@@ -1,12 +1,19 @@
 """Reading a matrix from a file that a user names. Nothing is ever unpickled."""
 
+import contextlib
 import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 import safetensors
 import torch
 from torch import Tensor
+
+from ._csv import CHUNK, Csv, check_size
+from ._tables import Table
 
 
 def split_name(argument: str) -> tuple[Path, str | None]:
@@ -18,29 +25,49 @@ def split_name(argument: str) -> tuple[Path, str | None]:
     return Path(argument), None
 
 
-def read_matrix(argument: str, shape: str) -> Tensor:
-    """Return the 2-D array in a .npy or .safetensors file, or raise a ``ValueError`` that names it."""
-    path, name = split_name(argument)
+def read_file(argument: str, shape: str, read_table: Callable[[Csv], Table]) -> Table:
+    """Return the matrix in a file of any kind, or raise a ``ValueError`` that names it."""
+    given, name = split_name(argument)
     try:
-        with path.open("rb") as file:
+        with _as_regular_file(given) as path, path.open("rb") as file:
             start = file.read(9)
-        if start.startswith(b"\x93NUMPY"):
-            matrix = _read_npy(path, name)
-        elif start[8:] == b"{":
-            matrix = _read_safetensors(path, name)
-        elif start.startswith((b"\x80", b"PK")):
-            raise ValueError(
-                "pickles and zip archives (.pt, .pkl, .npz) are not read; save it with numpy.save"
-            )
-        else:
-            raise ValueError("not a .npy or .safetensors file" if start else "the file is empty")
-        if matrix.dim() != 2:
-            raise ValueError(f"expected {shape}; got shape {tuple(matrix.shape)}")
+            if start.startswith(b"\x93NUMPY"):
+                table = Table(_read_npy(path, name))
+            elif start[8:] == b"{" and 0 in start:
+                table = Table(_read_safetensors(path, name))
+            elif start.startswith((b"\x80", b"PK\x03\x04")):
+                raise ValueError(
+                    "pickles and zip archives (.pt, .pkl, .npz, .xlsx) are not read; "
+                    "save it as CSV or with numpy.save"
+                )
+            elif name is not None:
+                raise ValueError(f"only a .safetensors file holds several tensors, so drop ':{name}'")
+            else:
+                table = read_table(Csv(file))
+        if table.values.dim() != 2:
+            raise ValueError(f"expected {shape}; got shape {tuple(table.values.shape)}")
     except OSError as error:
-        raise ValueError(f"{path}: {error.strerror or error}") from error
+        raise ValueError(f"{given}: {error.strerror or error}") from error
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    return matrix
+        raise ValueError(f"{given}: {error}") from error
+    return table
+
+
+@contextlib.contextmanager
+def _as_regular_file(path: Path) -> Iterator[Path]:
+    """Copy what a pipe gives, since a file is read more than once. A dash is the standard input."""
+    if path.is_file():
+        yield path
+        return
+    with (
+        contextlib.nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as pipe,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        with (copy := Path(folder, "piped")).open("wb") as file:
+            while chunk := pipe.read(CHUNK):
+                check_size(file.tell() + len(chunk))
+                file.write(chunk)
+        yield copy
 
 
 def _read_npy(path: Path, name: str | None) -> Tensor:

@@ -1,13 +1,17 @@
 """Writing the file that ``--output`` names. A fault is a ``ValueError`` that names it."""
 
 import contextlib
+import csv
+import io
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .._core.drafts import check_replaceable, replacing
 from ._files import split_name
 
+_FORMULA = re.compile(r"[=@+]|-(?![\d.]*$)")
 _DESCRIPTOR_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
@@ -40,10 +44,19 @@ def check_output(output: Path, inputs: list[str | None]) -> None:
                 raise ValueError(f"{output}: --output would overwrite an input")
 
 
-def write_output(output: Path, text: str) -> None:
-    """Write it all, or leave the file that was there."""
+def _as_text(cell: object) -> object:
+    """An apostrophe keeps a spreadsheet from taking an id as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def write_pairs(output: Path, pairs: Iterable[tuple[object, object, float]]) -> None:
+    """Write them all, or leave the file that was there."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [("row", "column", "cost"), *((_as_text(row), _as_text(column), cost) for row, column, cost in pairs)]
+    )
     with (
         _naming(output),
         contextlib.nullcontext(output) if _is_written_in_place(output) else replacing(output) as draft,
     ):
-        draft.write_text(text, "utf-8")
+        draft.write_text(text.getvalue(), "utf-8")

@@ -58,6 +58,29 @@ def _find(keys: Array, key: np.uint64) -> int:
 
 
 @jit
+def _first_vacant(costs: Array, factor: float, level: float, vacancies: Array) -> int:
+    found = len(costs)
+    for j in range(len(costs)):
+        found = min(found, vacancies[j] if costs[j] * factor == level else len(costs))
+    return found
+
+
+@jit
+def _match_cheapest(
+    stored: Array, factor: float, limit: float, magnitude: float, columns: Array, levels: Array
+) -> int:
+    """Do ``find_levels``, and give each row a vacant column at its level while the row is in the cache."""
+    (n, m), status = stored.shape, _OPTIMAL
+    vacancies = np.arange(m)  # m for a column that is taken
+    for i in range(n):
+        status = max(status, find_levels(stored[i : i + 1], factor, limit, magnitude, levels[i : i + 1]))
+        j = _first_vacant(stored[i], factor, levels[i], vacancies)
+        if j < m:
+            columns[i], vacancies[j] = j, m
+    return status
+
+
+@jit
 def match_rows(
     stored: Array, factor: float, limit: float, columns: Array, levels: Array, prices: Array, max_steps: float
 ) -> int:
@@ -165,7 +188,7 @@ def solve_batch(
 
         matrix = _gathered(stored[problem], row_ids, col_ids, turned)
         columns, levels, prices = np.full(n, -1), np.empty(n), np.zeros(m)
-        status = find_levels(matrix, factor, limit, magnitude, levels)
+        status = _match_cheapest(matrix, factor, limit, magnitude, columns, levels)
         if status == _OPTIMAL and match_rows(matrix, factor, limit, columns, levels, prices, np.inf) < 0:
             status = _INFEASIBLE
 
