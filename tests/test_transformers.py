@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from unmat.integrations import _matchers
+from unmat.integrations import _matchers, _ragged_matching
 from unmat.integrations.transformers import use_matcher
 
 from .detectors import NAMES, batch, build, loss_of, targets
@@ -45,6 +45,7 @@ def step(model, inputs):
 
 def assert_stock_step(stock, ours, counts, monkeypatch):
     inputs = batch(stock, counts)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # which magnifies the noise of atomic sums
     expected = step(stock, inputs)
     with monkeypatch.context() as patch:
         for name, module in list(sys.modules.items()):
@@ -101,9 +102,9 @@ def test_other_configurations_get_their_stock_step(device, monkeypatch, name, op
 def test_layers_are_solved_together_unless_points_are_drawn(monkeypatch, name, solves):
     # Older releases leave the denoising queries in the last layer, which then has a size of its own.
     options = {"num_denoising": 0} if name.startswith(("RTDetr", "DFine")) else {}
-    model, calls, solve = use_matcher(build(name, **options).train()), [], _matchers.solve
+    model, calls, solve = use_matcher(build(name, **options).train()), [], _ragged_matching.solve
     monkeypatch.setattr(
-        _matchers, "solve", lambda cost, **options: calls.append(len(cost)) or solve(cost, **options)
+        _ragged_matching, "solve", lambda cost, **options: calls.append(len(cost)) or solve(cost, **options)
     )
     loss_of(model, **batch(model, (2, 5)))
     assert len(calls) == solves
@@ -112,9 +113,9 @@ def test_layers_are_solved_together_unless_points_are_drawn(monkeypatch, name, s
 
 @pytest.mark.parametrize("name", [DETR, "Mask2FormerForUniversalSegmentation"])
 def test_autocast_leaves_the_costs_in_float32(device, monkeypatch, name):
-    model, dtypes, solve = use_matcher(build(name).to(device)), set(), _matchers.solve
+    model, dtypes, solve = use_matcher(build(name).to(device)), set(), _ragged_matching.solve
     monkeypatch.setattr(
-        _matchers, "solve", lambda cost, **options: dtypes.add(cost.dtype) or solve(cost, **options)
+        _ragged_matching, "solve", lambda cost, **options: dtypes.add(cost.dtype) or solve(cost, **options)
     )
     with torch.autocast(device.type, torch.bfloat16):
         assert loss_of(model, **batch(model, (2, 5))).isfinite()
@@ -174,6 +175,15 @@ def test_only_the_given_model_changes_and_it_still_pickles():
     assert other.loss_function is stock
     assert changed.loss_function is not stock
     assert pickle.loads(pickle.dumps(changed.loss_function)).stock is stock
+
+
+def test_masks_may_differ_in_size_and_no_step_is_remembered(device):
+    stock = build("Mask2FormerForUniversalSegmentation").to(device)
+    ours, inputs = use_matcher(copy.deepcopy(stock)), batch(stock, (4, 0, 6))
+    for side in (64, 40):
+        inputs["mask_labels"][2] = inputs["mask_labels"][2][:, :side].flip(0)
+        torch.testing.assert_close(step(ours, inputs)[0], step(stock, inputs)[0])
+        assert ours.criterion.matcher.targets is None
 
 
 def test_a_segmenter_keeps_its_state_dict_and_still_pickles(monkeypatch):

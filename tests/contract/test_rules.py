@@ -28,6 +28,7 @@ NOT_OPERATORS = {
     ),
     *("nn.ConversionReport", "nn.LayerReport", "nn.load_model", "nn.save_model"),
     *("nn.quantize_model", "nn.sketch_model"),
+    "assignment.lapjv",  # takes and gives NumPy's arrays only
 }
 
 

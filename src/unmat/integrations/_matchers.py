@@ -10,40 +10,14 @@ from torch.nn.functional import interpolate
 from torch.nn.utils.rnn import pad_sequence
 
 from .._runtime import without_autocast
-from ..assignment import solve
 from . import _matching_costs as terms
+from ._ragged_matching import Pairs, Targets, best_pairs
 
-Pairs = list[tuple[Tensor, Tensor]]  # for each image: queries in order, and their targets
 Layer = Mapping[str, Any]  # one decoder layer's predictions
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _best_pairs(cost: Tensor, labels: Tensor, counts: list[int], groups: int, on_host: bool) -> list[Pairs]:
-    """Match within each group of queries, for costs [layers, images, targets, queries]."""
-    layers, images, targets, queries = cost.shape
-    size = queries // groups
-    if cost.numel():
-        # A broken prediction costs more than any set of sound ones, so it is matched last. The
-        # dtype's maximum would do that too, but would round the sound costs away in the duals.
-        worst = cost.nan_to_num(0, 0, 0).abs_().amax() * (2 * targets) + 1
-        cost = torch.where(cost - cost == 0, cost, worst.clamp_(max=torch.finfo(cost.dtype).max))
-    cost = cost[..., : groups * size].unflatten(3, (groups, size)).transpose(2, 3)
-    chosen = solve(cost, row_mask=(labels >= 0)[:, None].expand(cost.shape[:-1]), check=False).columns
-    chosen = torch.where(chosen >= 0, chosen, queries)
-    if groups > 1:
-        chosen += size * torch.arange(groups, device=chosen.device)[:, None]
-
-    # The number of pairs is known on the host, so sorting the unmatched to the end needs no wait.
-    sources, order = chosen.flatten(2).sort()
-    sides = sources.flatten(), (order % targets if groups > 1 and targets else order).flatten()
-    pairs = [groups * min(size, count) for count in counts]
-    cuts = [length for count in pairs for length in (count, groups * targets - count)] * layers
-    of_queries, of_targets = ((side.cpu() if on_host else side).split(cuts)[::2] for side in sides)
-    found = list(zip(of_queries, of_targets, strict=True))
-    return [found[first : first + images] for first in range(0, len(found), images)]
+    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
 
 
 class Matcher(nn.Module):
@@ -58,25 +32,32 @@ class Matcher(nn.Module):
         self.expect([])
 
     def expect(self, layers: list[Layer]) -> None:
-        self.expected = [] if self.draws_points else layers
+        self.expected, self.calls_left = [] if self.draws_points else layers, len(layers)
         self.found: list[tuple[Tensor, Pairs]] = []
+        self.targets: Targets | None = None
 
     def match(
         self, layer: Layer, labels: Sequence[Tensor], costs: Callable[..., Tensor], groups: int = 1
     ) -> Pairs:
-        """``costs`` takes layers and the padded labels."""
+        """``costs`` takes layers and the targets."""
         logits = layer[self.logits_key]
-        for at, (other, _) in enumerate(self.found):
-            if other is logits:
-                return self.found.pop(at)[1]
+        pairs = next((pairs for other, pairs in self.found if other is logits), None)
+        pairs = pairs or self._solve(layer, labels, costs, groups)
+        self.calls_left -= 1
+        if self.calls_left < 0:
+            self.expect([])
+        return pairs
+
+    def _solve(
+        self, layer: Layer, labels: Sequence[Tensor], costs: Callable[..., Tensor], groups: int
+    ) -> Pairs:
+        logits = layer[self.logits_key]
         others = [(other, other[self.logits_key]) for other in self.expected]
         layers = [layer, *(other for other, own in others if own is not logits and own.shape == logits.shape)]
         self.expected = [other for other, own in others if own.shape != logits.shape]
+        self.targets = targets = self.targets or Targets(labels, logits.device)
         with torch.no_grad(), without_autocast(logits.device):
-            # An image without targets may give them any shape and dtype.
-            padded = pad_sequence([own.long() for own in labels], True, -1).to(logits.device)
-            counts = [len(own) for own in labels]
-            first, *rest = _best_pairs(costs(layers, padded), padded, counts, groups, self.on_host)
+            first, *rest = best_pairs(costs(layers, targets), targets, groups, self.on_host)
         self.found += [(other[self.logits_key], pairs) for other, pairs in zip(layers[1:], rest, strict=True)]
         return first
 
@@ -98,33 +79,29 @@ class BoxMatcher(Matcher):
         super().__init__()
         if not (class_cost or bbox_cost or giou_cost):
             raise ValueError("The config's class_cost, bbox_cost and giou_cost cannot all be 0.")
-        self.weights, self.focal = (
-            (class_cost, bbox_cost, giou_cost),
-            (alpha, gamma) if use_focal_loss else None,
-        )
+        self.weights = class_cost, bbox_cost, giou_cost
+        self.focal = (alpha, gamma) if use_focal_loss else None
 
     def forward(self, outputs: Layer, targets: Sequence[Layer], group_detr: int = 1) -> Pairs:
         labels = [target["class_labels"] for target in targets]
         return self.match(outputs, labels, partial(self.costs, targets=targets), group_detr)
 
-    def costs(self, layers: list[Layer], labels: Tensor, targets: Sequence[Layer]) -> Tensor:
+    def costs(self, layers: list[Layer], batch: Targets, targets: Sequence[Layer]) -> Tensor:
         logits, predicted = (
             _widened(torch.stack([layer[key] for layer in layers])) for key in ("logits", "pred_boxes")
         )
         if self.focal is None:
-            of_classes = -terms.of_labels(logits.softmax(-1), labels)
-        elif (
-            "label_maps" in layers[0]
-        ):  # A class is a phrase of the prompt, and costs the mean of its tokens.
+            of_classes = -terms.of_labels(logits.softmax(-1), batch.labels)
+        elif "label_maps" in layers[0]:
+            # A class is a phrase of the prompt, and costs the mean of its tokens.
             maps = zip(layers[0]["label_maps"], targets, strict=True)
-            tokens = pad_sequence([own[target["class_labels"].long()] for own, target in maps], True).to(
-                logits
-            )
+            phrases = [own[target["class_labels"].long()] for own, target in maps]
+            tokens = pad_sequence(phrases, True).to(logits)
             of_classes = tokens @ terms.focal_cost(logits, *self.focal).mT / tokens.sum(2, keepdim=True)
         else:
-            of_classes = terms.focal_cost(terms.of_labels(logits, labels), *self.focal)
-        boxes = [target["boxes"].reshape(-1, 4).to(predicted.dtype) for target in targets]
-        distances, overlaps = terms.box_costs(predicted, pad_sequence(boxes, True).to(predicted.device))
+            of_classes = terms.focal_cost(terms.of_labels(logits, batch.labels), *self.focal)
+        boxes = batch.padded([target["boxes"] for target in targets], 4)
+        distances, overlaps = terms.box_costs(predicted, boxes.to(predicted.dtype))
         class_cost, bbox_cost, giou_cost = self.weights
         return (bbox_cost * distances).add_(of_classes, alpha=class_cost).sub_(overlaps, alpha=giou_cost)
 
@@ -142,18 +119,17 @@ class BoxAndMaskMatcher(BoxMatcher):
         **weights: float,
     ) -> None:
         super().__init__(**weights, use_focal_loss=True)
-        self.sample_ratio, self.mask_weights = (
-            mask_point_sample_ratio,
-            (cost_mask_class_cost, cost_mask_dice_cost),
-        )
+        self.sample_ratio = mask_point_sample_ratio
+        self.mask_weights = cost_mask_class_cost, cost_mask_dice_cost
 
-    def costs(self, layers: list[Layer], labels: Tensor, targets: Sequence[Layer]) -> Tensor:
+    def costs(self, layers: list[Layer], batch: Targets, targets: Sequence[Layer]) -> Tensor:
         logits = _widened(layers[0]["pred_masks"])
         # The stock matcher takes this count from the boxes' size, and not from the masks'.
-        points = torch.rand(1, layers[0]["pred_boxes"].numel() // self.sample_ratio, 2, device=logits.device)
-        masks = [target["masks"] for target in targets]
-        samples = terms.sampled_masks(logits, masks, points.expand(len(logits), -1, -1), "nearest")
-        cost = super().costs(layers, labels, targets)
+        count = layers[0]["pred_boxes"].numel() // self.sample_ratio
+        points = torch.empty(1, count, 2, device=logits.device).uniform_(-1, 1)
+        batch.masks = batch.masks or terms.stacked_masks([target["masks"] for target in targets], logits)
+        samples = terms.sampled_masks(logits, batch.masks, points.expand(len(logits), -1, -1), "nearest")
+        cost = super().costs(layers, batch, targets)
         cost.add_(terms.cross_entropy_cost(*samples), alpha=self.mask_weights[0])
         return cost.add_(terms.dice_cost(*samples), alpha=self.mask_weights[1])
 
@@ -176,24 +152,27 @@ class MaskMatcher(Matcher):
         mask_labels: Sequence[Tensor],
         class_labels: Sequence[Tensor],
     ) -> Pairs:
-        def costs(layers: list[Layer], labels: Tensor) -> Tensor:
-            return torch.stack([self._costs(layer, labels, mask_labels) for layer in layers])
+        def costs(layers: list[Layer], batch: Targets) -> Tensor:
+            each = [self._costs(layer, batch, mask_labels) for layer in layers]
+            return torch.stack(each) if len(each) > 1 else each[0][None]
 
         layer = {"masks_queries_logits": masks_queries_logits, "class_queries_logits": class_queries_logits}
         return self.match(layer, class_labels, costs)
 
-    def _costs(self, layer: Layer, labels: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    def _costs(self, layer: Layer, batch: Targets, masks: Sequence[Tensor]) -> Tensor:
         logits = _widened(layer["masks_queries_logits"])
         if self.num_points is None:
-            resized = [interpolate(own[:, None].to(logits), logits.shape[2:]).flatten(1) for own in masks]
-            samples = logits.flatten(2), pad_sequence(resized, True)
+            resized = (interpolate(own[:, None].to(logits), logits.shape[2:]).flatten(1) for own in masks)
+            batch.masks = batch.masks or [pad_sequence([*resized], True)]
+            samples = logits.flatten(2), batch.masks[0]
             cost = terms.mask_focal_cost(*samples)
         else:
+            batch.masks = batch.masks or terms.stacked_masks(masks, logits)
             points = torch.empty(len(logits), self.num_points, 2, device=logits.device)
-            for own in points:  # One draw for all would give other numbers than the stock matcher's.
-                own.uniform_()
-            samples = terms.sampled_masks(logits, masks, points, "bilinear")
+            for own in points.unbind():  # One draw for all would give other numbers than the stock matcher's.
+                own.uniform_(-1, 1)
+            samples = terms.sampled_masks(logits, batch.masks, points, "bilinear")
             cost = terms.cross_entropy_cost(*samples)
-        scores = terms.of_labels(_widened(layer[self.logits_key]).softmax(-1), labels)
+        scores = terms.of_labels(_widened(layer[self.logits_key]).softmax(-1), batch.labels)
         cost.mul_(self.cost_mask).sub_(scores, alpha=self.cost_class)
         return cost.add_(terms.dice_cost(*samples), alpha=self.cost_dice)

@@ -15,10 +15,8 @@ FOCAL_ALPHA, FOCAL_GAMMA = 0.25, 2.0
 
 
 def of_labels(scores: Tensor, labels: Tensor) -> Tensor:
-    """Pick from [..., images, queries, classes] by ``labels`` [images, targets], of which −1 is padding."""
-    return scores.mT.gather(
-        -2, labels.clamp(min=0)[..., None].expand(*scores.shape[:-2], -1, scores.shape[-2])
-    )
+    """Pick from [..., images, queries, classes] by ``labels`` [images, targets]."""
+    return scores.mT.gather(-2, labels[..., None].expand(*scores.shape[:-2], -1, scores.shape[-2]))
 
 
 def focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
@@ -29,42 +27,40 @@ def focal_cost(logits: Tensor, alpha: float, gamma: float) -> Tensor:
 
 
 def box_costs(predicted: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the L1 distances and the generalised IoUs of boxes, which are centres and sizes."""
-
-    def corners(some: Tensor) -> tuple[Tensor, Tensor]:
-        centres, sizes = some.chunk(2, -1)
-        return centres.sub(sizes, alpha=0.5), centres.add(sizes, alpha=0.5)
-
-    def area(sides: Tensor) -> Tensor:
-        return torch.mul(*sides.unbind(-1))
+    """Return the L1 distances and the generalised IoUs plus 1 of boxes, which are centres and sizes."""
 
     predicted, boxes = predicted.unsqueeze(-3), boxes.unsqueeze(-2)
-    (a_low, a_high), (b_low, b_high) = corners(predicted), corners(boxes)
-    overlap = area((torch.minimum(a_high, b_high) - torch.maximum(a_low, b_low)).clamp_(min=0))
-    union = area(a_high - a_low) + area(b_high - b_low) - overlap
-    hull = area(torch.maximum(a_high, b_high) - torch.minimum(a_low, b_low))
-    return (predicted - boxes).abs_().sum(-1), overlap / union - (hull - union) / hull
+    offsets, sizes, own_sizes = (predicted - boxes).abs_(), predicted[..., 2:], boxes[..., 2:]
+    shifts, growths = offsets.chunk(2, -1)
+    # Along an axis, the overlap and the hull lie equally far on each side of the mean size.
+    means, spreads = torch.lerp(sizes, own_sizes, 0.5), torch.maximum(shifts, 0.5 * growths)
+    overlap, hull = (means - spreads).clamp_(min=0).prod(-1), (means + spreads).prod(-1)
+    union = (sizes.prod(-1) + own_sizes.prod(-1)).sub_(overlap)
+    return offsets.sum(-1), (overlap / union).addcdiv_(union, hull)
 
 
-def sampled_masks(
-    logits: Tensor, masks: Sequence[Tensor], points: Tensor, mode: str
-) -> tuple[Tensor, Tensor]:
-    """Read predictions [images, queries, H, W] and each image's masks at ``points`` [images, P, 2]."""
-    grids = (2.0 * points - 1.0).to(logits.dtype)[:, None]
+def stacked_masks(masks: Sequence[Tensor], like: Tensor) -> list[Tensor]:
+    """Return the images' masks as one padded [images, targets, H, W]; or, if sizes differ, one each."""
+    masks = [own.to(like) for own in masks]
+    is_even = len({own.shape[1:] for own in masks}) == 1
+    return [pad_sequence(masks, True)] if is_even else [own[None] for own in masks]
+
+
+def sampled_masks(logits: Tensor, masks: list[Tensor], points: Tensor, mode: str) -> tuple[Tensor, Tensor]:
+    """Read predictions [images, queries, H, W] and ``stacked_masks`` at ``points`` [images, P, 2] in ±1."""
+    grids = points.to(logits.dtype).unsqueeze(1)
+    predicted = grid_sample(logits, grids, align_corners=False).flatten(2)
     truth = [
-        grid_sample(own.to(logits)[None], grid, mode, align_corners=False).view(len(own), -1)
-        if len(own)
-        else logits.new_empty(0, points.shape[1])
-        for own, grid in zip(masks, grids.split(1), strict=True)
+        grid_sample(some, grid, mode, align_corners=False).flatten(2)
+        for some, grid in zip(masks, grids.chunk(len(masks)), strict=True)
     ]
-    return grid_sample(logits, grids, align_corners=False).flatten(2), pad_sequence(truth, True)
+    return predicted, truth[0] if len(truth) == 1 else pad_sequence([own[0] for own in truth], True)
 
 
 def cross_entropy_cost(logits: Tensor, truth: Tensor) -> Tensor:
     """Return the mean binary cross-entropy of [images, queries, P] against [images, targets, P]."""
-    return torch.baddbmm(softplus(logits).sum(2)[:, None], truth, logits.mT, alpha=-1) / max(
-        truth.shape[2], 1
-    )
+    share = 1 / max(truth.shape[2], 1)
+    return torch.baddbmm(softplus(logits).mT.sum(1, keepdim=True), truth, logits.mT, beta=share, alpha=-share)
 
 
 def mask_focal_cost(logits: Tensor, truth: Tensor) -> Tensor:
@@ -78,6 +74,7 @@ def mask_focal_cost(logits: Tensor, truth: Tensor) -> Tensor:
 
 
 def dice_cost(logits: Tensor, truth: Tensor) -> Tensor:
-    """Return the Dice loss, likewise."""
-    p = logits.sigmoid()
-    return 1 - (2 * (truth @ p.mT) + 1) / (p.sum(2)[:, None] + truth.sum(2, keepdim=True) + 1)
+    """Return the Dice loss, likewise, less the 1 that all pairs share."""
+    p = logits.sigmoid().mT
+    sizes = (p.sum(1, keepdim=True) + truth.sum(2, keepdim=True)).add_(1)
+    return torch.rsub(torch.bmm(truth, p), -1, alpha=2).div_(sizes)
