@@ -93,7 +93,7 @@ def _training(name: str, device: torch.device) -> list[Row]:
     return rows
 
 
-def _tracks(n: int, random: np.random.Generator) -> np.ndarray:
+def tracks(n: int, random: np.random.Generator) -> np.ndarray:
     """Return 1 − IoU of a crowd's boxes and the next frame's, in which a tenth are new."""
     corners, sizes = random.random((2, n, 2)) * [[[140 * n**0.5]], [[60]]] + [[[0]], [[30]]]
     moved = corners + random.normal(0, 5, (n, 2))
@@ -109,7 +109,7 @@ def _tracking(kind: str, n: int, call: str, device: torch.device) -> Row:
     import lap
 
     random, options = np.random.default_rng(0), CALLS[call]
-    costs = [_tracks(n, random) if kind == "boxes" else random.random((n, n)) for _ in range(5)]
+    costs = [tracks(n, random) if kind == "boxes" else random.random((n, n)) for _ in range(5)]
     for cost in costs:
         assert abs(lapjv(cost, **options)[0] - lap.lapjv(cost, **options)[0]) < 1e-9
     solvers = {"unmat": lapjv, "lapx": lap.lapjv}

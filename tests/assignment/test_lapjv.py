@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from benchmarks.detection import tracks
 from unmat.assignment import _cpu, lapjv
 
 lap = pytest.importorskip("lap")
@@ -38,6 +39,14 @@ def test_ties_and_integers_get_laps_total(backend):
         x, y = lapjv(cost, return_cost=False, backend=backend)
         assert y[x].tolist() == list(range(size))
         assert cost[range(size), x].sum() == lap.lapjv(cost)[0]
+
+
+@pytest.mark.parametrize("limit", [math.inf, 0.8])
+def test_a_crowds_tracks_need_no_candidate_lists(monkeypatch, limit):
+    monkeypatch.setattr(_cpu, "MAX_PATH_ROWS", 0)
+    monkeypatch.setattr(_cpu.race, "ListSolver", None)
+    cost = tracks(300, np.random.default_rng(0))
+    assert lapjv(cost, True, limit)[0] == pytest.approx(lap.lapjv(cost, True, limit)[0])
 
 
 def test_a_pair_at_the_limit_is_matched():

@@ -58,26 +58,31 @@ def _find(keys: Array, key: np.uint64) -> int:
 
 
 @jit
-def _first_vacant(costs: Array, factor: float, level: float, vacancies: Array) -> int:
-    found = len(costs)
+def _only_column_at(costs: Array, factor: float, level: float) -> int:
+    """Return -1 if there is none, or several. One sum counts them in its high half."""
+    total = 0
     for j in range(len(costs)):
-        found = min(found, vacancies[j] if costs[j] * factor == level else len(costs))
-    return found
+        total += (1 << 32) + j if costs[j] * factor == level else 0
+    return total - (1 << 32) if total >> 32 == 1 else -1
 
 
 @jit
-def _match_cheapest(
+def match_cheapest(
     stored: Array, factor: float, limit: float, magnitude: float, columns: Array, levels: Array
-) -> int:
-    """Do ``find_levels``, and give each row a vacant column at its level while the row is in the cache."""
-    (n, m), status = stored.shape, _OPTIMAL
-    vacancies = np.arange(m)  # m for a column that is taken
-    for i in range(n):
+) -> tuple[int, int]:
+    """Do ``find_levels``, and give each row its cheapest column. Also returns how many found it taken.
+
+    A row with a choice waits, so that it takes nothing that another needs.
+    """
+    status, clashes, is_taken = _OPTIMAL, 0, np.zeros(stored.shape[1], np.bool_)
+    for i in range(len(stored)):
         status = max(status, find_levels(stored[i : i + 1], factor, limit, magnitude, levels[i : i + 1]))
-        j = _first_vacant(stored[i], factor, levels[i], vacancies)
-        if j < m:
-            columns[i], vacancies[j] = j, m
-    return status
+        j = _only_column_at(stored[i], factor, levels[i])
+        if j >= 0 and is_taken[j]:
+            clashes += 1
+        elif j >= 0:
+            columns[i], is_taken[j] = j, True
+    return status, clashes
 
 
 @jit
@@ -188,7 +193,7 @@ def solve_batch(
 
         matrix = _gathered(stored[problem], row_ids, col_ids, turned)
         columns, levels, prices = np.full(n, -1), np.empty(n), np.zeros(m)
-        status = _match_cheapest(matrix, factor, limit, magnitude, columns, levels)
+        status = match_cheapest(matrix, factor, limit, magnitude, columns, levels)[0]
         if status == _OPTIMAL and match_rows(matrix, factor, limit, columns, levels, prices, np.inf) < 0:
             status = _INFEASIBLE
 

@@ -11,10 +11,11 @@ from ..._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
 from .._problem import Scaling, failure, success
 from .._result import Assignment, Status
 from .lists import ListSolver, Overtaken
-from .paths import find_levels, match_rows
+from .paths import find_levels, match_cheapest, match_rows
 
 # Random costs need fewer passes than this to make their lists, and real points hundreds.
 PASSES_BEFORE_EDGES = PASSES_BEFORE_RACE = 6
+_FEW_CLASHES = 1 / 16  # Random costs give twice as many.
 _STEPS_PER_LISTING = 3  # of a search, in the time that it takes to list one row
 
 
@@ -56,6 +57,25 @@ class Race:
         columns, costs, levels, prices = map(torch.from_numpy, (self.columns, paid, self.levels, self.prices))
         return success(columns, costs, levels, prices, self.scaling)
 
+    def _is_nearly_greedy(self) -> bool:
+        """Judge by a quarter of the rows whether most have their cheapest column to themselves, as tracks do."""
+        (factor, limit, _, magnitude), some = self.scaling, self.matrix[: len(self.matrix) // 4]
+        columns, levels = np.full(len(some), -1), np.empty(len(some))
+        clashes = match_cheapest(some, factor, limit, magnitude, columns, levels)[1]
+        return bool(clashes < _FEW_CLASHES * len(some))
+
+    def _finish_by_paths(self) -> bool:
+        """Give the paths a start of a few steps a row. Returns whether that was enough."""
+        (factor, limit, _, magnitude), self.levels = self.scaling, np.empty(len(self.columns))
+        status, _ = match_cheapest(self.matrix, factor, limit, magnitude, self.columns, self.levels)
+        if status != Status.OPTIMAL:
+            return False
+        most = float(min(_STEPS_PER_LISTING * len(self.columns), 4 * WORK_PER_CALL // len(self.prices)))
+        match_rows(self.matrix, factor, limit, self.columns, self.levels, self.prices, most)
+        return bool((self.columns >= 0).all())
+
     def solve(self, threaded: bool) -> Assignment:
+        if self._is_nearly_greedy() and self._finish_by_paths():
+            return self._result()
         (n, m), edges = self.matrix.shape, MatrixEdges(self.matrix, self.scaling.factor, threaded)
         return ListSolver(n, m, self._tiles, edges, PASSES_BEFORE_EDGES, self.scaling, threaded).solve()
