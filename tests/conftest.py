@@ -4,6 +4,8 @@ import os
 # The workers already fill the cores. Threads that spin between operations would slow each other tenfold.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Inductor would build and run a probe for each vector extension, only to speed up its own loops.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 import pytest
 import torch

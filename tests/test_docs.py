@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from .attention import test_generate as language
+from .detectors import build as detector
+from .detectors import targets
 from .distributed.world import torchrun
-from .test_transformers import build as detector
-from .test_transformers import targets
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -37,7 +37,11 @@ def _readers_own(name, monkeypatch):
     """Return what a page leaves to its reader. Tiny random models stand in for those that it downloads."""
     model, inputs = language.build(), language.prompts("cpu", (30,))
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: language.build())
-    monkeypatch.setattr(transformers.DetrForObjectDetection, "from_pretrained", lambda name: detector("Detr"))
+    monkeypatch.setattr(
+        transformers.DetrForObjectDetection,
+        "from_pretrained",
+        lambda name: detector("DetrForObjectDetection"),
+    )
     return {
         "nn.md": {"model": model, "batches": [inputs], "config": model.config},
         "transformers.md": {

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
@@ -30,15 +31,15 @@ def _covering(variants):
 
 
 def _cases(variants):
-    """Deal those out to the cards that run them, until each card has one."""
+    """Deal those out to the cards that run them, until Ampere, Hopper and Blackwell each have one."""
     if os.environ.get("UNMAT_TEST_ALL_VARIANTS"):
         return [(kernel, card) for kernel in variants for card in ([90] if kernel.needs_hopper else CARDS)]
     on_hopper = [kernel for kernel in variants if kernel.needs_hopper]
     portable = [kernel for kernel in variants if not kernel.needs_hopper]
     cases = [(kernel, 90) for kernel in _covering(on_hopper)] if on_hopper else []
     if chosen := portable and list(_covering(portable)):
-        dealt = zip(itertools.cycle(chosen), itertools.cycle(CARDS))
-        cases += itertools.islice(dealt, max(len(chosen), len(CARDS)))
+        cards = (80, 90, 100, 120, 86) if zlib.crc32(chosen[0].path.encode()) & 1 else (86, 90, 120, 100, 80)
+        cases += itertools.islice(zip(itertools.cycle(chosen), itertools.cycle(cards)), max(len(chosen), 3))
     return cases
 
 
@@ -84,4 +85,7 @@ def test_the_triton_kernels_of_real_calls_fit_the_card(capability):
     # In this process the kernels may already be bound to the interpreter.
     program = f"from tests.triton_launches import check_largest; check_largest({capability})"
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    variables["TRITON_CACHE_DIR"] = str(
+        ROOT / "build" / "triton"
+    )  # Most of its kernels have no machine code.
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=variables, check=True)

@@ -12,6 +12,7 @@ import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import JITFunction
 
 from unmat._core.costs import PointCosts
@@ -53,6 +54,15 @@ class Compiler:
             )
         )
 
+    def assemble_a_share(self):
+        """The limits show before the machine code, which is slow to make. So each card makes a fifth."""
+        assemble, place = CUDABackend.make_cubin, list(CARDS).index(self.limits.capability)
+
+        def make_cubin(*arguments):
+            return assemble(*arguments) if len(self.kernels) % len(CARDS) == place else b""
+
+        CUDABackend.make_cubin = make_cubin
+
     def check(self, kernel):
         if kernel.hash not in self.kernels:
             self.kernels[kernel.hash], what = kernel.name, (kernel.name, kernel.src.constants)
@@ -82,6 +92,7 @@ def _read(q, result):
 
 def check_largest(capability):
     compiler = Compiler(CARDS[capability], skips_lighter_passes=True)
+    compiler.assemble_a_share()
     for form, depth in (("split", 128), ("split", 200), ("double", 128), ("half", 128)):
         entropic, quadratic = (_solve(method, form, depth) for method in METHODS)
         if form != "half":

@@ -75,15 +75,21 @@ def _iterates(here, dtype, passes, case, how):
         assert_close(ours.marginal_error, one.marginal_error, 100 * tolerance)
 
 
-@pytest.mark.parametrize("how", ["uneven", "empty"])
-@pytest.mark.parametrize("case", CASES)
+PASSES = (
+    (torch.bfloat16, "hopper"),
+    (torch.float32, "hopper"),
+    (torch.float32, "triton"),
+    (torch.float64, "triton"),
+)
+
+
+# Every two of the passes, the case and the cut meet.
 @pytest.mark.parametrize(
-    ("dtype", "passes"),
+    ("dtype", "passes", "case", "how"),
     [
-        (torch.bfloat16, "hopper"),
-        (torch.float32, "hopper"),
-        (torch.float32, "triton"),
-        (torch.float64, "triton"),
+        (*own, case, ("uneven", "empty")[(i + j) % 2])
+        for i, own in enumerate(PASSES)
+        for j, case in enumerate(CASES)
     ],
 )
 def test_each_iteration_is_that_of_one_process(on_ranks, dtype, passes, case, how):

@@ -1,5 +1,8 @@
 """Answers from POT and from the definitions, in float64 on the CPU."""
 
+import copy
+import functools
+import pickle
 import warnings
 
 import numpy as np
@@ -38,6 +41,21 @@ def _kl(p, q):
     return (p[p > 0] * np.log(p[p > 0] / q[p > 0])).sum() - p.sum() + q.sum()
 
 
+def _remembered(oracle):
+    """Each implementation asks for the same problem."""
+    answers = {}
+
+    @functools.wraps(oracle)
+    def remembering(*arguments, **options):
+        key = pickle.dumps(([array(x) if isinstance(x, torch.Tensor) else x for x in arguments], options))
+        if key not in answers:
+            answers[key] = oracle(*arguments, **options)
+        return copy.deepcopy(answers[key])
+
+    return remembering
+
+
+@_remembered
 def entropic(cost, a, b, epsilon, relax=None):
     """Return POT's plan and its primal value."""
     cost = np.minimum(array(cost), 1e200)
@@ -54,6 +72,7 @@ def entropic(cost, a, b, epsilon, relax=None):
     return plan, value + (of_a or 0) * _kl(plan.sum(1), a) + (of_b or 0) * _kl(plan.sum(0), b)
 
 
+@_remembered
 def quadratic(cost, a, b, epsilon):
     """Return POT's plan and its primal value."""
     cost = np.minimum(array(cost), 1e6)

@@ -58,7 +58,7 @@ class Race:
         return success(columns, costs, levels, prices, self.scaling)
 
     def _is_nearly_greedy(self) -> bool:
-        """Judge by a quarter of the rows whether most have their cheapest column to themselves, as tracks do."""
+        """Judge by a quarter of the rows whether most have their cheapest column to themselves."""
         (factor, limit, _, magnitude), some = self.scaling, self.matrix[: len(self.matrix) // 4]
         columns, levels = np.full(len(some), -1), np.empty(len(some))
         clashes = match_cheapest(some, factor, limit, magnitude, columns, levels)[1]
