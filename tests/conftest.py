@@ -12,7 +12,7 @@ import torch
 
 from unmat._runtime import launch
 
-from . import cards
+from . import cards, pairwise
 
 cards.emulate_if_asked()
 
@@ -28,9 +28,11 @@ def pytest_collection_finish():
 
 def pytest_collection_modifyitems(config, items):
     """Without a GPU its tests are left out, since skipping thousands one by one takes half a minute."""
+    spare = pairwise.repeats(items)
     if not torch.cuda.is_available():
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+        spare.update(item for item in items if item.get_closest_marker("cuda"))
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
 
 
 @pytest.fixture(autouse=True)

@@ -11,6 +11,7 @@ import types
 import pytest
 import torch
 import triton
+from triton._C.libtriton import llvm
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import JITFunction
@@ -56,12 +57,13 @@ class Compiler:
 
     def assemble_a_share(self):
         """The limits show before the machine code, which is slow to make. So each card makes a fifth."""
-        assemble, place = CUDABackend.make_cubin, list(CARDS).index(self.limits.capability)
+        place = list(CARDS).index(self.limits.capability)
 
-        def make_cubin(*arguments):
-            return assemble(*arguments) if len(self.kernels) % len(CARDS) == place else b""
+        def for_a_share(stage):
+            return lambda *given: stage(*given) if len(self.kernels) % len(CARDS) == place else b""
 
-        CUDABackend.make_cubin = make_cubin
+        CUDABackend.make_cubin = for_a_share(CUDABackend.make_cubin)
+        llvm.optimize_module = for_a_share(llvm.optimize_module)
 
     def check(self, kernel):
         if kernel.hash not in self.kernels:

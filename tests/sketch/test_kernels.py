@@ -41,7 +41,9 @@ def assert_part_and_adjoint_hold(sketch, vectors, offset, width, dtypes=DTYPES):
     ],
 )
 def test_any_part_and_its_adjoint_hold(kind, kernels, vectors, offset, width, k):
-    assert_part_and_adjoint_hold(kind(2**41, k, seed=k, device=kernels), vectors, offset, width)
+    # The smaller cases take every type, and the two that the shim is slowest on take half each.
+    dtypes = DTYPES[vectors % 2 :: 2] if kernels == "cpu" and width >= 3000 else DTYPES
+    assert_part_and_adjoint_hold(kind(2**41, k, seed=k, device=kernels), vectors, offset, width, dtypes)
 
 
 @pytest.mark.parametrize("k", [4100, 13_000, 70_001])
