@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.detection import tracks
-from unmat.assignment import _cpu, lapjv
+from unmat.assignment import Status, _cpu, lapjv, solve
 
 lap = pytest.importorskip("lap")
 
@@ -77,3 +78,15 @@ def test_an_infeasible_matrix_costs_infinity_and_is_still_matched(backend):
 def test_bad_input_is_named(backend, cost, options, message):
     with pytest.raises(ValueError, match=message):
         lapjv(cost, **options, backend=backend)
+
+
+@pytest.mark.parametrize("extra", [0, 1e9, math.inf])
+def test_a_square_with_one_dear_column(extra):
+    cost = np.random.default_rng(0).random((40, 40))
+    expected, cost[:, 7] = lap.lapjv(cost)[1], cost[:, 7] + extra
+    result = solve(torch.from_numpy(cost), check=False)
+    if extra == math.inf:
+        assert result.status == Status.INFEASIBLE
+    else:
+        assert result.columns.tolist() == expected.tolist()
+        assert result.col_duals.max() == 0

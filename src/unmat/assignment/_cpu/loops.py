@@ -5,7 +5,7 @@ import numpy as np
 from ..._core._cpu.distances import Array
 from ..._runtime import cdiv
 from ..._runtime.cpu import jit
-from .paths import checked_cost, ordered, unordered
+from .paths import checked_cost, lesser
 
 MAX_STEPS = 255.0  # of ε in one bid: a sentinel cost must not become a price
 
@@ -21,11 +21,11 @@ _NONE = 0x7FFF_FFFF
 def _fill_offers(
     stored: Array, factor: float, limit: float, magnitude: float, quotes: Array, offers: Array
 ) -> float:
-    least = ordered(np.inf)
+    least = np.inf
     for j in range(len(offers)):
-        offer = checked_cost(stored[j], factor, limit, magnitude) + quotes[j]
-        offers[j], least = offer, min(least, ordered(offer))
-    return unordered(least)
+        offer = lesser(checked_cost(stored[j], factor, magnitude), limit) + quotes[j]
+        offers[j], least = offer, lesser(offer, least)
+    return least
 
 
 @jit

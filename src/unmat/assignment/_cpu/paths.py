@@ -1,6 +1,11 @@
 """Shortest augmenting paths for the CPU: ``reference.py``'s method, in loops that vectorise."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite.ir import FunctionType
+from numba import float64
+from numba.extending import intrinsic
 
 from ..._core._cpu.distances import Array
 from ..._runtime.cpu import jit
@@ -8,80 +13,70 @@ from .._result import Status
 
 _OPTIMAL, _INFEASIBLE, _INVALID = int(Status.OPTIMAL), int(Status.INFEASIBLE), int(Status.INVALID)
 
-# A distance is never negative, so its bits order as it does, and the sign bit can be shifted out.
-# The low bit then sends ties to a vacant column, which ends the search.
-_UNREACHED = np.uint64(0x7FF0 << 49)
-_ONE = np.uint64(1)
+
+@intrinsic
+def lesser(typing: Any, a: Any, b: Any) -> Any:
+    """Return the least of two floats that are not NaN. Unlike ``min``, a loop of these vectorises."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        double = arguments[0].type
+        function = builder.module.declare_intrinsic(
+            "llvm.minnum", [double], FunctionType(double, [double] * 2)
+        )
+        return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+    return float64(float64, float64), generate
 
 
 @jit
-def ordered(x: float) -> int:
-    """Map a float to an integer of the same order, since only a minimum of integers vectorises."""
-    bits = np.float64(x).view(np.int64)
-    return bits ^ (bits >> 63 & 0x7FFF_FFFF_FFFF_FFFF)  # type: ignore[return-value]
+def checked_cost(stored: float, factor: float, magnitude: float) -> float:
+    """Return the scaled cost, or -inf for an invalid entry."""
+    scaled, invalid = stored * factor, -np.inf * magnitude  # A constant would stop loops from vectorising.
+    return scaled if abs(scaled) <= magnitude else invalid
 
 
 @jit
-def unordered(key: int) -> float:
-    """Invert ``ordered``."""
-    return np.int64(key ^ (key >> 63 & 0x7FFF_FFFF_FFFF_FFFF)).view(np.float64)
+def _distance(
+    stored: float, factor: float, limit: float, price: float, level: float, reached: float
+) -> float:
+    """Return that of a column, through a row that is ``reached``."""
+    return reached - lesser(level - (lesser(stored * factor, limit) + price), 0.0)
 
 
 @jit
-def checked_cost(stored: float, factor: float, limit: float, magnitude: float) -> float:
-    """Return the cost to minimise, or -inf for an invalid entry."""
-    scaled = stored * factor
-    return min(scaled, limit) if abs(scaled) <= magnitude else -np.inf
-
-
-@jit
-def find_levels(stored: Array, factor: float, limit: float, magnitude: float, levels: Array) -> int:
-    """Set each row's level to its least cost, and return the status as far as that shows it."""
-    status = _OPTIMAL
-    for i in range(stored.shape[0]):
-        least = ordered(np.inf)
-        for j in range(stored.shape[1]):
-            least = min(least, ordered(checked_cost(stored[i, j], factor, limit, magnitude)))
-        levels[i] = unordered(least)
-        if not abs(levels[i]) < np.inf:
-            status = max(status, _INVALID if levels[i] < 0 else _INFEASIBLE)
-    return status
-
-
-@jit
-def _find(keys: Array, key: np.uint64) -> int:
+def _least_rank_at(distances: Array, distance: float, ranks: Array) -> int:
     # A minimum vectorises, if it has a function to itself; a loop that stops at the first hit does not.
-    found = len(keys)
-    for j in range(len(keys)):
-        found = min(found, j if keys[j] == key else len(keys))
-    return found
-
-
-@jit
-def _only_column_at(costs: Array, factor: float, level: float) -> int:
-    """Return -1 if there is none, or several. One sum counts them in its high half."""
-    total = 0
-    for j in range(len(costs)):
-        total += (1 << 32) + j if costs[j] * factor == level else 0
-    return total - (1 << 32) if total >> 32 == 1 else -1
+    found = beyond = 2.0 * len(ranks)
+    for j in range(len(distances)):
+        rank = ranks[j]
+        found = lesser(rank if distances[j] == distance else beyond, found)
+    return int(found)
 
 
 @jit
 def match_cheapest(
     stored: Array, factor: float, limit: float, magnitude: float, columns: Array, levels: Array
 ) -> tuple[int, int]:
-    """Do ``find_levels``, and give each row its cheapest column. Also returns how many found it taken.
+    """Set each row's level to its least cost, and give it that column. A row with a choice waits, so that it
+    takes nothing that another needs.
 
-    A row with a choice waits, so that it takes nothing that another needs.
+    Returns the status as far as that shows it, and how many rows found their column taken.
     """
     status, clashes, is_taken = _OPTIMAL, 0, np.zeros(stored.shape[1], np.bool_)
     for i in range(len(stored)):
-        status = max(status, find_levels(stored[i : i + 1], factor, limit, magnitude, levels[i : i + 1]))
-        j = _only_column_at(stored[i], factor, levels[i])
-        if j >= 0 and is_taken[j]:
-            clashes += 1
-        elif j >= 0:
-            columns[i], is_taken[j] = j, True
+        least, found = np.inf, 0
+        for j in range(stored.shape[1]):
+            least = lesser(checked_cost(stored[i, j], factor, magnitude), least)
+        levels[i] = least = lesser(least, limit)
+        if not abs(least) < np.inf:
+            status = max(status, _INVALID if least < 0 else _INFEASIBLE)
+        for j in range(stored.shape[1]):  # One sum counts them in its high half.
+            found += (1 << 32) + j if stored[i, j] * factor == least else 0
+        if found >> 32 == 1:
+            j = found - (1 << 32)
+            clashes += is_taken[j]
+            if not is_taken[j]:
+                columns[i], is_taken[j] = j, True
     return status, clashes
 
 
@@ -91,49 +86,67 @@ def match_rows(
 ) -> int:
     """Match rows in turn, until done or past ``max_steps``. Returns the steps taken; -1 if infeasible."""
     n, m = stored.shape
-    owners, via, scanned = np.full(m, -1), np.empty(m, np.int64), np.empty(n, np.int64)
-    owned, keys = np.zeros(m, np.uint64), np.empty(m, np.uint64)
-    open_prices, distances = prices.copy(), np.empty(n)  # A scanned column's open price is +inf.
+    owners, scanned = np.full(m, -1), np.empty(n, np.int64)
+    # A column's rank is its number, plus m if it is owned: ties go to a vacant one, which ends the search.
+    ranks, distances, reaches = np.arange(m).astype(np.float64), np.empty(m), np.empty(n)
+    open_prices = prices.copy()  # A scanned column's is +inf.
     for i in range(n):
         if columns[i] >= 0:
-            owners[columns[i]], owned[columns[i]] = i, _ONE
+            owners[columns[i]], ranks[columns[i]] = i, m + columns[i]
     steps = 0
     for start in range(n):
         if columns[start] >= 0 or steps > max_steps:
             continue
         for j in range(m):
-            keys[j] = _UNREACHED
+            distances[j] = np.inf
         row, reached, count = start, 0.0, 0
         while row >= 0:
-            least, level = _UNREACHED, levels[row]
+            least, level = np.inf, levels[row]
             unsigned_row = np.uint64(row)  # spares the loop Numba's test for a negative index
             for j in range(m):
-                slack = min(stored[unsigned_row, j] * factor, limit) + open_prices[j] - level
-                through = reached + slack if slack > 0 else reached
-                key, known = np.float64(through).view(np.uint64) << _ONE | owned[j], keys[j]
-                via[j] ^= (via[j] ^ row) & -np.int64(key < known)  # A conditional store would be slower.
-                keys[j] = key = min(key, known)
-                least = min(least, key)
-            if least >= _UNREACHED:
+                through = _distance(stored[unsigned_row, j], factor, limit, open_prices[j], level, reached)
+                distances[j] = known = lesser(through, distances[j])
+                least = lesser(known, least)
+            if least == np.inf:
                 return -1
-            nearest = _find(keys, least)
-            reached = np.uint64(least >> _ONE).view(np.float64)
-            scanned[count], distances[count] = nearest, reached
+            rank = _least_rank_at(distances, least, ranks)
+            nearest, reached = rank - m if rank >= m else rank, least
+            scanned[count], reaches[count] = nearest, reached
             count += 1
-            keys[nearest], open_prices[nearest] = _UNREACHED, np.inf
+            distances[nearest] = open_prices[nearest] = np.inf
             row = owners[nearest]
         steps += count
-        for step in range(count):
-            column, rise = scanned[step], reached - distances[step]
-            prices[column] += rise
-            open_prices[column] = prices[column]
-            if owners[column] >= 0:
-                levels[owners[column]] += rise
+        ranks[nearest] += m
+
+        # Going back over the scanned rows finds the path, which is quicker than noting each column's parent.
+        column, distance = nearest, reached
+        open_prices[column] = price = prices[column]
+        for step in range(count - 2, -1, -1):
+            own, rise = scanned[step], reached - reaches[step]
+            row = owners[own]
+            if _distance(stored[row, column], factor, limit, price, levels[row], reaches[step]) <= distance:
+                owners[column], columns[row] = row, column
+                column, distance, price = own, reaches[step], prices[own]
+            levels[row] += rise
+            open_prices[own] = prices[own] = prices[own] + rise
+        owners[column], columns[start] = start, column
         levels[start] += reached
-        owned[nearest] = _ONE
-        while nearest >= 0:
-            row = owners[nearest] = via[nearest]
-            columns[row], nearest = nearest, columns[row]
+    return steps
+
+
+@jit
+def _match_square(stored: Array, factor: float, columns: Array, levels: Array, prices: Array) -> int:
+    """Do ``match_rows`` after lowering each price until some row is indifferent, which halves the search."""
+    excess = np.full(len(prices), np.inf)
+    for i in range(len(stored)):
+        level = levels[i]
+        for j in range(len(prices)):
+            excess[j] = lesser(stored[i, j] * factor - level, excess[j])
+    for j in range(len(prices)):
+        prices[j] = -excess[j] if excess[j] < np.inf else 0.0
+    steps, floor = match_rows(stored, factor, np.inf, columns, levels, prices, np.inf), prices.min()
+    for j in range(len(prices)):  # As from every solver, no price is negative.
+        prices[j], levels[j] = prices[j] - floor, levels[j] - floor
     return steps
 
 
@@ -193,8 +206,12 @@ def solve_batch(
 
         matrix = _gathered(stored[problem], row_ids, col_ids, turned)
         columns, levels, prices = np.full(n, -1), np.empty(n), np.zeros(m)
-        status = match_cheapest(matrix, factor, limit, magnitude, columns, levels)[0]
-        if status == _OPTIMAL and match_rows(matrix, factor, limit, columns, levels, prices, np.inf) < 0:
+        status, clashes = match_cheapest(matrix, factor, limit, magnitude, columns, levels)
+        if status == _OPTIMAL and n == m and limit == np.inf and clashes > n // 8:
+            steps = _match_square(matrix, factor, columns, levels, prices)
+        elif status == _OPTIMAL:
+            steps = match_rows(matrix, factor, limit, columns, levels, prices, np.inf)
+        if status == _OPTIMAL and steps < 0:
             status = _INFEASIBLE
 
         total, gap = 0.0, 0.0 if status == _OPTIMAL else np.inf

@@ -11,12 +11,12 @@ from ..._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
 from .._problem import Scaling, failure, success
 from .._result import Assignment, Status
 from .lists import ListSolver, Overtaken
-from .paths import find_levels, match_cheapest, match_rows
+from .paths import match_cheapest, match_rows
 
 # Random costs need fewer passes than this to make their lists, and real points hundreds.
 PASSES_BEFORE_EDGES = PASSES_BEFORE_RACE = 6
 _FEW_CLASHES = 1 / 16  # Random costs give twice as many.
-_STEPS_PER_LISTING = 3  # of a search, in the time that it takes to list one row
+_STEPS_PER_LISTING = 5  # of a search, in the time that it takes to list one row
 
 
 class Race:
@@ -39,7 +39,7 @@ class Race:
         factor, limit, _, magnitude = self.scaling
         if len(self.levels) == 0:
             self.levels = np.empty(len(self.columns))
-            find_levels(self.matrix, factor, limit, magnitude, self.levels)
+            match_cheapest(self.matrix, factor, limit, magnitude, self.columns, self.levels)
         while self.credit > 0:
             stop_if_cancelled()
             most = float(min(self.credit, 4 * WORK_PER_CALL // len(self.prices)))
