@@ -24,6 +24,7 @@ FAMILIES = (
     "generation",
     "sketch",
     "lattice",
+    "quantized",
     "distributed",
     "calls",
 )

@@ -34,34 +34,34 @@ def verify(found: Tensor, expected: Tensor, tolerance: float) -> None:
     assert error < tolerance, f"the product is off by {error:.2g}"
 
 
-def _copies(make: Callable[[], Layer], size: float) -> list[Layer]:
+def copies_of(make: Callable[[], Layer], size: float) -> list[Layer]:
     return [make() for _ in range(max(3, int(ROTATED_BYTES / size)))]
 
 
-def _calls(layers: list[Layer], x: Tensor) -> list[Call]:
+def graph_calls(layers: list[Layer], x: Tensor) -> list[Call]:
     """A graph has 32 calls or more, so that the cost of starting it does not count."""
     return [functools.partial(layer, x) for layer in layers * cdiv(32, len(layers))]
 
 
 def _time(layers: list[Layer], x: Tensor) -> float:
-    return graph_time(_calls(layers, x))
+    return graph_time(graph_calls(layers, x))
 
 
 @functools.lru_cache(1)
-def _weight(rows: int, features: int, device: torch.device) -> Tensor:
+def random_weight(rows: int, features: int, device: torch.device) -> Tensor:
     return torch.randn(rows, features, device=device, dtype=torch.bfloat16) / 50
 
 
 @functools.lru_cache(2)
-def _coded(weight: Tensor, bits: int) -> tuple[LatticeMatrix, list[Layer]]:
+def coded_layers(weight: Tensor, bits: int) -> tuple[LatticeMatrix, list[Layer]]:
     w = quantize(weight, bits=bits)
     everything = torch.arange(len(w), device=w.device)
-    return w, _copies(lambda: functools.partial(matmul, w=w[everything]), w.nbytes)
+    return w, copies_of(lambda: functools.partial(matmul, w=w[everything]), w.nbytes)
 
 
 @functools.lru_cache(1)
 def _dense(weight: Tensor) -> list[Layer]:
-    return _copies(lambda: functools.partial(linear, weight=weight.clone()), weight.nbytes)
+    return copies_of(lambda: functools.partial(linear, weight=weight.clone()), weight.nbytes)
 
 
 def _rounded(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,7 +88,7 @@ def _int4(weight: Tensor) -> list[Layer]:
         own, own_terms = packed.clone(), terms.clone()
         return lambda x: product(x, own, GROUP, own_terms)
 
-    return _copies(make, weight.numel() / 2)
+    return copies_of(make, weight.numel() / 2)
 
 
 def _gemlite(weight: Tensor, bits: int, x: Tensor) -> float | str:
@@ -101,7 +101,7 @@ def _gemlite(weight: Tensor, bits: int, x: Tensor) -> float | str:
         layer.pack(integers, step.half().view(-1, 1), (-low / step).half().view(-1, 1), None)
         return layer
 
-    layers = _copies(make, weight.numel() * bits / 8)
+    layers = copies_of(make, weight.numel() * bits / 8)
     verify(layers[0](x.half()), x.double() @ weight.double().T, 2 / 2**bits + 0.1)
     return _time(layers, x.half())
 
@@ -109,8 +109,8 @@ def _gemlite(weight: Tensor, bits: int, x: Tensor) -> float | str:
 def _checked_product(
     rows: int, features: int, batch: int, bits: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    weight, x = _weight(rows, features, device), torch.randn(batch, features, device=device).bfloat16()
-    w, layers = _coded(weight, bits)
+    weight, x = random_weight(rows, features, device), torch.randn(batch, features, device=device).bfloat16()
+    w, layers = coded_layers(weight, bits)
     verify(layers[0](x), x.double() @ w.dequantize(torch.float64, backend="reference").T, 5e-3)
     verify(_int4(weight)[0](x), x.double() @ weight.double().T, 0.12)
     return weight, x
@@ -122,8 +122,8 @@ def _products(device: torch.device, wanted: Wanted) -> Iterator[Row]:
         for (rows, features, batch), bits in itertools.product(sizes, (4, 2)):
             if wanted(name := f"{rows}×{features}, batch {batch}, {bits} bits"):
                 weight, x = _checked_product(rows, features, batch, bits, device)
-                (w, layers), targets = _coded(weight, bits), TARGETS.get((rows, features, batch))
-                times = graph_times({"": _calls(layers, x), "cuBLAS": _calls(_dense(weight), x)})
+                (w, layers), targets = coded_layers(weight, bits), TARGETS.get((rows, features, batch))
+                times = graph_times({"": graph_calls(layers, x), "cuBLAS": graph_calls(_dense(weight), x)})
                 floor = w.nbytes / best_bandwidth() if batch <= 32 else None
                 yield Row(name, group, times.pop(""), dict(times), targets and targets[bits == 2], floor)
     for batch, bits in itertools.product((1, 16), (4, 2)):
@@ -131,7 +131,11 @@ def _products(device: torch.device, wanted: Wanted) -> Iterator[Row]:
             weight, x = _checked_product(8192, 8192, batch, bits, device)
             peers = {"PyTorch int4": _time(_int4(weight), x), "GemLite": _gemlite(weight, bits, x)}
             yield Row(
-                name, "Products against other quantised kernels", _time(_coded(weight, bits)[1], x), peers, 1
+                name,
+                "Products against other quantised kernels",
+                _time(coded_layers(weight, bits)[1], x),
+                peers,
+                1,
             )
 
 
@@ -145,13 +149,15 @@ def _eager_products(device: torch.device, wanted: Wanted) -> Iterator[Row]:
         if wanted(name := f"{rows}×{features}, batch {batch}, {bits} bits, eager"):
             weight, x = _checked_product(rows, features, batch, bits, device)
             entries = {
-                "": (_coded(weight, bits)[1], x),
+                "": (coded_layers(weight, bits)[1], x),
                 "dense bf16": (_dense(weight), x),
                 "PyTorch int4": (_int4(weight), x),
             }
             if device.type == "cpu":
                 entries["dense fp32"] = (
-                    _copies(lambda w=weight: functools.partial(linear, weight=w.float()), 2 * weight.nbytes),
+                    copies_of(
+                        lambda w=weight: functools.partial(linear, weight=w.float()), 2 * weight.nbytes
+                    ),
                     x.float(),
                 )
             times = wall_times(
@@ -168,10 +174,10 @@ def _steps(device: torch.device, wanted: Wanted) -> Iterator[Row]:
     for bits, steps in ((4, range(len(STEPS))), (2, [len(STEPS) - 1])):
         if wanted(f"steps at {bits} bits"):
             weight, x = _checked_product(8192, 8192, 1, bits, device)
-            (w, ours), before = _coded(weight, bits), None
+            (w, ours), before = coded_layers(weight, bits), None
             for step in (*steps, None):
                 make = functools.partial(TableProduct, w, step)
-                layers = ours if step is None else _copies(make, make().codes.nbytes)
+                layers = ours if step is None else copies_of(make, make().codes.nbytes)
                 verify(layers[0](x), x.double() @ w.dequantize(torch.float64).T, 5e-3)
                 name = "`matmul`: the codebook feeds Tensor Cores" if step is None else STEPS[step]
                 name = name if bits == 4 else f"at 2 bits, {'`matmul`' if step is None else 'all the steps'}"
@@ -190,7 +196,7 @@ def _encoding(device: torch.device, wanted: Wanted) -> Iterator[Row]:
     size = 8192 if device.type == "cuda" else 1024
     for bits, calibrated in ((4, False), (2, False), (4, True)):
         if wanted(name := f"encode {size}×{size}, {bits} bits{', calibrated' * calibrated}"):
-            weight = _weight(size, size, device)
+            weight = random_weight(size, size, device)
             inputs = torch.randn(size, size, device=device) if calibrated else None
             call = functools.partial(quantize, weight, bits=bits, calibration=inputs)
             error = (call().dequantize() - weight).norm() / weight.float().norm()

@@ -84,17 +84,33 @@ def best_shape(bits: int, column_tiles: int, height: int, **_: int) -> dict[str,
     return finalists[0]._asdict()
 
 
-def wave_time(bits: int, rows: int, vectors: int, **_: int) -> dict[str, int]:
-    """Time one block of this size for each multiprocessor, for 8,192 features."""
-    shape = next(one for one in gemm_sm90.SHAPES if (one.rows, 64 * one.column_tiles) == (rows, vectors))
-    xs = torch.randn(2 * vectors, 8192, device="cuda", dtype=torch.bfloat16)
-    ws = matrices(gpu.limits(xs.device).multiprocessors // 2 * rows, 8192, bits)
+@functools.cache
+def round_time(bits: int, shape: gemm_sm90.Shape, steps: int, sharers: int) -> float:
+    """Return the nanoseconds of one round, in which each team takes so many steps."""
+    features = gemm_sm90.STEP * steps * shape.teams * sharers
+    xs = torch.randn(2 * shape.vectors, features, device="cuda", dtype=torch.bfloat16)
+    ws = matrices(gpu.limits(xs.device).multiprocessors // (2 * sharers) * shape.rows, features, bits)[:16]
     with mock.patch.object(gemm_sm90, "SHAPES", [shape]):
         launch.forget_shapes()
-        return {"nanoseconds": round(1e9 * graph_time([functools.partial(matmul, xs, w) for w in ws], 5))}
+        return 1e9 * graph_time([functools.partial(matmul, xs, w) for w in ws], 5)
 
 
-TABLES = {"gemm_int8": (gemm_int8.__file__, best_shape), "gemm_sm90": (gemm_sm90.__file__, wave_time)}
+def tile_times(bits: int, vectors: int, rows: int, **_: int) -> dict[str, int]:
+    """An end's time is what it takes beyond that of the smallest tile."""
+
+    def times(shape: gemm_sm90.Shape) -> tuple[float, float, float]:
+        short, long, shared = (round_time(bits, shape, *how) for how in ((4, 1), (16, 1), (4, 2)))
+        return (step := (long - short) / 12), short - 4 * step, shared - 4 * step
+
+    (step, whole, shared), least = times(gemm_sm90.Shape(vectors, rows)), times(gemm_sm90.SHAPES[1])[1]
+    return {
+        "step": round(step),
+        "whole": max(0, round(whole - least)),
+        "shared": max(0, round(shared - least)),
+    }
+
+
+TABLES = {"gemm_int8": (gemm_int8.__file__, best_shape), "gemm_sm90": (gemm_sm90.__file__, tile_times)}
 
 
 def main() -> None:

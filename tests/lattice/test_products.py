@@ -1,11 +1,13 @@
 """``matmul``, ``dequantize`` and ``inner_products`` against the format's dense matrix."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from unmat._runtime import gpu, launch
+from unmat._runtime import gpu
 from unmat.lattice import LatticeMatrix, _cpu, _ops, inner_products, matmul, quantize
-from unmat.lattice._cuda import cublas, gemm_sm90, prepare_vectors
+from unmat.lattice._cuda import cublas, gemm_int8, gemm_sm90
 
 from .oracle import assert_near, codebook, dense, random_matrix
 
@@ -29,8 +31,8 @@ def test_dequantize_gives_any_float_type(place, dtype):
 
 @pytest.mark.parametrize("bits", [1, 2, 3, 4])
 @pytest.mark.parametrize("vectors", [1, 3, 7, 19])
-def test_every_rate_and_small_batch(place, bits, vectors):
-    w, x = random_matrix(70, 330, bits, place), torch.randn(vectors, 330, device=place).bfloat16()
+def test_every_rate_and_small_batch(batched, bits, vectors):
+    w, x = random_matrix(70, 330, bits, batched), torch.randn(vectors, 330, device=batched).bfloat16()
     assert_near(matmul(x, w), x.double() @ dense(w).T)
 
 
@@ -52,15 +54,23 @@ def test_any_number_of_features(place, features, vectors):
     assert_near(matmul(x, w), x.double() @ dense(w).T)
 
 
-@pytest.mark.parametrize(
-    ("bits", "rows", "features", "vectors"),
-    [(1, 1, 12, 65), (2, 130, 1100, 33), (3, 65, 192, 261), (4, 64, 5000, 40)],
-)
 @pytest.mark.parametrize("shape", gemm_sm90.SHAPES, ids=str)
-def test_every_shape_of_the_wide_product(kernels, monkeypatch, shape, bits, rows, features, vectors):
+def test_every_shape_on_hopper_gives_the_same_bits(kernels, monkeypatch, shape):
+    """The tiles fill rounds in every way: half of one, a whole one, and several with a half to end."""
+    bits, blocks = 1 + gemm_sm90.SHAPES.index(shape) % 4, 4
+    limits = gpu.limits(torch.device(kernels, 0))._replace(multiprocessors=blocks)
+    monkeypatch.setattr(gpu, "limits", lambda device: limits)
+    monkeypatch.setattr(gemm_int8, "is_one_launch", lambda sizes: False)
     monkeypatch.setattr(gemm_sm90, "SHAPES", [shape])
-    w, x = random_matrix(rows, features, bits, kernels), torch.randn(vectors, features, device=kernels).half()
-    assert_near(matmul(x, w).flatten(), (x.double() @ dense(w).T).flatten())
+    for tiles, batches, features in ((1, 1, 120), (1, 2, 2300), (3, 1, 640), (5, 2, 760))[
+        : 3 + (shape.teams == 1)
+    ]:
+        w = random_matrix(tiles * shape.rows - 3 * batches, features, bits, kernels)
+        x = torch.randn(batches * shape.vectors - 3, features, device=kernels).half()
+        y = matmul(x, w)
+        assert_near(y, x.double() @ dense(w).T)
+        with mock.patch.object(gemm_sm90, "bind", return_value=None):
+            assert torch.equal(y[-1:], matmul(x[-1:], w))
 
 
 @pytest.mark.parametrize("largest", [1e-39, 1e-37, 3e38])
@@ -80,10 +90,10 @@ def test_a_vector_that_rotates_onto_one_axis_does_not_overflow(batched, vectors)
 
 
 @pytest.mark.parametrize("features", [120_000, 200_000])
-def test_the_largest_sums_do_not_overflow_their_integers(kernels, features):
-    w = random_matrix(16, features, 4, kernels, rotate=False)
+def test_the_largest_sums_do_not_overflow_their_integers(batched, features):
+    w = random_matrix(16, features, 4, batched, rotate=False)
     w._codes.fill_(int(codebook().sum(1).argmax()))
-    x = torch.full((1, features), -1e-3, device=kernels).half()
+    x = torch.full((1, features), -1e-3, device=batched).half()
     assert_near(matmul(x, w), x.double() @ dense(w).T)
 
 
@@ -192,31 +202,22 @@ def test_a_huge_channel_or_a_mean_in_x_costs_no_accuracy(place, rotate):
         assert_near(matmul(x.to(dtype), w), x.to(dtype).double() @ dense(w).T)
 
 
-@pytest.mark.parametrize("cluster", [2, 4, 8], ids=lambda size: f"cluster-of-{size}")
 @pytest.mark.parametrize(
     ("dtype", "features"), [(torch.float16, 8192 - 70), (torch.float32, 10_944), (torch.bfloat16, 119_000)]
 )
-def test_blocks_that_share_a_vector_give_the_bits_of_one_block(
-    kernels, monkeypatch, cluster, dtype, features
-):
-    if kernels == "cuda" and not gpu.is_hopper(torch.device("cuda", 0)):
-        pytest.skip("only Hopper runs it")
+def test_the_warps_that_share_a_vector_agree_on_its_range(kernels, dtype, features):
     w, x = random_matrix(9, features, 4, kernels), torch.randn(4, features, device=kernels, dtype=dtype)
-    x[0, 0], x[1, -1], x[3, -1] = 300, 300, torch.nan  # which only the first or last block sees
-    found = []
-    for size in (cluster, 1):
-        monkeypatch.setattr(prepare_vectors, "_cluster", lambda *_, size=size: size)
-        launch.forget_shapes()
-        found.append(matmul(x, w))
-    assert_near(found[0][:3], x[:3].double() @ dense(w).T)
-    assert torch.equal(found[0][:3], found[1][:3])
-    assert found[0][3].isnan().all()
+    x[0, 0], x[1, -1], x[3, -1] = 300, 300, torch.nan  # which only one warp sees
+    y = matmul(x, w)
+    assert_near(y[:3], x[:3].double() @ dense(w).T)
+    assert torch.equal(y[1], matmul(x[1], w))
+    assert y[3].isnan().all()
 
 
 def test_a_vectors_product_does_not_depend_on_its_batch(kernels):
-    w, x = random_matrix(100, 1100, 4, kernels), torch.randn(20, 1100, device=kernels).bfloat16()
+    w, x = random_matrix(100, 1100, 4, kernels), torch.randn(32, 1100, device=kernels).bfloat16()
     whole = matmul(x, w)
-    for count in (1, 3, 8):
+    for count in (1, 3, 8, 20):
         assert torch.equal(matmul(x[:count], w), whole[:count])
 
 

@@ -8,6 +8,7 @@
 #define __forceinline__ inline
 #define __noinline__  // after the includes, which use the word as an attribute
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __cluster_dims__(...)
 #define __grid_constant__
 
@@ -99,6 +100,7 @@ template <class T> T atomicCAS(T* at, T expected, T x) {
 }
 
 template <class T> T atomicAdd(T* at, T x) { const T old = *at; *at = old + x; return old; }
+static unsigned atomicInc(unsigned* at, unsigned last) { const unsigned old = *at; *at = old < last ? old + 1 : 0; return old; }
 template <class T> T atomicMin(T* at, T x) { const T old = *at; *at = min(old, x); return old; }
 template <class T> T atomicMax(T* at, T x) { const T old = *at; *at = max(old, x); return old; }
 

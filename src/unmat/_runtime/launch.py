@@ -68,7 +68,13 @@ class Kernel:
         formats = source.argument_fields(self.path, name)
         self.layout, self._unset = struct.Struct("".join(formats.values())), dict.fromkeys(formats)
         self._functions: dict[torch.device, tuple[Any, Any]] = {}
+        self._prefers_shared = False
         self.made.append(self)
+
+    def with_most_shared(self, is_wanted: bool = True) -> "Kernel":
+        """Have it leave L1 its least. Kernels can share a multiprocessor only if they divide that alike."""
+        self._prefers_shared = is_wanted
+        return self
 
     def __repr__(self) -> str:
         return f"{self.name}<{', '.join(f'{macro}={text[:12]}' for macro, text in self.defines.items())}>"
@@ -92,6 +98,9 @@ class Kernel:
                 function = checked(driver.cuModuleGetFunction(module, self.name.encode()))
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+                if self._prefers_shared:
+                    percent = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                    checked(driver.cuFuncSetAttribute(function, percent, 100))
             self._functions[device] = function, gpu.primary_context(device)
         return self._functions[device]
 

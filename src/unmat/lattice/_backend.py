@@ -1,6 +1,6 @@
 """What each implementation of the lattice matrix offers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,19 +9,48 @@ from torch import Tensor
 from .._runtime import Implementation, chooser
 from ._format import Rotation
 
-Product = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of x, codes, scales and a bias
+Matrix = tuple[Tensor, Tensor, Tensor | None]  # codes, scales and a bias
+Product = Callable[[Tensor, Sequence[Matrix], Tensor | None], list[Tensor]]  # of x, matrices and experts
 
 
 class Sizes(NamedTuple):
-    """Of a product x Wᵀ."""
+    """Of the products x Wᵀ with up to three matrices, or with a stack of experts that each have ``rows``."""
 
-    batch_shape: tuple[int, ...]
+    batch_shape: tuple[int, ...]  # of the results
     vectors: int
-    rows: int
+    rows: tuple[int, ...]
     bits: int
     dtype: torch.dtype
     rotation: Rotation
     device: torch.device
+    experts: int = 0
+    repeats: int = 1  # of each vector of x, once for each of its experts
+
+
+def pairs_by_expert(chosen: Tensor, rows: int) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the rows of each expert that is ``chosen``, and its places in that. It waits for the device."""
+    ordered, order = chosen.flatten().sort()
+    experts, counts = ordered.unique_consecutive(return_counts=True)
+    for expert, pairs in zip(experts.tolist(), order.split(counts.tolist()), strict=True):
+        yield slice(expert * rows, (expert + 1) * rows), pairs
+
+
+def one_by_one(
+    sizes: Sizes, multiply: Callable[[Tensor, Tensor, Tensor, Rotation, Tensor | None], Tensor]
+) -> Product:
+    """Make a product from one that takes a single matrix."""
+
+    def each(x: Tensor, matrices: Sequence[Matrix], chosen: Tensor | None) -> list[Tensor]:
+        if chosen is None:
+            return [multiply(x, codes, scales, sizes.rotation, bias) for codes, scales, bias in matrices]
+        ((codes, scales, _),), (rows,) = matrices, sizes.rows
+        x, y = x.flatten(0, -2), x.new_empty(*sizes.batch_shape, rows)
+        for own, pairs in pairs_by_expert(chosen, rows):
+            some = x[pairs // sizes.repeats]
+            y.view(-1, rows)[pairs] = multiply(some, codes[own], scales[own], sizes.rotation, None)
+        return [y]
+
+    return each
 
 
 class LatticeBackend(Protocol):

@@ -3,7 +3,7 @@
 from ._encoding import encode
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
+from ._layer_ops import coded_linears, multiply_experts
 from ._matrix import check_matrix
-from ._ops import coded_linear
 
-__all__ = ["BLOCK", "Rotation", "check_matrix", "checked_bits", "coded_linear", "encode"]
+__all__ = ["BLOCK", "Rotation", "check_matrix", "checked_bits", "coded_linears", "encode", "multiply_experts"]

@@ -11,7 +11,6 @@ from .._runtime import (
     default_backend,
     define_linear_op,
     define_op,
-    is_unrecorded,
     per_shape,
     without_autocast,
 )
@@ -23,15 +22,15 @@ _TILE_VALUES = 2**24
 
 
 @per_shape
-def _prepared(
-    shape: torch.Size, dtype: torch.dtype, device: torch.device, codes: torch.Size, *options: Any
+def prepared(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, rows: tuple[int, ...], *options: Any
 ) -> Product | None:
-    """Return None if there is nothing to multiply."""
-    features, seed, mixes, backend, _ = options
+    """Return the product for an x of this shape, or None if there is nothing to multiply."""
+    bits, seed, mixes, backend, _, *of_experts = options
     prepare, batch_shape = backend_for(backend, device).prepare, tuple(shape[:-1])
-    rotation = Rotation(features, seed, mixes)
-    sizes = Sizes(batch_shape, math.prod(batch_shape), codes[0], codes[2], dtype, rotation, device)
-    return prepare(sizes) if shape.numel() and codes.numel() and device.type != "meta" else None
+    rotation = Rotation(shape[-1], seed, mixes)
+    sizes = Sizes(batch_shape, math.prod(batch_shape), rows, bits, dtype, rotation, device, *of_experts)
+    return prepare(sizes) if shape.numel() and all(rows) and device.type != "meta" else None
 
 
 def _fake_product(x: Tensor, codes: Tensor, scales: Tensor, features: int, *options: Any) -> Tensor:
@@ -65,32 +64,11 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
     if transposed and x.numel() and codes.numel():
         rotation = Rotation(features, seed, mixes)
         return backend_for(backend, x.device).multiply_back(x, codes, scales.view(torch.float32), rotation)
-    product = _prepared(
-        x.shape, x.dtype, x.device, codes.shape, features, seed, mixes, backend, default_backend()
-    )
-    return product(x, codes, scales, None) if product else _fake_product(x, codes, scales, *options).zero_()
-
-
-def coded_linear(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    features: int,
-    seed: int,
-    bias: Tensor | None,
-    backend: str | None,
-) -> Tensor:
-    """Return x Wᵀ + bias. Where nothing records the call, the product's kernel adds the bias."""
-    dtype, device, shape = x.dtype, x.device, codes.shape
-    bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
-    if is_unrecorded(x, bias) and type(codes) is Tensor:
-        product = _prepared(x.shape, dtype, device, shape, features, seed, True, backend, default_backend())
-        if product and (
-            bias is None or (bias.shape == (shape[0],) and bias.device == device and bias.is_contiguous())
-        ):
-            return product(x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous(), bias)
-    y = multiply(x, codes, scales, features, seed, True, False, backend)
-    return y if bias is None else y + bias
+    rows, _, bits = codes.shape
+    product = prepared(x.shape, x.dtype, x.device, (rows,), bits, seed, mixes, backend, default_backend())
+    if product is None:
+        return _fake_product(x, codes, scales, *options).zero_()
+    return product(x, [(codes, scales, None)], None)[0]
 
 
 @define_op(

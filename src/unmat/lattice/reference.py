@@ -6,7 +6,7 @@ from torch import Tensor
 from .._core.batches import any_batch
 from .._core.hadamard import transform
 from . import _beam
-from ._backend import Product, Sizes
+from ._backend import Product, Sizes, one_by_one
 from ._format import BLOCK, Rotation, centre, codewords
 
 _PIECE_VALUES = 2**22
@@ -72,7 +72,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
 
 
 def prepare(sizes: Sizes) -> Product:
-    return lambda x, codes, scales, bias: multiply(x, codes, scales, sizes.rotation, bias)
+    return one_by_one(sizes, multiply)
 
 
 @any_batch

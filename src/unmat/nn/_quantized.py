@@ -14,7 +14,7 @@ from .._core.rng import signed
 from .._runtime import Backend, is_autocasting
 from .._runtime.torch_compat import are_transforms_active
 from ..lattice import LatticeMatrix
-from ..lattice._internal import BLOCK, Rotation, checked_bits, coded_linear, encode
+from ..lattice._internal import BLOCK, Rotation, checked_bits, coded_linears, encode
 from . import _dense
 from ._converted import ConvertedLinear, checked_weight
 from ._weight import LazyWeight
@@ -105,7 +105,7 @@ class LatticeLinear(ConvertedLinear):
         check_same_device("input", input, "the layer", device := codes.device)
         if is_autocasting(device) and input.dtype != torch.float64:
             input = input.to(torch.get_autocast_dtype(device.type))
-        return coded_linear(input, codes, scales, self.in_features, self._seeds[0], bias, self._backend)
+        return coded_linears(input, [(codes, scales, bias)], self._seeds[0], self._backend)[0]
 
     @property
     def matrix(self) -> LatticeMatrix:

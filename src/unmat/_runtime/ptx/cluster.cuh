@@ -18,6 +18,13 @@ DEVICE void start_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The same in two halves, for warps that have each set up their own.
+DEVICE void arrive_at_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+DEVICE void wait_for_arrivals() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
 DEVICE u32 address_in(int block, const void* own) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
@@ -57,6 +64,8 @@ DEVICE void mbarrier_expect_bytes(Mbarrier& barrier, u32 bytes) {
 }
 
 DEVICE void start_cluster() { host::sync_cluster(); }
+DEVICE void arrive_at_cluster() {}
+DEVICE void wait_for_arrivals() { host::sync_cluster(); }
 
 template <int COUNT>
 DEVICE void send(int block, void* place, const float* words, Mbarrier& barrier) {

@@ -46,13 +46,6 @@ DEVICE u32 rounded_pair(BFloat16, float low, float high) {
   return pair;
 }
 
-// a b + c, for pairs of float16.
-DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
-  u32 pair;
-  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
-  return pair;
-}
-
 // a & b | c in one instruction, where the compiler would take two for two constants.
 DEVICE u32 and_or(u32 a, u32 b, u32 c) {
   u32 bits;
@@ -117,11 +110,6 @@ DEVICE u32 rounded_pair(Half, float low, float high) { return u32(to_half(high).
 DEVICE u32 rounded_pair(BFloat16, float low, float high) {
   const auto rounded = [](u32 x) { return x << 1 > 0xff000000 ? 0x7fff : x + 0x7fff + (x >> 16 & 1) >> 16; };
   return rounded(__float_as_int(high)) << 16 | rounded(__float_as_int(low));
-}
-
-DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
-  const auto at = [](u32 bits) { return to_float(Half{static_cast<unsigned short>(bits)}); };
-  return rounded_pair(Half{}, at(a) * at(b) + at(c), at(a >> 16) * at(b >> 16) + at(c >> 16));
 }
 
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }

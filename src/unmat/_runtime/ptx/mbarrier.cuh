@@ -2,7 +2,7 @@
 #include "_runtime/ptx/common.cuh"
 
 // In shared memory. A phase ends when `arrivals` have come, with the bytes that they announced.
-struct alignas(8) Mbarrier { unsigned short arrivals, pending, phase, bytes; };
+struct alignas(8) Mbarrier { u32 arrivals : 12, pending : 12, phase : 8, bytes; };
 
 #ifdef __CUDACC__
 

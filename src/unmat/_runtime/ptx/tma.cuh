@@ -13,6 +13,13 @@ struct alignas(64) TensorMap { i64 words[16]; };
 
 #ifdef __CUDACC__
 
+// True for one lane of a whole warp. Unlike a test of its number, it tells the compiler that only one starts a copy.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
+
 // Counts as an arrival once the bytes are there.
 DEVICE void tma_copy(char* shared, const void* global, u32 bytes, Mbarrier& barrier) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
@@ -48,6 +55,11 @@ DEVICE void tma_load(Tile& tile, const TensorMap& map, int row, int column, Mbar
                  "[%0], [%1, {%3, %2}], [%4];" ::"r"(to), "l"(&map), "r"(row), "r"(column), "r"(counter) : "memory");
 }
 
+// Asks L2 for what tma_load would read.
+DEVICE void tma_prefetch(const TensorMap& map, int row, int column) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%2, %1}];" ::"l"(&map), "r"(row), "r"(column));
+}
+
 // Writes as many rows of a tile as the map was made for.
 DEVICE void tma_store(const char* rows, const TensorMap& map, int row, int column, bool evict_first) {
   if (evict_first)
@@ -64,6 +76,8 @@ template <int LATEST>
 DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(LATEST) : "memory"); }
 
 #else
+
+DEVICE bool is_elected() { return threadIdx.x % 32 == 0; }
 
 DEVICE void tma_copy(char* shared, const void* global, u32 bytes, Mbarrier& barrier) {
   memcpy(shared, global, bytes);
@@ -82,6 +96,7 @@ DEVICE void for_each_piece(const TensorMap& map, int top, int left, Move move) {
 }
 
 template <class... Maps> DEVICE void prefetch_tensor_maps(const Maps&...) {}
+DEVICE void tma_prefetch(const TensorMap&, int, int) {}
 
 DEVICE void tma_load(Tile& tile, const TensorMap& map, int row, int column, Mbarrier& barrier, int height = 64,
                           bool = false) {

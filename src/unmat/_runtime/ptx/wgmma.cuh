@@ -20,6 +20,10 @@ DEVICE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
 // Lets the products that follow a barrier see this thread's writes to shared memory.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// A whole warpgroup gives up registers, or takes those that another gave up.
+template <int COUNT> DEVICE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -54,6 +58,8 @@ DEVICE void wgmma(Accumulator& product, const Fragment& x, CoreMatrices y) {
 #else
 
 DEVICE void fence_proxy_async() {}
+template <int COUNT> DEVICE void lower_registers() {}
+template <int COUNT> DEVICE void raise_registers() {}
 DEVICE void wgmma_fence() {}
 DEVICE void wgmma_commit() {}
 DEVICE void wgmma_wait_previous() { __syncwarp(); }

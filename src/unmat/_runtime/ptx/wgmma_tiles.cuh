@@ -16,17 +16,12 @@ DEVICE u64 right_descriptor(const Tile* ys, int step) { return descriptor(ys->by
 #define BOTH(k) "+f"(products[(k) / 32].at[(k) % 32]), "+f"(products[(k) / 32].at[(k) % 32 + 1])
 #define EIGHT(k) BOTH(k), BOTH(k + 2), BOTH(k + 4), BOTH(k + 6)
 #define SUMS_OF(tile) EIGHT(32 * tile), EIGHT(32 * tile + 8), EIGHT(32 * tile + 16), EIGHT(32 * tile + 24)
-#define SUMS_64                                                                                                       \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, "    \
-  "%24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SUMS_32 SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_64 SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define SUMS_128 SUMS_64                                                                                              \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "       \
   "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SUMS_256 SUMS_128                                                                                             \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, "       \
-  "%85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105,"    \
-  " %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, "     \
-  "%124, %125, %126, %127"
 #define PRODUCT(columns, type)                                                                                        \
   "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" SUMS_##columns "}, "
 #define PAIRS_OF(x) "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3])
@@ -41,18 +36,11 @@ DEVICE u64 right_descriptor(const Tile* ys, int step) { return descriptor(ys->by
       asm volatile(PRODUCT(128, type) "%64, %65, 1, 1, 1, 0, %66;"                                                    \
                    : SUMS_OF(0), SUMS_OF(1) : "l"(left), "l"(right), "n"(int(BY_COLUMNS)));                           \
   }                                                                                                                   \
-  template <bool BY_COLUMNS, int COUNT>                                                                               \
-  DEVICE void wgmma_rs(Type, Accumulator (&products)[COUNT], const Fragment& x, const Tile* ys, int step) {           \
+  template <bool BY_COLUMNS>                                                                                          \
+  DEVICE void wgmma_rs(Type, Accumulator (&products)[1], const Fragment& x, const Tile* ys, int step) {               \
     const u64 right = right_descriptor<BY_COLUMNS>(ys, step);                                                         \
-    if constexpr (COUNT == 1)                                                                                         \
-      asm volatile(PRODUCT(64, type) "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                                       \
-                   : SUMS_OF(0) : PAIRS_OF(x), "l"(right), "n"(int(BY_COLUMNS)));                                     \
-    else if constexpr (COUNT == 2)                                                                                    \
-      asm volatile(PRODUCT(128, type) "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;"                                      \
-                   : SUMS_OF(0), SUMS_OF(1) : PAIRS_OF(x), "l"(right), "n"(int(BY_COLUMNS)));                         \
-    else                                                                                                              \
-      asm volatile(PRODUCT(256, type) "{%128, %129, %130, %131}, %132, 1, 1, 1, %133;"                                \
-                   : SUMS_OF(0), SUMS_OF(1), SUMS_OF(2), SUMS_OF(3) : PAIRS_OF(x), "l"(right), "n"(int(BY_COLUMNS))); \
+    asm volatile(PRODUCT(64, type) "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"                                         \
+                 : SUMS_OF(0) : PAIRS_OF(x), "l"(right), "n"(int(BY_COLUMNS)));                                       \
   }
 
 DEFINE_TILE_PRODUCTS(Half, "f16")
@@ -83,18 +71,16 @@ DEVICE void wgmma_ss(Type, Accumulator (&products)[COUNT], const Tile& x, const 
   }
 }
 
-// The same for a fragment's rows, and one, two or four tiles.
-template <bool BY_COLUMNS, class Type, int COUNT>
-DEVICE void wgmma_rs(Type, Accumulator (&products)[COUNT], const Fragment& x, const Tile* ys, int step) {
+// The same for a fragment's rows, and one tile.
+template <bool BY_COLUMNS, class Type>
+DEVICE void wgmma_rs(Type, Accumulator (&products)[1], const Fragment& x, const Tile* ys, int step) {
   for (int row = 0; row < 2; ++row) {
     const uint64_t* of_lanes = host::exchange(u64(x.pairs[row + 2]) << 32 | x.pairs[row]) + threadIdx.x % 32 / 4 * 4;
     for (int k = 0; k < 16; ++k) {
       const float own = widened(Type{static_cast<unsigned short>(of_lanes[k % 8 / 2] >> (k / 8 * 32 + k % 2 * 16))});
-      for (int at = 0; at < 16 * COUNT; ++at) {
-        const int column = at % 16 / 2 * 8 + threadIdx.x % 4 * 2 + at % 2;
-        products[at / 16].at[at % 16 / 2 * 4 + 2 * row + at % 2] +=
-            own * right_number<BY_COLUMNS, Type>(ys[at / 16], 16 * step + k, column);
-      }
+      for (int at = 0; at < 16; ++at)
+        products[0].at[at / 2 * 4 + 2 * row + at % 2] +=
+            own * right_number<BY_COLUMNS, Type>(*ys, 16 * step + k, at / 2 * 8 + threadIdx.x % 4 * 2 + at % 2);
     }
   }
 }

@@ -13,7 +13,7 @@ from ..._core.batches import any_batch
 from ..._runtime import cdiv, product_dtype, without_autocast
 from ..._runtime.cpu import run_in_threads
 from .. import _beam
-from .._backend import Product, Sizes
+from .._backend import Product, Sizes, one_by_one
 from .._format import BLOCK, Rotation, digits_from_zero
 from ..reference import CANCELLATION, NEAR_OVERFLOW
 from . import loops
@@ -105,7 +105,7 @@ def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias:
 
 
 def prepare(sizes: Sizes) -> Product:
-    return lambda x, codes, scales, bias: multiply(x, codes, scales, sizes.rotation, bias)
+    return one_by_one(sizes, multiply)
 
 
 @any_batch

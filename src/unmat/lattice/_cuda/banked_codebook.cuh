@@ -12,7 +12,7 @@ struct Codewords {
 
   DEVICE Codewords() {
 #pragma unroll
-    for (int k = 0; k < 2048 / THREADS; ++k) read_ahead<1>(at + k, CODEWORDS + (k * THREADS + threadIdx.x) / 8);
+    for (int k = 0; k < 2048 / THREADS; ++k) read_ahead<1>(at + k, CODEWORDS + (k * THREADS + threadIdx.x % THREADS) / 8);
   }
 
   DEVICE void share() const {
@@ -25,7 +25,7 @@ struct Codewords {
 // The codes of PIECE adjacent blocks of a row, which a lane takes at once.
 struct Piece {
   static constexpr int WORDS = PIECE * BITS / 4, AT_ONCE = WORDS % 4 == 0 ? 4 : WORDS % 2 == 0 ? 2 : 1;
-  u32 words[WORDS];
+  alignas(4 * AT_ONCE) u32 words[WORDS];
 
   DEVICE void read(const u8* address) {
 #pragma unroll

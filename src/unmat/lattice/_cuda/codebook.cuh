@@ -14,12 +14,11 @@ DEVICE constexpr int offset_of(int coordinate) {
 // `codeword` gives the nibbles of a level.
 template <class Lookup>
 DEVICE Octet bytes_of(Lookup codeword) {
-  constexpr u32 LOW = 0x0f0f0f0f;
+  constexpr u32 HIGH = 0xf0f0f0f0;
   u32 fine = codeword(0), coarse = 0;
   if constexpr (BITS > 1) fine += 2 * codeword(1);
   if constexpr (BITS > 2) coarse = codeword(2);
   if constexpr (BITS > 3) coarse += 2 * codeword(3);
-  int first = coarse & LOW, second = coarse >> 4 & LOW;
-  if constexpr (BITS > 2) keep_in_register(first), keep_in_register(second);  // or each takes an instruction more
-  return {(fine & LOW) + 4 * first, (fine >> 4 & LOW) + 4 * second};
+  const u32 second = ((fine & HIGH) >> 4) + ((coarse & HIGH) >> 2);
+  return {BITS > 2 ? fine + 4 * coarse - 16 * second : fine & ~HIGH, second};
 }

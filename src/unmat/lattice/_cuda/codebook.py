@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ..._runtime import cdiv, gpu
 from .._format import digits_from_zero
 
 HALVES = (torch.float16, torch.bfloat16)
+MAX_WIDTH = 120_000  # Beyond it, an integer product's sum could overflow 32 bits.
 
 
 def code_defines(bits: int) -> dict[str, Any]:
@@ -22,12 +22,3 @@ def code_defines(bits: int) -> dict[str, Any]:
 def piece_blocks(bits: int) -> int:
     """Return how many adjacent blocks of a row a lane of the integer product takes at once."""
     return 4 if bits == 4 else 8
-
-
-def spreading_bytes(limits: gpu.Limits, blocks: int) -> int:
-    """Return the shared memory that leaves a multiprocessor room for only its share of a few blocks.
-
-    With programmatic dependent launch, they would otherwise crowd onto those that the last kernel left idle.
-    """
-    share = cdiv(blocks, limits.multiprocessors)
-    return 0 if limits.capability < gpu.HOPPER or share > 2 else limits.shared_bytes // (share + 1) + 1024

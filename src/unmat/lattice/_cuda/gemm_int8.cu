@@ -4,30 +4,33 @@
 // A block takes some rows and a batch of vectors. An item is ROW_TILES x 16 rows by a step of 4 pieces, one for each
 // lane of a quad, and the warps take items in turn, so that together they read the block's codes from first to last.
 #include "lattice/_cuda/banked_codebook.cuh"
-#include "lattice/_cuda/digits.cuh"
+
+constexpr int WARPS = THREADS / 32;
+#include "lattice/_cuda/converter.cuh"
 
 constexpr int GROUP_ROWS = 16 * ROW_TILES;
 
 struct MultiplyArgs {
-  VectorsArgs source;
-  const u8* codes;
-  const float* scales;
-  const Element* bias;  // or null
-  Element* y;
-  Pair* digits;  // from prepare_vectors.cu, unless the block makes its OWN_DIGITS
-  const Summary* summaries;
-  i64 rows;
+  VectorsArgs source;  // It has no digits if the block makes its OWN_DIGITS.
+  MatricesArgs matrices;
+  const u8* first_codes;
+  const u8* second_codes;
+  const u8* third_codes;
   i64 span;  // rows for a block
   i64 batches;
   i64 columns;
-  i64 batch_pairs;
+  i64 batch_bytes;
   i64 lead;  // bytes that the block asks L2 for before it starts
 };
 
 // The sums, [columns, span + 4], the rows' terms, and any digits and their stage follow it.
 struct Shared {
   BankedCodebook codebook;
-  Summary summaries[16];
+  union {
+    Summary summaries[4];  // of OWN_DIGITS
+    VectorTerms terms[16];
+  };
+  int places[16];
 };
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
@@ -35,7 +38,8 @@ DEVICE int* shared_sums() { return reinterpret_cast<int*>(&shared() + 1); }
 
 // What the block has to do.
 struct Part {
-  i64 top, first_vector;
+  const MatrixArgs* matrix;
+  i64 top, stored_top, first_vector;
   const u8* codes;
   int rows, groups, vectors, pieces, steps, row_bytes, sums_stride, batch;
   int stagger;  // If STAGGERED, blocks start at different steps, so that they do not all ask L2 for the same digits.
@@ -43,16 +47,19 @@ struct Part {
 
   DEVICE explicit Part(const MultiplyArgs& args) {
     const u32 batches = args.batches, per_batch = args.columns / DIGITS;
-    batch = OWN_DIGITS ? 0 : blockIdx.x % batches;
-    top = (OWN_DIGITS ? blockIdx.x : blockIdx.x / batches) * args.span, first_vector = i64(batch) * per_batch;
-    rows = min(args.span, args.rows - top), groups = (rows - 1) / GROUP_ROWS + 1;
+    const u32 row_block = blockIdx.x / batches, which = matrix_of(args.matrices, row_block);
+    batch = blockIdx.x - row_block * batches, matrix = &args.matrices.first + which;
+    top = stored_top = (row_block - matrix->first_block) * args.span, first_vector = i64(batch) * per_batch;
+    rows = min(args.span, matrix->rows - top), groups = (rows - 1) / GROUP_ROWS + 1;
     vectors = min(i64(per_batch), args.source.vectors - first_vector);
     pieces = u32(args.source.rotation.width) / (8 * PIECE), steps = (pieces + 3) / 4;
-    row_bytes = pieces * PIECE * BITS, codes = args.codes + top * row_bytes;
+    row_bytes = pieces * PIECE * BITS, codes = (&args.first_codes)[which] + top * row_bytes;
     sums_stride = args.span + 4;  // keeps the columns of a quad in different banks
     stagger = blockIdx.x * WARPS % u32(steps);
     more_groups = WARPS / u32(steps), more_steps = WARPS - more_groups * steps;
   }
+
+  DEVICE void move_to(u32 expert) { stored_top += expert * matrix->rows, codes += expert * matrix->rows * row_bytes; }
 
   // Past the end it repeats the last row, whose sums are dropped, or the last piece, whose digits are zeros.
   DEVICE const u8* address(int row, int piece) const {
@@ -142,50 +149,50 @@ struct StoredTerms {
   float scale = 0;
   Element bias = {};
 
-  DEVICE void read(const MultiplyArgs& args, const Part& part, int row) {
+  DEVICE void read(const Part& part, int row) {
     if (row >= part.rows) return;
-    scale = args.scales[part.top + row];
-    if (args.bias) bias = args.bias[part.top + row];
+    scale = part.matrix->scales[part.stored_top + row];
+    if (part.matrix->bias) bias = part.matrix->bias[part.stored_top + row];
   }
 };
 
 // `stored` is that of the thread's first row, read long ago.
 DEVICE void write_products(const MultiplyArgs& args, const Part& part, RowTerms* terms, StoredTerms stored) {
 #pragma unroll 1
-  for (int row = threadIdx.x; row < part.rows; row += THREADS, stored.read(args, part, row))
+  for (int row = threadIdx.x; row < part.rows; row += THREADS, stored.read(part, row))
     terms[row] = {stored.scale, widened(stored.bias)};
   __syncthreads();
 #pragma unroll 4
   for (u32 at = threadIdx.x; at < part.vectors * part.rows; at += THREADS) {
     const u32 vector = at / part.rows, row = at - vector * part.rows;
-    const Summary& summary = shared().summaries[vector];
+    const VectorTerms own = OWN_DIGITS ? shared().summaries[vector].terms(args.source.rotation) : shared().terms[vector];
+    const i64 place = OWN_DIGITS ? part.first_vector + vector : shared().places[vector];
     const int* sums = shared_sums() + DIGITS * vector * part.sums_stride + row;
     i64 total = 0;
 #pragma unroll
-    for (int digit = DIGITS - 1; digit >= 0; --digit)
-      total = 256 * total + 4LL * sums[digit * part.sums_stride] - summary.offsets[digit];
-    // In a double, no order of the factors can leave the range. An infinity in x makes the unit NaN.
-    const float largest = __uint_as_float(summary.largest);
-    const double step = HEADROOM && args.source.rotation.mixes ? double(1 << HEADROOM) / LARGEST : 1.0 / LARGEST;
-    const double unit = double(largest + (largest - largest)) * step * terms[row].scale;
-    round_to(args.y[(part.first_vector + vector) * args.rows + part.top + row], float(total * unit) + terms[row].bias);
+    for (int digit = DIGITS - 1; digit >= 0; --digit) total = 256 * total + 4LL * sums[digit * part.sums_stride];
+    const float product = float((total - own.offset) * (own.unit * terms[row].scale)) + terms[row].bias;
+    if (place >= 0) round_to(part.matrix->y[place * part.matrix->rows + part.top + row], product);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) lattice_gemm_int8(const __grid_constant__ MultiplyArgs args) {
-  const Part part(args);
+  const VectorsArgs& source = args.source;
+  Part part(args);
   const int sums_count = args.columns * part.sums_stride;
   RowTerms* terms = reinterpret_cast<RowTerms*>(shared_sums() + sums_count);
-  const Digits digits = {OWN_DIGITS ? reinterpret_cast<Pair*>(terms + args.span)
-                                    : args.digits + part.batch * args.batch_pairs, int(args.columns)};
+  const Digits digits = {OWN_DIGITS ? reinterpret_cast<char*>(terms + args.span)
+                                    : source.digits + part.batch * args.batch_bytes, int(args.columns)};
   pdl_launch_dependents();
   const Codewords codewords;
-  prefetch(part, args.lead);
+  if (!source.owners) prefetch(part, args.lead);
 #pragma unroll 1
   for (int at = threadIdx.x; at < sums_count / 4; at += THREADS) reinterpret_cast<Run<int, 4>*>(shared_sums())[at] = {};
-  if (threadIdx.x < 16) shared().summaries[threadIdx.x] = {};
+  if (threadIdx.x < 4) shared().summaries[threadIdx.x] = {};
   __syncthreads();
   pdl_wait();
+  if (!OWN_DIGITS && source.places && part.batch >= *source.used_batches) return;
+  part.move_to(expert_of(source, part.batch));
 
   Item now(part), ahead = now;
   Operands ring[DEPTH];
@@ -200,20 +207,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) lattice_gemm_int8(const
   const auto start = [&] {
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) refill(ring[k]);
-    stored.read(args, part, threadIdx.x);
+    stored.read(part, threadIdx.x);
     codewords.share();
   };
   if (OWN_DIGITS) {
-    float* stage = reinterpret_cast<float*>(digits.pairs + args.batch_pairs);
-    const Converter converter = {args.source, args.source.x, part.vectors, stage, shared().summaries};
+    float* stage = reinterpret_cast<float*>(digits.bytes + args.batch_bytes);
+    const Element* x = source.x + (source.repeats > 1 ? part.batch / u32(source.repeats) : part.batch) * source.x_stride;
+    const Converter converter = {source, x, part.vectors, stage, shared().summaries};
     converter.mix_runs();
     start();  // Any earlier, the reads of x would queue behind those of the codes.
     converter.mix_segments();
-    converter.write(digits, 0);
+    converter.write(digits, 0, ~0u);
   } else {
-    const Summary summary = args.summaries[part.first_vector + min(int(threadIdx.x), part.vectors - 1)];
+    const u32 vector = part.first_vector + min(int(threadIdx.x), part.vectors - 1);
+    const VectorTerms own = source.terms[vector];
+    const int place = place_of(source, vector);
     start();
-    if (threadIdx.x < part.vectors) shared().summaries[threadIdx.x] = summary;
+    if (threadIdx.x < part.vectors) shared().terms[threadIdx.x] = own, shared().places[threadIdx.x] = place;
     __syncthreads();
   }
 

@@ -3,21 +3,17 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..._core.batches import as_vectors
-from ..._runtime import Kernel, address, allocator, cdiv, gpu, kernel_variants, read_table
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants, read_table
 from .._backend import Product, Sizes
 from .._format import SEGMENT
-from . import prepare_vectors
-from .codebook import HALVES, code_defines, piece_blocks
-from .rotate_vectors import rotation_fields
+from . import operands, prepare_vectors
+from .codebook import HALVES, MAX_WIDTH, code_defines, piece_blocks
 
-_MAX_WIDTH = 120_000  # Beyond it, a sum could overflow 32 bits.
 _MAX_HALF_VECTORS = 96  # Beyond it, decoding the matrix once for cuBLAS is quicker.
 _MAX_SPAN = 8192
 _OWN_SEGMENTS = 8  # More of them would take each block longer than a kernel of their own takes.
-_FIXED_BYTES, _PAIR_BYTES = 256 * 32 * 4 + 16 * 32, 16
+_FIXED_BYTES = 256 * 32 * 4 + 16 * 32
 COLUMN_TILES, HEIGHTS = (0, 1, 2, 4), (32, 64, 256)  # The table has these rows to a multiprocessor.
 
 
@@ -55,53 +51,61 @@ def kernel(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape) -> Ke
     )  # fmt: skip
 
 
-def _column_tiles(vectors: int, columns: int, segments: int, shared_bytes: int) -> int:
-    has_room = (columns + 4 * vectors) * segments * SEGMENT + 3 * _FIXED_BYTES // 2 <= shared_bytes
-    if columns <= 8 and has_room and (vectors == 1 or vectors * segments <= _OWN_SEGMENTS):
-        return 0
-    return 1 if columns <= 8 else 2 if columns <= 16 else 4
+def _has_room(vectors: int, sizes: Sizes) -> bool:
+    """Say whether a block can make the digits of so many vectors."""
+    columns, segments = vectors * sizes.dtype.itemsize, cdiv(sizes.rotation.width, SEGMENT)
+    needed = (columns + 4 * vectors) * segments * SEGMENT + 3 * _FIXED_BYTES // 2
+    return columns <= 8 and needed <= gpu.limits(sizes.device).shared_bytes
+
+
+def is_one_launch(sizes: Sizes) -> bool:
+    """Say whether each block had best make its own digits. Experts then take each of their vectors alone."""
+    if sizes.experts:
+        return 2 * sizes.vectors <= sizes.experts and _has_room(1, sizes)
+    return sizes.vectors * cdiv(sizes.rotation.width, SEGMENT) <= _OWN_SEGMENTS and _has_room(
+        sizes.vectors, sizes
+    )
+
+
+def _span(sizes: Sizes, batches: int, group_rows: int, most_rows: int) -> int:
+    """Return the fewest rows for a block that need no more waves than the most would."""
+    multiprocessors = gpu.limits(sizes.device).multiprocessors
+    waves = cdiv(batches * operands.count_row_blocks(sizes, most_rows), multiprocessors)
+    spans = range(group_rows, most_rows + 1, group_rows)
+    return next(
+        one for one in spans if batches * operands.count_row_blocks(sizes, one) <= waves * multiprocessors
+    )
 
 
 def bind(sizes: Sizes) -> Product | None:
     """Return None for a product that has to go, or is quicker, through cuBLAS."""
-    batch_shape, vectors, rows, bits, dtype, rotation, device = sizes
-    limits, digits, segments = gpu.limits(device), dtype.itemsize, cdiv(rotation.width, SEGMENT)
-    if dtype == torch.float64 or rotation.width > _MAX_WIDTH or (digits == 2 and vectors > _MAX_HALF_VECTORS):
+    dtype, device, width = sizes.dtype, sizes.device, sizes.rotation.width
+    limits, digits, segments = gpu.limits(device), dtype.itemsize, cdiv(width, SEGMENT)
+    is_many = digits == 2 and sizes.vectors > _MAX_HALF_VECTORS and not sizes.experts
+    if dtype == torch.float64 or width > MAX_WIDTH or is_many:
         return None
-    column_tiles = _column_tiles(vectors, vectors * digits, segments, limits.shared_bytes)
-    columns = min(vectors * digits, 32)
-    batches, batch_bytes = cdiv(vectors * digits, columns), columns * segments * SEGMENT
-    shape = tuned_shape(bits, column_tiles, rows * batches / limits.multiprocessors)
-    fixed_bytes = _FIXED_BYTES + (
-        0 if column_tiles else batch_bytes + vectors * segments * prepare_vectors.STAGED_SEGMENT_BYTES
-    )
-    group_rows = 16 * shape.row_tiles
-    most_groups = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns + 8) - 4) // group_rows
-    groups = cdiv(rows, group_rows)
-    waves = cdiv(batches * cdiv(groups, most_groups), limits.multiprocessors)
-    span = group_rows * cdiv(groups, waves * limits.multiprocessors // batches)
+    makes_digits = is_one_launch(sizes) or (sizes.vectors == 1 and _has_room(1, sizes))
+    per_batch = min(sizes.vectors, 32 // digits)
+    if sizes.experts:
+        per_batch = (
+            1 if makes_digits else min(32 // digits, max(8 // digits, 2 * sizes.vectors // sizes.experts))
+        )
+    columns, batches = per_batch * digits, operands.count_batches(sizes, per_batch)
+    column_tiles = 0 if makes_digits else 1 if columns <= 8 else 2 if columns <= 16 else 4
+    shape = tuned_shape(sizes.bits, column_tiles, sum(sizes.rows) * batches / limits.multiprocessors)
+    batch_bytes, group_rows = columns * segments * SEGMENT, 16 * shape.row_tiles
+    own_bytes = batch_bytes + per_batch * segments * prepare_vectors.STAGED_SEGMENT_BYTES
+    fixed_bytes = _FIXED_BYTES + own_bytes * makes_digits
+    most_rows = min(_MAX_SPAN, (limits.shared_bytes - fixed_bytes) // (4 * columns + 8) - 4)
+    span = _span(sizes, batches, group_rows, most_rows // group_rows * group_rows)
 
-    common = dict(rotation_fields(rotation), vectors=vectors, columns=columns)
-    common.update(batch_pairs=batch_bytes // _PAIR_BYTES, pdl=limits.capability >= gpu.HOPPER)
-    first = prepare_vectors.bind(sizes, batches * batch_bytes, **common) if column_tiles else None
-    launch = kernel(dtype, bits, column_tiles, shape._replace(lead=0)).bind(
-        device, batches * cdiv(rows, span), shape.threads, fixed_bytes + 4 * columns * (span + 4) + 8 * span,
-        **common, rows=rows, span=span, batches=batches, lead=1024 * shape.lead,
+    common, preparation = operands.vector_fields(sizes, per_batch), None
+    if not makes_digits:
+        preparation = prepare_vectors.bind(sizes, False, batches, columns, segments * SEGMENT, common)
+    launch = kernel(dtype, sizes.bits, column_tiles, shape._replace(lead=0)).bind(
+        device, batches * operands.count_row_blocks(sizes, span), shape.threads,
+        fixed_bytes + 4 * columns * (span + 4) + 8 * span, pdl=limits.capability >= gpu.HOPPER, **common,
+        **operands.matrix_fields(sizes, span, 0), span=span, batches=batches, columns=columns,
+        batch_bytes=batch_bytes, lead=1024 * shape.lead,
     )  # fmt: skip
-    new_result = allocator((*batch_shape, rows), dtype, device)
-    new_scratch = allocator([first.scratch_bytes if first else 0], torch.uint8, device)
-
-    def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-        (x, stride), y, digits, summaries = as_vectors(x), new_result(), 0, 0
-        if first is not None:
-            scratch = new_scratch()
-            summaries = (digits := scratch.data_ptr()) + first.summaries_at
-            stage = first.stage_at and digits + first.stage_at
-            first.launch(x=x.data_ptr(), x_stride=stride, digits=digits, summaries=summaries, stage=stage)
-        launch.queue({
-            "x": x.data_ptr(), "x_stride": stride, "digits": digits, "summaries": summaries,
-            "codes": codes.data_ptr(), "scales": scales.data_ptr(), "bias": address(bias), "y": y.data_ptr(),
-        })  # fmt: skip
-        return y
-
-    return multiply
+    return operands.chain(sizes, per_batch, preparation, launch)

@@ -1,176 +1,158 @@
-// y = x Wᵀ for many vectors on Hopper, straight from the codes. The Tensor Cores are the ceiling.
-// A warpgroup takes 64 rows and COLUMN_TILES x 64 vectors. It decodes 64 coordinates of its rows into registers, as
-// float16, while the products of the 64 before are running. The vectors come from arrange_sm90.cu, in stages.
-// A warp alone is too slow at decoding, so with few rows the block is SPLITS teams, each with its share of a row.
-// A team's first thread refills its ring: a warp of its own would leave the others too few registers.
-#include "_runtime/ptx/wgmma_tiles.cuh"
+// y = x Wᵀ for half-precision vectors on Hopper. The sums are gemm_int8.cu's, so the result has the same bits.
+// Shared memory's bandwidth is the ceiling, which the codebook's lookups share with wgmma's reads of the digits.
+// A tile is some rows by a batch of vectors, whose digits are its COLUMNS. Two warpgroups each decode 64 rows into
+// registers, 128 coordinates at a time, while their products with the last 128 are running. A third only starts copies:
+// that takes so long that the others could not do it in passing.
 #include "lattice/_cuda/banked_codebook.cuh"
+#include "lattice/_cuda/tile_sums_sm90.cuh"
 
-using Element = ELEMENT;
-
-constexpr int TEAM = THREADS / SPLITS;
-constexpr int LAG = 2;  // A stage is refilled so many tiles after its use, when no warp is likely to be still at it.
-
-struct GemmArgs {
-  const Tile* tiles;
-  const float* units;
-  const u8* codes;
-  const float* scales;
-  const Element* bias;  // or null
-  Element* y;
-  i64 vectors;
-  i64 rows;
-  i64 pieces;  // of a row
-  i64 row_blocks;
-};
+constexpr int HALF_BYTES = 128 * COLUMNS, DIGIT_BYTES = STAGE_HALVES * HALF_BYTES;  // of half a step, and of a stage
+// Unless the sums need them all, registers are left for a block of prepare_vectors.cu. A block that had to wait for that
+// one's place would end microseconds after the others.
+constexpr int REGISTERS = COLUMNS < 128 ? 96 : COLUMNS < 256 ? 104 : 168, PRODUCER_REGISTERS = 32;
 
 struct Shared {
   BankedCodebook codebook;
-  union {
-    Tile stages[SPLITS * STAGES][COLUMN_TILES];
-    float sums[32 * COLUMN_TILES][THREADS - TEAM + 32];  // of all teams but the first
-  };
-  Mbarrier full[SPLITS * STAGES], empty[SPLITS * STAGES];
+  Mbarrier barriers[2][2][2][MAX_STAGES];  // by team; for codes and digits; full and empty
+  Mbarrier has_sums[8];
 };
+static_assert(sizeof(Shared) <= CODES_AT);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
 
-struct Pipeline {
-  const Tile* source;
-  int k_tiles, first, k_tile = 0, stage = 0, phase = 0;
+// Where it lies comes through a shuffle, or the compiler would work that out again at every step.
+struct Ring {
+  u32 stages, stage_bytes, first_byte, first_barrier, stage = 0, phase = 0;
 
-  DEVICE void fill(int place, int with) const {
-    tma_copy(shared().stages[first + place][0].bytes, source + i64(with) * COLUMN_TILES, sizeof shared().stages[0],
-               shared().full[first + place]);
+  DEVICE Ring(const GemmArgs& args, u32 team, bool of_digits) {
+    stages = of_digits ? args.digit_stages : CODE_STAGES;
+    stage_bytes = of_digits ? DIGIT_BYTES : 16 * 128 * args.team_warps;
+    first_byte = uniform((of_digits ? DIGITS_AT : CODES_AT) + team * stages * stage_bytes);
+    first_barrier = uniform(reinterpret_cast<char*>(shared().barriers[team][of_digits]) - shared_memory());
   }
 
-  DEVICE const Tile* full() const {
-    mbarrier_wait(phase, shared().full[first + stage]);
-    return shared().stages[first + stage];
+  DEVICE char* bytes() const { return shared_memory() + (first_byte + stage * stage_bytes); }
+  DEVICE Mbarrier& full(u32 of) const { return reinterpret_cast<Mbarrier*>(shared_memory() + first_barrier)[of]; }
+  DEVICE Mbarrier& empty(u32 of) const { return full(MAX_STAGES + of); }
+  DEVICE void wait() const { mbarrier_wait(phase, full(stage)); }
+
+  DEVICE void release_previous() const {
+    if (lane() == 0) mbarrier_arrive(empty((stage ? stage : stages) - 1));
   }
 
-  // The warp is done with the tile before this one.
-  DEVICE void advance() {
-    if (lane() == 0 && k_tile) mbarrier_arrive(shared().empty[first + (stage ? stage : STAGES) - 1]);
-    if (threadIdx.x % TEAM == 0 && k_tile >= LAG && k_tile - LAG + STAGES < k_tiles) {
-      const int old = stage - LAG + (stage < LAG ? STAGES : 0);
-      mbarrier_wait(phase - (stage < LAG), shared().empty[first + old]);
-      fill(old, k_tile - LAG + STAGES);
-    }
-    __syncwarp();
-    if (++k_tile, ++stage == STAGES) stage = 0, ++phase;
+  DEVICE void turn() {
+    if (++stage == stages) stage = 0, phase ^= 1;
   }
 };
 
-// Two of a block's integers over 2,048. A byte is the bits of a subnormal float16, so no conversion is needed.
-DEVICE u32 weight_pair(Octet bytes, int pair) {
-  const u32 spread = __byte_perm(pair < 2 ? bytes.first : bytes.second, 0, pair % 2 ? 0x4342 : 0x4140);
-  const u32 offsets = rounded_pair(Half{}, offset_of(2 * pair) / -2048.f, offset_of(2 * pair + 1) / -2048.f);
-  return fused_pairs(spread, 0x78007800, offsets);  // times 2^15
-}
-
-DEVICE void add_k_tile(Accumulator (&sums)[COLUMN_TILES], const Piece (&pieces)[2], int half, Pipeline& pipeline) {
-  Fragment weights[4];
-#pragma unroll
-  for (int k = 0; k < 4; ++k) {
-    const int row = k % 2, block = k / 2;
-    const Octet bytes = pieces[row].weights(2 * half + block);
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      u32& bits = weights[2 * block + pair / 2].pairs[pair % 2 * 2 + row];
-      keep_in_register(reinterpret_cast<int&>(bits = weight_pair(bytes, pair)));
-    }
-  }
-  const Tile* tiles = pipeline.full();
-  wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < 4; ++step) wgmma_rs<false>(Half{}, sums, weights[step], tiles, step);
-  wgmma_commit();
-  wgmma_wait_previous();
-  pipeline.advance();
-}
-
-// Leaves the totals with the first team.
-DEVICE void add_teams(Accumulator (&sums)[COLUMN_TILES]) {
-  __syncthreads();
-  if (threadIdx.x >= TEAM)
-#pragma unroll
-    for (int k = 0; k < 32 * COLUMN_TILES; ++k) shared().sums[k][threadIdx.x - TEAM] = sums[k / 32].at[k % 32];
-  __syncthreads();
-  if (threadIdx.x < TEAM)
-#pragma unroll
-    for (int team = 0; team < SPLITS - 1; ++team)
-#pragma unroll
-      for (int k = 0; k < 32 * COLUMN_TILES; ++k)
-        sums[k / 32].at[k % 32] += shared().sums[k][team * TEAM + threadIdx.x];
-}
-
-// A lane's two rows are neighbours, so that a warp writes whole sectors of y.
-template <bool EVEN_ROWS>
-DEVICE void write_products(const GemmArgs& args, const Accumulator (&sums)[COLUMN_TILES], i64 row, i64 first_vector) {
-  const i64 next = min(row + 1, args.rows - 1);
-  const float scales[2] = {4 * args.scales[row], 4 * args.scales[next]};  // x was taken times 512, and W over 2,048.
-  const float bias[2] = {args.bias ? widened(args.bias[row]) : 0, args.bias ? widened(args.bias[next]) : 0};
-  const int count = min(args.vectors - first_vector, i64(64 * COLUMN_TILES));
-  Element* y = args.y + first_vector * args.rows + row;
-#pragma unroll
-  for (int tile = 0; tile < COLUMN_TILES; ++tile) {
-    float units[16];
-#pragma unroll
-    for (int k = 0; k < 16; ++k) units[k] = args.units[first_vector + min(64 * tile + k / 2 * 8 + k % 2, count - 1)];
-#pragma unroll
-    for (int k = 0; k < 16; ++k) {
-      const int vector = 64 * tile + k / 2 * 8 + k % 2;
-      const float* own = sums[tile].at + k / 2 * 4 + k % 2;
-      const float upper = own[0] * (units[k] * scales[0]) + bias[0], lower = own[2] * (units[k] * scales[1]) + bias[1];
-      const u32 pair = rounded_pair(Element{}, upper, lower);
-      Element* to = y + vector * args.rows;
-      if (EVEN_ROWS && vector < count) *reinterpret_cast<u32*>(to) = pair;
-      if (!EVEN_ROWS && vector < count) to[next - row].bits = pair >> 16, to[0].bits = pair;
-    }
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1) lattice_gemm_sm90(const __grid_constant__ GemmArgs args) {
-  const u32 batch = blockIdx.x / u32(args.row_blocks), pieces = args.pieces, all_steps = (pieces + 3) / 4;
-  const u32 team = SPLITS > 1 ? uniform(threadIdx.x / TEAM) : 0;
-  const u32 first_step = all_steps * team / SPLITS, steps = all_steps * (team + 1) / SPLITS - first_step;
-  const i64 row = (blockIdx.x - batch * args.row_blocks) * (TEAM / 2) + threadIdx.x % TEAM / 4 * 2;
-  // Past the end a lane repeats the last row, whose sums are dropped, or the last piece, which meets zeros.
-  const u8* codes[2] = {args.codes + min(row, args.rows - 1) * pieces * sizeof(Piece),
-                        args.codes + min(row + 1, args.rows - 1) * pieces * sizeof(Piece)};
-  const auto read = [&](Piece (&into)[2], u32 step) {
-    const u32 offset = min(4 * (first_step + step) + lane() % 4, pieces - 1) * u32(sizeof(Piece));
-    into[0].read(codes[0] + offset), into[1].read(codes[1] + offset);
-  };
-  pdl_launch_dependents();
-  Codewords().share();
-  if (threadIdx.x < SPLITS * STAGES)
-    mbarrier_init(shared().full[threadIdx.x], 1), mbarrier_init(shared().empty[threadIdx.x], TEAM / 32);
+// A stage of codes is 128 bytes of each row, which start with a step's.
+DEVICE void produce(const GemmArgs& args, u32 batches, u32 team, bool of_digits) {
+  Ring ring(args, team, of_digits);
+  Job job(args, batches, team, 0);
+  if (!of_digits && is_elected())
+    for (u32 k = 0, step = job.step; k < args.lead && step < args.steps; ++k, step += job.stride)
+      tma_prefetch(job.codes(args), job.stored_top, 16 * BITS * step);
   __syncthreads();
   pdl_wait();
+  for (; job.stride; job = Job(args, batches, team, job.round + 1))
+    for (u32 step = job.step; step < args.steps; step += job.stride)
+      for (int half = 0; half < 2; half += of_digits ? STAGE_HALVES : 2, ring.turn()) {
+        const char* digits = args.source.digits + (2 * (job.batch * args.steps + step) + half) * HALF_BYTES;
+        mbarrier_wait(ring.phase ^ 1, ring.empty(ring.stage));
+        if (of_digits && is_elected()) tma_copy(ring.bytes(), digits, DIGIT_BYTES, ring.full(ring.stage));
+        if (!of_digits && is_elected())
+          tma_load(*reinterpret_cast<Tile*>(ring.bytes()), job.codes(args), job.stored_top, 16 * BITS * step,
+                   ring.full(ring.stage), 16 * args.team_warps);
+      }
+}
 
-  const Tile* tiles = args.tiles + (i64(batch) * all_steps + first_step) * 2 * COLUMN_TILES;
-  Pipeline pipeline = {tiles, int(2 * steps), STAGES * int(team)};
-  if (threadIdx.x % TEAM == 0)
-    for (int k_tile = 0; k_tile < min(STAGES, pipeline.k_tiles); ++k_tile) pipeline.fill(k_tile, k_tile);
-  __syncwarp();
-  Piece ahead[DEPTH][2];
+struct Consumer {
+  static constexpr int READS = Piece::WORDS / Piece::AT_ONCE;
+  Ring codes, digits;
+  int places[2][READS];  // of the codes in the lane's first row, for each half
+
+  DEVICE Consumer(const GemmArgs& args, u32 team, u32 rank) : codes(args, team, false), digits(args, team, true) {
 #pragma unroll
-  for (int k = 0; k < DEPTH; ++k) read(ahead[k], k);
-  Accumulator sums[COLUMN_TILES] = {};
-#pragma unroll 1
-  for (u32 step = 0; step < steps; step += DEPTH)
-#pragma unroll
-    for (int k = 0; k < DEPTH; ++k) {
-      if (step + k >= steps) break;
-      add_k_tile(sums, ahead[k], 0, pipeline), add_k_tile(sums, ahead[k], 1, pipeline);
-      read(ahead[k], step + k + DEPTH);
+    for (int k = 0; k < 2 * READS; ++k) {
+      const int offset = sizeof(Piece) * (k / READS * 4 + lane() % 4) + k % READS * 4;
+      const int place = Tile::place_of(16 * rank + own_row(), offset / 16) + offset % 16;
+      places[k / READS][k % READS] = __shfl_sync(ALL_LANES, place, lane());
     }
-  for (Accumulator& product : sums) wgmma_wait_all(product);
-  if constexpr (SPLITS > 1) add_teams(sums);
-  const i64 first_vector = i64(batch) * 64 * COLUMN_TILES + lane() % 4 * 2;
-  if (team || first_vector >= args.vectors || row >= args.rows) return;
-  if (args.rows % 2) write_products<false>(args, sums, row, first_vector);
-  else write_products<true>(args, sums, row, first_vector);
+  }
+
+  DEVICE void read(Piece (&pieces)[2], int half) const {
+    using Words = Run<u32, Piece::AT_ONCE>;
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+#pragma unroll
+      for (int k = 0; k < READS; ++k)
+        reinterpret_cast<Words*>(pieces[row].words)[k] =
+            *reinterpret_cast<Words*>(codes.bytes() + (places[half][k] ^ Tile::place_of(row, 0)));
+  }
+
+  DEVICE void add_steps(int (&sums)[4 * CHUNKS], const Job& job, u32 steps) {
+#pragma unroll 1
+    for (u32 step = job.step; step < steps; step += job.stride) {
+      codes.wait();
+      add_half(sums, 0, step == job.step), add_half(sums, 1, false);
+    }
+    wgmma_wait_all(sums);
+    if (job.stride == 1) digits.release_previous();
+  }
+
+  DEVICE void add_half(int (&sums)[4 * CHUNKS], int half, bool is_first) {
+    Piece pieces[2];
+    read(pieces, half);
+    Octet weights[PIECE][2];
+#pragma unroll
+    for (int k = 0; k < 2 * PIECE; ++k) {
+      Octet& bytes = weights[k / 2][k % 2] = pieces[k % 2].weights(k / 2);
+      keep_in_register(reinterpret_cast<int&>(bytes.first)), keep_in_register(reinterpret_cast<int&>(bytes.second));
+    }
+    const bool opens_stage = half % STAGE_HALVES == 0;
+    if (opens_stage) digits.wait();
+    const char* tile = digits.bytes() + half % STAGE_HALVES * HALF_BYTES;
+    wgmma_fence();
+#pragma unroll
+    for (int block = 0; block < PIECE; ++block) wgmma_int8(sums, weights[block][0], weights[block][1], tile, block);
+    wgmma_commit();
+    if (half) codes.turn(), codes.release_previous();
+    wgmma_wait_previous();
+    if (opens_stage && !is_first) digits.release_previous();
+    if (half || STAGE_HALVES == 1) digits.turn();
+  }
+};
+
+DEVICE void consume(const GemmArgs& args, u32 batches, u32 warp) {
+  const u32 team = warp >= u32(args.team_warps), rank = warp - team * u32(args.team_warps);
+  Consumer consumer(args, team, rank);
+  Job job(args, batches, team, 0);
+  __syncthreads();
+  pdl_wait();
+#pragma unroll 1
+  for (; job.stride; job = Job(args, batches, team, job.round + 1)) {
+    int sums[4 * CHUNKS] = {};
+    consumer.add_steps(sums, job, args.steps);
+    TileSums{args, job, team, rank, shared().has_sums[warp]}.finish(sums);
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __maxnreg__(REGISTERS)
+    lattice_gemm_sm90(const __grid_constant__ GemmArgs args) {
+  const Codewords codewords;
+  const u32 warp = uniform(threadIdx.x / 32);
+  u32 batches = args.batches;
+  pdl_launch_dependents();
+  if (args.source.places) pdl_wait(), batches = uniform(*args.source.used_batches);
+  if (warp >= THREADS / 32) {
+    const u32 team = warp % 4 / 2, is_empty = lane() / MAX_STAGES;
+    lower_registers<PRODUCER_REGISTERS>();
+    if (lane() < 2 * MAX_STAGES)
+      mbarrier_init(shared().barriers[team][warp % 2][is_empty][lane() % MAX_STAGES], is_empty ? args.team_warps : 1);
+    produce(args, team < args.teams ? batches : 0, team, warp % 2);
+  } else {
+    raise_registers<(3 * REGISTERS - PRODUCER_REGISTERS) / 16 * 8>();
+    codewords.share();
+    consume(args, batches, warp);
+  }
 }

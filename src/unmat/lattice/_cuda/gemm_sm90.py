@@ -1,87 +1,105 @@
-"""The product with many half-precision vectors on Hopper, which decodes into wgmma's registers."""
+"""The product with half-precision vectors on Hopper, which decodes into wgmma's registers."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._core.batches import as_vectors
-from ..._runtime import Kernel, address, allocator, cdiv, gpu, kernel_variants, read_table
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants, read_table, tma
 from .._backend import Product, Sizes
 from .._format import BLOCK
-from . import arrange_sm90
-from .codebook import HALVES, code_defines
+from . import operands, prepare_vectors
+from .codebook import HALVES, MAX_WIDTH, code_defines
 
-TILE, _PIECE = 64, 4  # A lane takes a piece of adjacent blocks of a row at once.
-_TILE_BYTES, _CODEBOOK_BYTES = 2 * TILE * TILE, 256 * 32 * 4
-# For fewer, their digits are quicker. For more, so is decoding the matrix once for cuBLAS.
-_VECTORS, _MAX_WIDTH = range(33, 2049), 2**30
+STEP, _CLUSTER, _WARP_ROWS, _THREADS = 256, 2, 16, 384
+_MAX_VECTORS = 2048  # For more, decoding the matrix once for cuBLAS is quicker.
+_MAX_ROWS, _DIGIT_RING_BYTES = 2**30, 80 * 1024
+_LEAD_BYTES = 40 * 1024  # of a block. More would hold up the reads of x.
 
 
 class Shape(NamedTuple):
-    """How the kernel is built."""
+    """A tile. If it has only 64 rows, the block's two warpgroups are teams that share its steps."""
 
-    threads: int
-    splits: int  # parts of a row, each of which has two threads
-    column_tiles: int  # of 64 vectors
-    stages: int
+    vectors: int
+    rows: int
 
     @property
-    def rows(self) -> int:
-        """The rows of a block."""
-        return self.threads // self.splits // 2
+    def teams(self) -> int:
+        """Those of a block."""
+        return 128 // self.rows
 
 
-# Each takes over half of the shared memory, for the reason in ``spreading_bytes``.
-SHAPES = [Shape(512, 4, 1, 6), Shape(512, 2, 1, 8), Shape(512, 1, 1, 16)]
-SHAPES += [Shape(256, 2, 2, 6), Shape(256, 1, 2, 8), Shape(256, 1, 4, 6)]
+SHAPES = [*(Shape(vectors, rows) for vectors in (8, 16, 32, 64) for rows in (64, 128)), Shape(128, 128)]
 
 
 @kernel_variants(
-    [(one, 4, shape) for one in HALVES for shape in SHAPES], [(HALVES[1], 3, shape) for shape in SHAPES]
+    [(one, 4, shape.vectors) for one in HALVES for shape in SHAPES],
+    [(HALVES[1], bits, vectors) for bits, vectors in ((1, 8), (2, 32), (3, 128))],
 )
-def kernel(dtype: torch.dtype, bits: int, shape: Shape) -> Kernel:
-    defines = {name.upper(): value for name, value in shape._asdict().items()} | code_defines(bits)
-    return Kernel(__file__, "lattice_gemm_sm90", ELEMENT=dtype, PIECE=_PIECE, DEPTH=2, **defines)
+def kernel(dtype: torch.dtype, bits: int, vectors: int) -> Kernel:
+    return Kernel(
+        __file__, "lattice_gemm_sm90", ELEMENT=dtype, COLUMNS=2 * vectors, STAGE_HALVES=1 + (vectors <= 32),
+        THREADS=256, PIECE=4, CLUSTER=_CLUSTER, **code_defines(bits),
+    ).with_most_shared()  # fmt: skip
 
 
-def quickest_shape(sizes: Sizes, multiprocessors: int) -> Shape:
-    """Choose by the table of how long one wave of blocks takes."""
-    table = [row for row in read_table(__file__) if row["bits"] == sizes.bits]
-    waves = {(row["rows"], row["vectors"]): row["nanoseconds"] for row in table}
+def _tiles(sizes: Sizes, shape: Shape) -> int:
+    """With experts, it is the number if a router spreads its tokens evenly."""
+    batches = cdiv(sizes.vectors, shape.vectors)
+    if sizes.experts:
+        batches = min(sizes.vectors, max(sizes.experts, batches + sizes.experts // 2))
+    return batches * operands.count_row_blocks(sizes, shape.rows)
 
-    def time(shape: Shape) -> int:
-        blocks = cdiv(sizes.rows, shape.rows) * cdiv(sizes.vectors, TILE * shape.column_tiles)
-        return cdiv(blocks, multiprocessors) * waves[shape.rows, TILE * shape.column_tiles]
 
-    return min(SHAPES, key=time)
+def quickest_shape(sizes: Sizes, blocks: int) -> Shape:
+    """Choose by the table of how long a step takes, and the end of a tile that is whole or shared."""
+    table = {
+        Shape(row["vectors"], row["rows"]): row for row in read_table(__file__) if row["bits"] == sizes.bits
+    }
+    steps = cdiv(sizes.rotation.width, STEP)
+
+    def nanoseconds(shape: Shape) -> float:
+        (whole, shared), times = divmod(cdiv(2 * _tiles(sizes, shape), blocks), 2), table[shape]
+        if shape.teams > 1 and (whole + shared > 1 or sizes.experts):
+            return math.inf
+        own_steps = whole * cdiv(steps, shape.teams) + shared * cdiv(steps, 2 * shape.teams)
+        return own_steps * times["step"] + whole * times["whole"] + shared * times["shared"]
+
+    return min(SHAPES, key=nanoseconds)
 
 
 def bind(sizes: Sizes) -> Product | None:
     """Return None for a product that is not for this kernel."""
-    batch_shape, vectors, rows, bits, dtype, rotation, device = sizes
-    if not (gpu.is_hopper(device) and dtype in HALVES and vectors in _VECTORS) or rotation.width > _MAX_WIDTH:
+    device, width, stacked = sizes.device, sizes.rotation.width, max(1, sizes.experts)
+    row_bytes, steps = width // BLOCK * sizes.bits, cdiv(width, STEP)
+    if not (gpu.is_hopper(device) and sizes.dtype in HALVES) or width > MAX_WIDTH or row_bytes % 16:
         return None
-    shape, k_tiles = quickest_shape(sizes, gpu.limits(device).multiprocessors), 2 * cdiv(rotation.width, 128)
-    down, across = cdiv(rows, shape.rows), cdiv(vectors, TILE * shape.column_tiles)
-    arrange = arrange_sm90.bind(sizes, k_tiles, shape.column_tiles)
-    stage_bytes = shape.column_tiles * _TILE_BYTES
-    shared_bytes = _CODEBOOK_BYTES + shape.splits * shape.stages * (stage_bytes + 16)
-    launch = kernel(dtype, bits, shape).bind(
-        device, down * across, shape.threads, shared_bytes, pdl=True,
-        vectors=vectors, rows=rows, pieces=rotation.width // BLOCK // _PIECE, row_blocks=down,
+    if sizes.vectors > _MAX_VECTORS * stacked or sum(sizes.rows) * stacked >= _MAX_ROWS:
+        return None
+    # Spare blocks keep the next product's preparation from crowding onto idle multiprocessors.
+    blocks = gpu.limits(device).multiprocessors // _CLUSTER * _CLUSTER
+    shape = quickest_shape(sizes, blocks)
+    built, batches = (
+        kernel(sizes.dtype, sizes.bits, shape.vectors),
+        operands.count_batches(sizes, shape.vectors),
+    )
+    common, digit_bytes = (
+        operands.vector_fields(sizes, shape.vectors),
+        shape.teams * built.constants.DIGIT_BYTES,
+    )
+    is_widest = shape.vectors == 128  # Its blocks start only once the digits are made.
+    digit_stages = 4 if is_widest else min(6, max(3, _DIGIT_RING_BYTES // digit_bytes))
+    launch = built.bind(
+        device, blocks, _THREADS, built.constants.DIGITS_AT + digit_stages * digit_bytes, pdl=True,
+        **common, **operands.matrix_fields(sizes, shape.rows, b""), blocks=blocks, batches=batches,
+        row_blocks=operands.count_row_blocks(sizes, shape.rows), steps=steps,
+        team_warps=shape.rows // _WARP_ROWS, teams=shape.teams, digit_stages=digit_stages,
+        lead=0 if is_widest else cdiv(_LEAD_BYTES, 4096 * sizes.bits),
     )  # fmt: skip
-    new_result, tile_bytes = allocator((*batch_shape, rows), dtype, device), across * k_tiles * stage_bytes
-    new_scratch = allocator([tile_bytes + 4 * vectors], torch.uint8, device)
+    preparation = prepare_vectors.bind(sizes, True, batches, 2 * shape.vectors, steps * STEP, common)
 
-    def multiply(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-        (x, stride), y, scratch = as_vectors(x), new_result(), new_scratch()
-        units = (tiles := scratch.data_ptr()) + tile_bytes
-        arrange(x=x.data_ptr(), x_stride=stride, tiles=tiles, units=units)
-        launch.queue({
-            "tiles": tiles, "units": units, "codes": codes.data_ptr(), "scales": scales.data_ptr(),
-            "bias": address(bias), "y": y.data_ptr(),
-        })  # fmt: skip
-        return y
+    def tensor_map(codes: Tensor) -> bytes:
+        return tma.tensor_map(device, codes.data_ptr(), codes.shape[0], row_bytes // 2, shape.rows)
 
-    return multiply
+    return operands.chain(sizes, shape.vectors, preparation, launch, tensor_map)

@@ -1,0 +1,118 @@
+// From a tile's integer sums to y. Those who shared the tile add theirs up in pairs: first teams, and then blocks.
+// Each time a warp keeps half of its chunks and gives the rest away. Once it is down to one, both have it and one writes.
+#include "_runtime/ptx/cluster.cuh"
+#include "lattice/_cuda/tiles_sm90.cuh"
+
+using Chunk = Run<int, 4>;
+
+struct TileSums {
+  const GemmArgs& args;
+  const Job& job;
+  const u32 team, rank;
+  Mbarrier& has_sums;
+  u32 first_chunk = 0;
+  bool writes = true;
+  float scales[2], bias[2];
+
+  DEVICE void finish(const int (&sums)[4 * CHUNKS]) {
+    const MatrixArgs& matrix = job.of(args);
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      const u32 row = job.stored_top - job.top + min(job.top + 16 * rank + own_row() + k, u32(matrix.rows) - 1);
+      scales[k] = matrix.scales[row], bias[k] = matrix.bias ? widened(matrix.bias[row]) : 0;
+    }
+    if (is_shared()) {
+      if (is_elected()) mbarrier_expect_bytes(has_sums, 32 * sizeof(Chunk) * max(1u, CHUNKS / job.stride));
+      __syncwarp();
+      arrive_at_cluster();
+    }
+    if (COLUMNS == 256 || args.teams == 1) return join_blocks<CHUNKS, 0>(sums);
+    int kept[2 * CHUNKS];
+    exchange<CHUNKS, 0, false>(sums, kept, team);
+    join_blocks<CHUNKS / 2, CHUNKS / 2>(kept);
+  }
+
+  DEVICE bool is_shared() const { return job.stride > u32(args.teams); }
+
+  template <int COUNT, int USED>
+  DEVICE void join_blocks(const int* sums) {
+    if (!is_shared()) return write<COUNT>(sums);
+    int kept[4 * ((COUNT + 1) / 2)];
+    exchange<COUNT, USED, true>(sums, kept, blockIdx.x % CLUSTER);
+    write<(COUNT + 1) / 2>(kept);
+  }
+
+  // A warp's sums pass through the place of its own rows in the ring of codes, 4 chunks to a stage.
+  DEVICE Chunk* slot(u32 of_team, int chunk) const {
+    const u32 stage = of_team * CODE_STAGES + chunk / 4;
+    return reinterpret_cast<Chunk*>(shared_memory() + CODES_AT) +
+           (128 * (stage * u32(args.team_warps) + rank) + chunk % 4 * 32 + lane());
+  }
+
+  template <int COUNT, int USED, bool BETWEEN_BLOCKS>
+  DEVICE void exchange(const int* sums, int* kept, bool is_upper) {
+    constexpr int HALF = (COUNT + 1) / 2, UPPER = COUNT - HALF;
+    if (BETWEEN_BLOCKS) wait_for_arrivals();
+#pragma unroll
+    for (int chunk = 0; chunk < HALF; ++chunk) {
+      Chunk given;
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
+        const int lower = sums[4 * chunk + k], upper = sums[4 * (UPPER + chunk) + k];
+        kept[4 * chunk + k] = is_upper ? upper : lower, given.at[k] = is_upper ? lower : upper;
+      }
+      if (BETWEEN_BLOCKS) send<4>(!is_upper, slot(team, USED + chunk), reinterpret_cast<float*>(given.at), has_sums);
+      else *slot(team, USED + chunk) = given;
+    }
+    BETWEEN_BLOCKS ? wait_for_cluster_at<32>(has_sums) : __syncthreads();
+#pragma unroll
+    for (int chunk = 0; chunk < HALF; ++chunk) {
+      const Chunk received = *slot(BETWEEN_BLOCKS ? team : 1 - team, USED + chunk);
+#pragma unroll
+      for (int k = 0; k < 4; ++k) kept[4 * chunk + k] += received.at[k];
+    }
+    first_chunk += is_upper * UPPER, writes &= UPPER || !is_upper;
+  }
+
+  // An integer that is added to these bits is added to the double, which is quicker than a conversion.
+  DEVICE float product(const int* chunk, VectorTerms terms, int k) const {
+    constexpr i64 BITS_OF_ZERO = 0x4338000000000000;
+    const i64 bits = 1024LL * chunk[2 * k + 1] + (4LL * chunk[2 * k] + (BITS_OF_ZERO - terms.offset));
+    return float((__longlong_as_double(bits) - 0x1.8p52) * (terms.unit * scales[k])) + bias[k];
+  }
+
+  template <int COUNT>
+  DEVICE void write(const int* sums) const {
+    constexpr int AT_ONCE = COUNT < 4 ? COUNT : 4;  // Their reads come first, since a write would hold those up.
+    const u32 rows = job.of(args).rows, row = job.top + 16 * rank + own_row();
+    const u32 vector = job.batch * VECTORS + 4 * first_chunk + lane() % 4;
+    if (row >= rows || !writes) return;
+    const bool is_plain = rows % 2 == 0 && !args.source.places;
+    const VectorTerms* terms = args.source.terms + vector;
+    Element* y = job.of(args).y + row;
+#pragma unroll
+    for (int first = 0; first < COUNT; first += AT_ONCE) {
+      u32 pairs[AT_ONCE];
+#pragma unroll
+      for (int k = 0; k < AT_ONCE; ++k) {
+        const VectorTerms own = terms[4 * (first + k)];
+        const int* chunk = sums + 4 * (first + k);
+        pairs[k] = rounded_pair(Element{}, product(chunk, own, 0), product(chunk, own, 1));
+      }
+      if (is_plain) {
+#pragma unroll
+        for (int k = 0; k < AT_ONCE; ++k)
+          if (const u32 place = vector + 4 * (first + k); place < u32(args.source.vectors))
+            *reinterpret_cast<u32*>(y + u64(place) * rows) = pairs[k];
+      } else {
+        int places[AT_ONCE];
+#pragma unroll
+        for (int k = 0; k < AT_ONCE; ++k) places[k] = place_of(args.source, vector + 4 * (first + k));
+#pragma unroll
+        for (int k = 0; k < AT_ONCE; ++k)
+          if (Element* to = y + u64(u32(places[k])) * rows; places[k] >= 0)
+            to[row + 1 < rows].bits = pairs[k] >> 16, to[0].bits = pairs[k];
+      }
+    }
+  }
+};

@@ -1,0 +1,71 @@
+"""Matrices that share an input, and stacks of experts, against the format's dense matrix."""
+
+import pytest
+import torch
+
+from unmat.lattice import matmul
+from unmat.lattice._internal import coded_linears, multiply_experts
+
+from .oracle import assert_near, dense, random_matrix
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("vectors", [1, 6, 110])
+@pytest.mark.parametrize("rows", [(130, 33, 64), (70, 201)], ids=["three", "two"])
+def test_matrices_that_share_an_input(batched, rows, vectors, dtype):
+    ws, x = (
+        [random_matrix(n, 200, 4, batched) for n in rows],
+        torch.randn(vectors, 200, device=batched).to(dtype),
+    )
+    biases = [None, *(torch.randn(n, device=batched).to(dtype) for n in rows[1:])]
+    matrices = [(w._codes, w._scales, bias) for w, bias in zip(ws, biases, strict=True)]
+    found = coded_linears(x, matrices, ws[0]._rotation.seed, None)
+    assert torch.equal(found[0], matmul(x, ws[0]))
+    for y, w, bias in zip(found[1:], ws[1:], biases[1:], strict=True):
+        assert_near(y, x.double() @ dense(w).T + bias)
+
+
+def _stack(experts, rows, features, bits, device):
+    w = random_matrix(experts * rows, features, bits, device)
+    parts = w._codes.unflatten(0, (experts, rows)), w._scales.view(experts, rows)
+    options = features, w._rotation.seed, False, None
+    return lambda x, chosen: multiply_experts(x, chosen, *parts, *options), dense(w).view(experts, rows, -1)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 4), (torch.float32, 4), (torch.float16, 3)])
+@pytest.mark.parametrize(
+    ("experts", "tokens", "top_k"), [(9, 1, 3), (37, 5, 2), (6, 4, 3), (3, 45, 2), (1, 3, 1)]
+)
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_each_vector_meets_its_expert(batched, is_shared, experts, tokens, top_k, dtype, bits):
+    multiply, weights = _stack(experts, 70, 250, bits, batched)
+    chosen = torch.randint(experts, (top_k, tokens), device=batched).T
+    x = torch.randn(tokens, 1 if is_shared else top_k, 250, device=batched, dtype=dtype)
+    x, upstream = (
+        x.expand(-1, top_k, -1).requires_grad_(),
+        torch.randn(tokens, top_k, 70, device=batched).to(dtype),
+    )
+    y = multiply(x, chosen)
+    assert_near(y, torch.einsum("tkf,tkrf->tkr", x.double(), weights[chosen]))
+    expected = torch.einsum("tkr,tkrf->tkf", upstream.double(), weights[chosen])
+    assert_near(torch.autograd.grad(y, x, upstream)[0], expected)
+
+
+def test_one_expert_may_take_every_token_and_there_may_be_none(batched):
+    multiply, weights = _stack(5, 33, 64, 2, batched)
+    x, chosen = torch.randn(70, 1, 64, device=batched).half(), torch.full((70, 1), 4, device=batched)
+    assert_near(multiply(x, chosen), x.double() @ weights[4].T)
+    assert multiply(x[:0], chosen[:0]).shape == (0, 1, 33)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("tokens", [1, 16, 700])
+def test_experts_replay_from_a_graph_with_other_choices(tokens):
+    multiply, weights = _stack(40, 192, 512, 4, "cuda")
+    x = torch.randn(tokens, 4, 512, device="cuda").bfloat16()
+    multiply(x, chosen := torch.zeros(tokens, 4, dtype=torch.int64, device="cuda"))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = multiply(x, chosen)
+    chosen.random_(40)
+    graph.replay()
+    assert_near(y, torch.einsum("tkf,tkrf->tkr", x.double(), weights[chosen]))
