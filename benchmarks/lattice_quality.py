@@ -1,64 +1,58 @@
-"""Perplexity of a quantised language model, beside rounding to int4 in groups of 128.
+"""Perplexity of a quantised language model, beside bitsandbytes' NF4."""
 
-python -m benchmarks.lattice_quality tinyshakespeare.txt
-"""
-
+import argparse
 import copy
-import sys
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from unmat.nn import quantize_model
+from unmat.nn import dequantize_model, quantize_model
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CALIBRATING, TESTING, LENGTH, GROUP = 16, 16, 512, 128
+CALIBRATING, TESTING, LENGTH = 32, 60, 512
 
 
 @torch.no_grad()
 def perplexity(model: nn.Module, runs: Tensor) -> float:
-    return torch.stack([model(run, labels=run).loss for run in runs.split(1)]).mean().exp().item()
+    return torch.stack([model(run, labels=run).loss for run in runs.split(2)]).mean().exp().item()
 
 
 @torch.no_grad()
-def rounded_to_int4(model: nn.Module) -> nn.Module:
-    """Each group has its own step and least value. A row's last group may be short."""
+def rounded_to_nf4(model: nn.Module) -> nn.Module:
+    """With bitsandbytes' defaults, which take 4.5 bits a weight."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
     for layer in model.model.modules():
-        for group in layer.weight.split(GROUP, 1) if isinstance(layer, nn.Linear) else ():
-            low, high = group.aminmax(dim=1, keepdim=True)
-            step = ((high - low) / 15).clamp(min=1e-30)
-            group.copy_(((group - low) / step).round() * step + low)
+        if isinstance(layer, nn.Linear):
+            layer.weight.copy_(dequantize_4bit(*quantize_4bit(layer.weight, quant_type="nf4")))
     return model
 
 
-def main(path: Path) -> None:
-    device, count = "cuda" if torch.cuda.is_available() else "cpu", (CALIBRATING + TESTING) * LENGTH
-    tokens = AutoTokenizer.from_pretrained(NAME)(path.read_text("utf-8"), truncation=True, max_length=count)
-    calibration, tests = (
-        torch.tensor(tokens.input_ids, device=device).view(-1, LENGTH).split((CALIBRATING, TESTING))
-    )
-    dense = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(device)
-    print(f"dense: {perplexity(dense, tests):.2f}")
-    print(
-        f"int4 in groups of {GROUP}: {perplexity(rounded_to_int4(copy.deepcopy(dense)), tests):.2f}",
-        flush=True,
-    )
-    for bits in (4, 3, 2):
-        for batches in (None, calibration.split(1)):
-            model = copy.deepcopy(dense)
-            layers = quantize_model(model, bits=bits, calibration=batches).converted
-            rate = (
-                8 * sum(layer.bytes_after for layer in layers) / sum(layer.weights_after for layer in layers)
-            )
-            print(
-                f"{rate:.2f} bits{', calibrated' if batches else ''}: {perplexity(model, tests):.2f}",
-                flush=True,
-            )
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.lattice_quality", description=__doc__)
+    parser.add_argument("test", type=Path, help="the text to measure on")
+    parser.add_argument("calibration", type=Path, help="an unrelated text")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--bits", type=int, nargs="+", default=[4, 3, 2])
+    arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+
+    def runs(path: Path, count: int) -> Tensor:
+        tokens = tokenizer(path.read_text("utf-8"), truncation=True, max_length=count * LENGTH).input_ids
+        return torch.tensor(tokens, device=device).view(count, LENGTH)
+
+    tests, calibration = runs(arguments.test, TESTING), runs(arguments.calibration, CALIBRATING)
+    dense = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device)
+    print(f"dense: {perplexity(dense, tests):.2f}", flush=True)
+    print(f"NF4: {perplexity(rounded_to_nf4(copy.deepcopy(dense)), tests):.2f}", flush=True)
+    for bits in arguments.bits:
+        for batches in (calibration.split(4), None):
+            layers = quantize_model(model := copy.deepcopy(dense), bits=bits, calibration=batches).converted
+            rate = 8 * sum(one.bytes_after for one in layers) / sum(one.weights_after for one in layers)
+            found = perplexity(model if device == "cuda" else dequantize_model(model), tests)
+            print(f"{rate:.2f} bits{', calibrated' if batches else ''}: {found:.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    main()

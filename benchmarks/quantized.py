@@ -13,12 +13,16 @@ from torch import Tensor
 from unmat.nn import quantize_model
 
 from .generation import SIZES, Clock
-from .harness import Row, graph_times, optional
+from .harness import Row, graph_times, optional, wall_times
 from .lattice import GROUP, Layer, Wanted, coded_layers, copies_of, graph_calls, random_weight, verify
 
 PACKAGES = ("transformers", "humming-kernels")
 LAYERS = ((4096, 6144), (4096, 4096), (4096, 28_672), (14_336, 4096))  # Llama 3 8B's inputs and outputs
 BATCHES = (1, 8, 16, 32, 64, 256)
+EXPERT_CASES = [
+    (f"experts, batch {tokens:,}{', eager' * is_eager}", tokens, is_eager)
+    for tokens, is_eager in ((1, False), (16, False), (2048, False), (1, True), (16, True))
+]
 PROMPT, STEPS, WARM_STEPS = 128, 32, 4
 
 
@@ -63,6 +67,39 @@ def _products(device: torch.device, wanted: Wanted) -> Iterator[Row]:
     yield from (row for found in rows.values() for row in found)
 
 
+def _experts(device: torch.device, wanted: Wanted) -> Iterator[Row]:
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    if not (cases := [case for case in EXPERT_CASES if wanted(case[0])]):
+        return
+    config = Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=128)
+    with device:
+        dense = Qwen3MoeExperts(config).bfloat16().requires_grad_(False)
+    for stack in dense.parameters():
+        stack.normal_(0, 0.02)
+    quantize_model(holder := torch.nn.Sequential(copy.deepcopy(dense)))
+
+    def in_bf16(implementation: str, *inputs: Tensor) -> Tensor:
+        config._experts_implementation_internal = implementation
+        return dense(*inputs)
+
+    for name, tokens, is_eager in cases:
+        x = torch.randn(tokens, config.hidden_size, device=device).bfloat16()
+        scores = torch.rand(32 if tokens < 100 else 4, tokens, config.num_experts, device=device).topk(8)
+        routings = list(zip(scores.indices, scores.values.softmax(2).bfloat16(), strict=True))
+        kinds = ("grouped_mm", "batched_mm")[: 1 + (tokens < 100)]  # The second copies each token's experts.
+        layers = {"": holder[0]} | {f"bf16 {kind}": functools.partial(in_bf16, kind) for kind in kinds}
+        verify(holder[0](x, *routings[0]), in_bf16("grouped_mm", x, *routings[0]).double(), 0.2)
+        calls = {kind: [functools.partial(one, x, *own) for own in routings] for kind, one in layers.items()}
+        times = (
+            wall_times({kind: (own, device) for kind, own in calls.items()})
+            if is_eager
+            else graph_times(calls)
+        )
+        yield Row(name, "Qwen3-30B-A3B's experts", times.pop(""), dict(times), 2 if tokens < 100 else None)
+
+
 @functools.cache
 def language_models(device: torch.device, **sizes: int) -> tuple[Any, Any]:
     """Return a random model at 4 bits, and in bfloat16."""
@@ -96,5 +133,5 @@ def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
     if device.type != "cuda":
         raise SystemExit("This benchmark needs a GPU.")
     torch.manual_seed(0)
-    for part in (_products, _generation):
+    for part in (_products, _experts, _generation):
         yield from part(device, wanted)

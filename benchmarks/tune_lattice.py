@@ -16,7 +16,7 @@ import torch
 from unmat._runtime import gpu, launch, nvrtc
 from unmat._runtime.tuning import format_table, read_table
 from unmat.lattice import LatticeMatrix, matmul
-from unmat.lattice._cuda import gemm_int8, gemm_sm90
+from unmat.lattice._cuda import gemm_int8, gemm_sm90, prepare_vectors
 from unmat.lattice._cuda.codebook import piece_blocks
 from unmat.lattice._cuda.gemm_int8 import Shape
 from unmat.lattice._format import Rotation
@@ -48,6 +48,12 @@ def build(bits: int, column_tiles: int, shape: Shape) -> None:
     nvrtc.cached_cubin(gemm_int8.kernel(torch.bfloat16, bits, column_tiles, shape).source(), gpu.HOPPER)
 
 
+def build_for_hopper(bits: int, vectors: int) -> None:
+    preparations = (prepare_vectors.kernel(torch.bfloat16, bits, True, size) for size in (1, 2, 4, 8))
+    for kernel in (gemm_sm90.kernel(torch.bfloat16, bits, vectors), *preparations):
+        nvrtc.cached_cubin(kernel.source(), gpu.HOPPER)
+
+
 @functools.lru_cache(4)
 def matrices(rows: int, features: int, bits: int) -> list[LatticeMatrix]:
     """Enough to exceed L2. Any codes take as long as a real matrix's, which are close to uniform."""
@@ -60,7 +66,10 @@ def time_with(shape: Shape, bits: int, vectors: int, size: tuple[int, int]) -> f
     xs, ws = torch.randn(vectors, size[1], device="cuda", dtype=torch.bfloat16), matrices(*size, bits)
     launch.forget_shapes()
     expected = matmul(xs, ws[0])
-    with mock.patch.object(gemm_int8, "tuned_shape", return_value=shape):
+    with (
+        mock.patch.object(gemm_int8, "tuned_shape", return_value=shape),
+        mock.patch.object(gemm_sm90, "bind", return_value=None),
+    ):
         launch.forget_shapes()
         assert torch.equal(matmul(xs, ws[0]), expected), f"{shape} gives another product"
         return graph_time([functools.partial(matmul, xs, w) for w in (ws * 4)[: max(16, len(ws))]], 5)
@@ -130,8 +139,10 @@ def main() -> None:
         if re.search(arguments.only, " ".join([table, *(f"{name}={value}" for name, value in row.items())]))
     ]
     kinds = {(row["bits"], row["column_tiles"]) for table, row in chosen if table == "gemm_int8"}
+    tiles = {(row["bits"], row["vectors"]) for table, row in chosen if table == "gemm_sm90"}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(build, *kind, shape) for kind in kinds for shape in candidates(*kind)]:
+        jobs = [pool.submit(build, *kind, shape) for kind in kinds for shape in candidates(*kind)]
+        for job in jobs + [pool.submit(build_for_hopper, *tile) for tile in tiles]:
             job.result()
     for table, row in () if arguments.build else chosen:
         launcher, measure = TABLES[table]

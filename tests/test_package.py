@@ -20,7 +20,8 @@ LAYERS = [
     {"_core"},
     {"_flow"},
     {"assignment", "attention", "lattice", "sketch", "sparse", "transport"},
-    {"distributed", "graphs", "integrations", "nn", "tensor_cores"},
+    {"distributed", "graphs", "nn", "tensor_cores"},
+    {"integrations"},
     {"cli"},
     {"__init__", "__main__"},
 ]

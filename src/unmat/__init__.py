@@ -4,6 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import wrapt
+
 if TYPE_CHECKING:
     from . import (
         assignment,
@@ -43,3 +45,10 @@ def __getattr__(name: str) -> ModuleType:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+# Transformers and PEFT learn of our layers once they are imported, whether before or after this.
+wrapt.register_post_import_hook(
+    lambda _: importlib.import_module("unmat.nn._quantizer"), "transformers.quantizers"
+)
+wrapt.register_post_import_hook(lambda _: importlib.import_module("unmat.nn._peft"), "peft")

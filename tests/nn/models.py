@@ -2,6 +2,7 @@
 
 import itertools
 
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -26,10 +27,26 @@ BUILDERS = {
         )
     ),
 }
+SMALL = BERT | {"vocab_size": 50, "num_key_value_heads": 1, "head_dim": 16, "num_experts_per_tok": 2}
+MIXTURES = {
+    "mixtral": lambda: transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(**SMALL, num_local_experts=4)
+    ),
+    "qwen3-moe": lambda: transformers.Qwen3MoeForCausalLM(
+        transformers.Qwen3MoeConfig(**SMALL, num_experts=5, moe_intermediate_size=48)
+    ),
+    "gpt-oss": lambda: transformers.GptOssForCausalLM(
+        transformers.GptOssConfig(**SMALL, num_local_experts=4)
+    ),
+}
+OTHERS = {
+    "gemma": lambda: transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**SMALL)),
+    "falcon": lambda: transformers.FalconForCausalLM(transformers.FalconConfig(vocab_size=50, **BERT)),
+}
 
 
 def build(name):
-    return BUILDERS[name]().eval()
+    return (BUILDERS | MIXTURES | OTHERS)[name]().eval()
 
 
 def batch(name, lengths=(9, 4, 6), target_lengths=(3, 9, 5)):
@@ -52,3 +69,10 @@ def dense_weight(layer):
     """An SKLinear's weight [out, in] in float64, from its parameters."""
     s1, u2, u1, s2 = (part.double() for part in (layer.s1, layer.u2, layer.u1, layer.s2))
     return u1.T @ s1 + s2.T @ u2
+
+
+def tokenizer():
+    """Its words are the numbers under 50."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(word): word for word in range(50)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)

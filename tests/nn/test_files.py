@@ -161,7 +161,7 @@ def test_damaged_foreign_and_newer_files_are_refused(path, monkeypatch):
         with pytest.raises(ValueError, match=rf"model\.safetensors: .*{message}"):
             load_model(model, path)
     with monkeypatch.context() as patch:
-        patch.setattr(_files, "_FORMAT", _files._FORMAT._replace(version=2))
+        patch.setattr(_files, "_FORMAT", _files._FORMAT._replace(version=3))
         save_model(model, path)
     with pytest.raises(ValueError, match="Upgrade unmat"):
         load_model(model, path)
@@ -175,17 +175,13 @@ def test_a_failed_save_keeps_the_old_file(path):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("how", ["converted", "copied", "loaded", "in part", "by hand"])
-def test_save_pretrained_raises_and_names_save_model(tmp_path, path, how):
+@pytest.mark.parametrize("how", ["in part", "by hand"])
+def test_save_pretrained_refuses_layers_that_the_model_was_not_told_of(tmp_path, how):
     model = models.build("gpt2")
     if how == "by hand":
         model.transformer.h[0].mlp.c_fc = SKLinear.from_linear(model.transformer.h[0].mlp.c_fc, 8)
     else:
-        converted(model.transformer.h if how == "in part" else model)
-    if how == "loaded":
-        save_model(model, path)
-        model = load_model(models.build("gpt2"), path)
-    model = copy.deepcopy(model) if how == "copied" else model
+        converted(model.transformer.h)
     for part in (model, model.transformer):
         with pytest.raises(RuntimeError, match=r"unmat\.nn\.save_model"):
             part.save_pretrained(tmp_path / "checkpoint")

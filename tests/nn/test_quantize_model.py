@@ -123,9 +123,6 @@ def test_a_transformer_round_trips(device, path, name, start):
     load_model(fresh, path, device=device)
     assert torch.equal(fresh(**batch).logits, saved(**batch).logits)
     assert repr(fresh) == repr(saved)
-    for model in (saved, fresh):
-        with pytest.raises(RuntimeError, match=r"unmat\.nn\.save_model"):
-            model.save_pretrained(path.parent)
 
 
 def test_a_model_with_both_kinds_of_layer_keeps_the_files_type(path):

@@ -47,6 +47,15 @@ def _parser() -> argparse.ArgumentParser:
     match.add_argument("--maximize", action="store_true", help="find the greatest total, as for dot products")
     match.add_argument("--output", metavar="CSV", help="write the pairs here, as row,column,cost")
     match.add_argument("--device", help="such as cpu or cuda:1; default: the GPU, if there is one")
+    quantize = commands.add_parser(
+        "quantize",
+        help="store a language model's weights in a few bits",
+        description="Quantise a Transformers language model, on the GPU if there is one, and save it.",
+    )
+    quantize.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    quantize.add_argument("out", metavar="OUT", help="a new folder")
+    quantize.add_argument("--bits", type=int, choices=range(1, 5), default=4, help="default: 4")
+    quantize.add_argument("--calibration", metavar="TEXT", help="a UTF-8 file of text like that it will see")
     compiling = commands.add_parser(
         "compile",
         help="compile the usual kernels ahead of time",
@@ -74,6 +83,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             from ._compile import run_compile
 
             return run_compile(arguments.arch)
+        if arguments.command == "quantize":
+            from ._quantize import run_quantize
+
+            return run_quantize(arguments)
         from ._match import run_match
 
         return run_match(arguments)

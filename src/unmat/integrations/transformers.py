@@ -1,6 +1,19 @@
-"""unmat inside Hugging Face Transformers, which is imported only when a function here is called."""
+"""unmat inside Hugging Face Transformers, which is imported only when a name here needs it."""
+
+from typing import TYPE_CHECKING
 
 from ._decoding import sparse_cache
 from ._detection import use_matcher
 
-__all__ = ["sparse_cache", "use_matcher"]
+if TYPE_CHECKING:
+    from ..nn._internal import LatticeConfig
+
+__all__ = ["LatticeConfig", "sparse_cache", "use_matcher"]
+
+
+def __getattr__(name: str) -> type:
+    if name != "LatticeConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ..nn._internal import LatticeConfig
+
+    return LatticeConfig

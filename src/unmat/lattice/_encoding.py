@@ -9,48 +9,16 @@ from .._core import progress
 from .._runtime import without_autocast
 from . import _beam
 from ._backend import LatticeBackend, backend_for
+from ._feedback import Feedback, feedback_for
 from ._format import BLOCK, FINENESS, WIDTH_MULTIPLE, Rotation
 
 # The lattice's unit over a row's deviation, by the number of levels: the best for Gaussian weights.
 _UNITS = {1: 1.55, 2: 0.94, 3: 0.53, 4: 0.29}
 _FED_FORWARD = 1.03  # Errors from earlier blocks widen the later ones.
-_DAMPING = 0.01  # of the mean channel's energy, as in GPTQ
-_PANEL = 128  # columns whose errors reach the rest in one product
 _PIECE_VALUES = 2**24
 # A rotation can gather a row's whole length in one float32 number. The other half of the range is for the
 # code's error.
 _LONGEST_ROW = 2.0**127
-
-
-class _Feedback:
-    """Block LDLQ (Tseng et al., QuIP#, 2024) for the Gram matrix H = U D Uᵀ, U being block unit upper.
-
-    If each block aims at its weights plus the earlier errors times U, the outputs' error is that of D alone.
-    """
-
-    def __init__(self, gram: Tensor, rotation: Rotation, implementation: LatticeBackend) -> None:
-        width, blocks = rotation.width, rotation.width // BLOCK
-        half_rotated = implementation.rotate(gram / gram.diagonal().mean(), rotation)
-        self.gram = implementation.rotate(half_rotated.T, rotation)
-        self.gram.diagonal().add_(_DAMPING)  # which also makes it definite, whatever channels are dead
-        upper = torch.linalg.cholesky(self.gram.flip(0, 1)).flip(0, 1)
-        columns = upper.reshape(width, blocks, BLOCK).transpose(0, 1)
-        diagonal = upper.reshape(blocks, BLOCK, blocks, BLOCK).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-        self.upper = (columns @ torch.linalg.inv(diagonal)).transpose(0, 1).reshape(width, width)
-
-    def encode(self, rows: Tensor, bits: int, implementation: LatticeBackend) -> Tensor:
-        """Return the codes of float64 rows in units of their scales."""
-        shift, codes, errors = _beam.shift(bits, rows.device), [], rows.clone()
-        for left in range(0, rows.shape[1], _PANEL):
-            panel = slice(left, left + _PANEL)
-            aims = torch.addmm(rows[:, panel], errors[:, :left], self.upper[:left, panel])
-            for first in range(0, aims.shape[1], BLOCK):
-                block = slice(left + first, left + first + BLOCK)
-                targets = _beam.targets(aims[:, first : first + BLOCK], shift)
-                codes.append(implementation.encode(targets, bits))
-                errors[:, block] -= implementation.decode(codes[-1][:, None], None, torch.float64)
-                aims.addmm_(errors[:, block], self.upper[block, panel])
-        return torch.stack(codes, 1)
 
 
 def _deviations(rows: Tensor) -> Tensor:
@@ -64,20 +32,20 @@ def _deviations(rows: Tensor) -> Tensor:
 
 
 def _encode_rows(
-    weight: Tensor, bits: int, rotation: Rotation, feedback: _Feedback | None, implementation: LatticeBackend
+    weight: Tensor, bits: int, rotation: Rotation, feedback: list[Feedback], implementation: LatticeBackend
 ) -> tuple[Tensor, Tensor]:
     # Over its largest weight, a row of any size has squares that are in range.
     peaks = weight.abs().amax(1, keepdim=True).double()
     rows = implementation.rotate(weight / peaks.masked_fill(peaks == 0, 1), rotation)
-    units = _deviations(rows) * (_UNITS[bits] / FINENESS * (1 if feedback is None else _FED_FORWARD))
+    units = _deviations(rows) * (_UNITS[bits] / FINENESS * (_FED_FORWARD if feedback else 1))
     rows /= units.masked_fill(units == 0, 1)
-    if feedback is None:
+    if feedback:
+        codes = torch.cat([part.encode(rows, bits, implementation) for part in feedback], 1)
+    else:
         targets = _beam.targets(rows.view(-1, BLOCK), _beam.shift(bits, rows.device))
         codes = implementation.encode(targets, bits).view(len(rows), -1, bits)
-    else:
-        codes = feedback.encode(rows, bits, implementation)
     found = implementation.decode(codes, None, torch.float64)
-    weighted = found if feedback is None else found @ feedback.gram
+    weighted = torch.cat([part.weighted(found) for part in feedback], 1) if feedback else found
     fit = torch.linalg.vecdot(weighted, rows) / torch.linalg.vecdot(weighted, found)
     return codes, (fit.nan_to_num(0) * units[:, 0] * peaks[:, 0]).float()
 
@@ -101,7 +69,7 @@ def encode(
 ) -> tuple[Tensor, Tensor]:
     """Return the codes and scales of ``weight`` [N, K], for inputs with this float64 Gram matrix.
 
-    ``name`` words the weight for errors.
+    A vector stands for a diagonal one. ``name`` words the weight for errors.
     """
     implementation, weight = backend_for(backend, weight.device), weight.detach()
     codes = weight.new_zeros(len(weight), rotation.width // BLOCK, bits, dtype=torch.uint8)
@@ -113,10 +81,7 @@ def encode(
     if gram is not None and not gram.isfinite().all():
         raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
     with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
-        has_energy = gram is not None and bool(gram.trace() > 0)
-        feedback = None
-        if gram is not None and has_energy:
-            feedback = _Feedback(gram.to(weight.device), rotation, implementation)
+        feedback = [] if gram is None else feedback_for(gram.to(weight.device), rotation, implementation)
         for top in range(0, len(weight), height):
             rows = slice(top, top + height)
             codes[rows], scales[rows] = _encode_rows(weight[rows], bits, rotation, feedback, implementation)

@@ -1,9 +1,20 @@
 """What lattice offers the packages above it, beside its public names."""
 
+from ._backend import Matrix, pairs_by_expert
 from ._encoding import encode
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
 from ._layer_ops import coded_linears, multiply_experts
 from ._matrix import check_matrix
 
-__all__ = ["BLOCK", "Rotation", "check_matrix", "checked_bits", "coded_linears", "encode", "multiply_experts"]
+__all__ = [
+    "BLOCK",
+    "Matrix",
+    "Rotation",
+    "check_matrix",
+    "checked_bits",
+    "coded_linears",
+    "encode",
+    "multiply_experts",
+    "pairs_by_expert",
+]

@@ -46,7 +46,7 @@ def coded_linears(x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str
     """
     if is_unrecorded(x) and (found := _at_once(x, matrices, seed, backend)):
         return found
-    codes, scales, biases = ([matrix[part] for matrix in matrices] for part in range(3))
+    codes, scales, biases = map(list, zip(*matrices, strict=True))
     if len(matrices) > 1:
         found = _multiply_each(x, codes, scales, seed, backend)
     else:

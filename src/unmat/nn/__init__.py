@@ -1,5 +1,6 @@
 """Layers that replace ``torch.nn.Linear``, and the conversion, saving and loading of whole models."""
 
+from ._dequantize_model import dequantize_model
 from ._files import load_model, save_model
 from ._quantize_model import quantize_model
 from ._quantized import LatticeLinear
@@ -12,6 +13,7 @@ __all__ = [
     "LatticeLinear",
     "LayerReport",
     "SKLinear",
+    "dequantize_model",
     "load_model",
     "quantize_model",
     "save_model",

@@ -1,7 +1,6 @@
 """What the layers that replace a dense one have in common."""
 
 import abc
-from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_float_dtype, check_floats, checked_count
 from .._runtime import Backend, check_backend
-from . import _dense, _pretrained
+from . import _dense, _pretrained, _tripwires
 
 _MAX_SIZE = 2**31 - 1
 
@@ -30,7 +29,27 @@ def checked_weight(linear: nn.Module) -> Tensor:
     return weight
 
 
-class ConvertedLinear(nn.Module, abc.ABC):
+class Converted(nn.Module, abc.ABC):
+    """A module that stands in for a dense one, and does not store its weights."""
+
+    _replaced: tuple[str, ...] = ("weight",)  # the names of those
+
+    @abc.abstractmethod
+    def _dense(self, weights: dict[int, nn.Parameter]) -> nn.Module:
+        """Return the dense module. ``weights`` keeps those that are tied, by their table's ``id``."""
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        _pretrained.refuse_if_unprepared()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in self._replaced:
+            if _tripwires.is_tripwire(state_dict.get(prefix + name)):
+                del state_dict[prefix + name]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class ConvertedLinear(Converted):
     """A layer y = x Wᵀ + b that does not store W."""
 
     bias: nn.Parameter | None
@@ -47,18 +66,11 @@ class ConvertedLinear(nn.Module, abc.ABC):
         self._backend = backend
         self._weight_is_transposed = False  # as in the Conv1D that it replaces
 
-    @abc.abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """Return what a model's file holds of the layer, beside its kind, features and tensors."""
-
-    @classmethod
-    @abc.abstractmethod
-    def _hollow(cls, settings: Mapping[str, Any], dtype: torch.dtype) -> Self:
-        """Build the layer that a file describes, on the meta device and without a bias."""
-
-    def _stand_in_for(self, dense: nn.Module) -> Self:
-        """Take over a dense layer's mode and layout, and a copy of its bias."""
-        if isinstance(bias := dense.bias, Tensor):
+    def _stand_in_for(self, dense: Any, shares_bias: bool = False) -> Self:
+        """Take a dense layer's mode, layout and bias: the same parameter in a model, where it may be tied."""
+        if shares_bias or (bias := dense.bias) is None:
+            self.bias = dense.bias
+        else:
             with torch.inference_mode(False):
                 values = bias.detach().to(_dense.weight_of(dense).device, copy=True)
                 self.bias = nn.Parameter(values, bias.requires_grad)
@@ -72,6 +84,8 @@ class ConvertedLinear(nn.Module, abc.ABC):
     def _weight_shape(self) -> tuple[int, ...]:
         return (self.out_features, self.in_features)[:: -1 if self._weight_is_transposed else 1]
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        _pretrained.refuse_if_saving()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _dense(self, weights: dict[int, nn.Parameter]) -> nn.Module:
+        assert isinstance(self.weight, Tensor)
+        return _dense.linear_with(
+            self, nn.Parameter(self.weight.detach().clone()), self._weight_is_transposed
+        )

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from .._runtime.torch_compat import members_of
@@ -37,6 +38,19 @@ def features_of(layer: nn.Module) -> tuple[int, int]:
         return layer.in_features, layer.out_features
     outputs, inputs = weight_of(layer).shape
     return inputs, outputs
+
+
+def linear_with(layer: nn.Module, weight: nn.Parameter, transposed: bool = False) -> nn.Module:
+    """Return a dense layer with this weight, and with another layer's bias and mode."""
+    with torch.device("meta"):
+        dense = conv1d_types()[0](*weight.shape[::-1]) if transposed else nn.Linear(*weight.shape[::-1])
+    dense.weight, dense.bias = weight, layer.bias
+    return dense.train(layer.training)
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Say whether it is a Transformers model."""
+    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
 
 
 def check_model(model: nn.Module) -> None:

@@ -1,13 +1,11 @@
 """``save_model`` and ``load_model``.
 
-Version 1 holds the state dict and the buffers outside it. Its settings are ``layers`` (for each converted
-layer's name: ``kind``, ``in_features``, ``out_features``, and ``bits`` or else ``sketch_size`` and the
-``frozen`` factors), ``aliases`` (from a tied tensor's name to the one under which it is stored) and
-``unlisted`` (the names of those buffers).
+The file holds the state dict, the buffers outside it and, from version 2 on, the tripwires. Its settings are
+``layers`` (see ``_description.py``), ``aliases`` (from a tied tensor's name to the one under which it is
+stored) and ``unlisted`` (the names of those buffers).
 """
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,23 +13,14 @@ from torch import Tensor, nn
 from .._core import saving
 from .._core.checks import Device, checked_device
 from .._core.saving import FilePath
-from .._runtime.torch_compat import members_of
-from . import _dense, _pretrained
-from ._converted import ConvertedLinear
-from ._quantized import LatticeLinear
+from . import _dense, _tripwires
+from ._description import converted_modules, describe, hollow_modules
 from ._restoring import check_fit, materialise
-from ._sketched import SKLinear
+from ._settling import settle
 
-_FORMAT = saving.Format("model", 1)
-_KINDS: dict[str, type[ConvertedLinear]] = {"SKLinear": SKLinear, "LatticeLinear": LatticeLinear}
+_FORMAT = saving.Format("model", 2)
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-
-def _described(layer: ConvertedLinear) -> dict[str, Any]:
-    kind = next(name for name, kind in _KINDS.items() if isinstance(layer, kind))
-    sizes = {"in_features": layer.in_features, "out_features": layer.out_features}
-    return {"kind": kind, **sizes, **layer._settings()}
 
 
 def save_model(model: nn.Module, path: FilePath) -> None:
@@ -58,32 +47,8 @@ def save_model(model: nn.Module, path: FilePath) -> None:
         storage = tensor.untyped_storage().data_ptr()  # safetensors refuses views that overlap
         tensors[name] = tensor.detach().clone() if storage in storages else tensor.detach()
         storages.add(storage)
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {name: _described(layer) for name, layer in modules if isinstance(layer, ConvertedLinear)}
-    saving.save(path, _FORMAT, {"layers": layers, "aliases": aliases, "unlisted": list(unlisted)}, tensors)
-
-
-def _empty_layers(model: nn.Module, described: Mapping[str, Any]) -> dict[str, nn.Module]:
-    """Build the converted layers that the model lacks, with no values yet."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    built: dict[nn.Module, nn.Module] = {}
-    for name, wanted in described.items():
-        if wanted["kind"] not in _KINDS:
-            raise ValueError(f"it holds a {wanted['kind']}, which this release does not know. Upgrade unmat")
-        old, features = modules.get(name), (wanted["in_features"], wanted["out_features"])
-        sizes = {key: value for key, value in wanted.items() if key != "frozen"}
-        if isinstance(old, ConvertedLinear) and sizes.items() <= _described(old).items():
-            continue
-        if not name or old is None or not _dense.is_dense(old) or _dense.features_of(old) != features:
-            found = "nothing" if old is None else f"{type(old).__name__}({old.extra_repr()})"
-            stored = ", ".join(f"{key}={value}" for key, value in sizes.items() if key != "kind")
-            raise ValueError(f"it has {wanted['kind']}({stored}) at {name!r}, where the model has {found}")
-        weight = _dense.weight_of(old)
-        layer = _KINDS[wanted["kind"]]._hollow(wanted, weight.dtype).to_empty(device=weight.device)
-        layer.register_parameter("bias", members_of(old).parameters["bias"])
-        layer._weight_is_transposed = _dense.is_transposed(old)
-        built[old] = layer.train(old.training)
-    return {name: built[module] for name, module in modules.items() if module in built}
+    settings = {"layers": describe(model), "aliases": aliases, "unlisted": list(unlisted)}
+    saving.save(path, _FORMAT, settings, tensors | _tripwires.tripwires(converted_modules(model)))
 
 
 def load_model(model: _Model, path: FilePath, *, device: Device = None) -> _Model:
@@ -100,14 +65,15 @@ def load_model(model: _Model, path: FilePath, *, device: Device = None) -> _Mode
     with torch.inference_mode(False):
         settings, stored = saving.load(path, _FORMAT)
         with saving.blaming(path):
+            stored = {name: tensor for name, tensor in stored.items() if not _tripwires.is_tripwire(tensor)}
             stored |= {name: stored[first] for name, first in settings["aliases"].items()}
             state = {name: tensor for name, tensor in stored.items() if name not in settings["unlisted"]}
-            layers = _empty_layers(model, settings["layers"])
+            layers = hollow_modules(model, settings["layers"])
             check_fit(model, layers, state, stored)
         _dense.replace(model, layers)
         materialise(model, stored, torch.device("cpu") if target.type == "meta" else target)
         if device is not None:
             model.to(target)
     model.load_state_dict(state)
-    _pretrained.guard(model, ConvertedLinear)
+    settle(model)
     return model

@@ -1,31 +1,33 @@
-"""Stops Transformers from saving a converted model, which it would reload with random layers."""
+"""Stops Transformers from saving layers that were put in by hand, which it would reload as random ones."""
 
 import inspect
 from typing import NoReturn
 
-from torch import nn
+METHOD = "unmat"  # our quantiser's name in Transformers
 
 
 def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    """The first release's pickles have it in place of ``save_pretrained``."""
     raise RuntimeError(
-        "from_pretrained cannot rebuild converted layers, and would leave them random. "
-        "Use unmat.nn.save_model(model, path) and unmat.nn.load_model(model, path)."
+        "from_pretrained could not rebuild this model's converted layers, and would leave them random. "
+        "Convert the whole model with quantize_model or sketch_model, or use "
+        "unmat.nn.save_model(model, path) and unmat.nn.load_model(model, path)."
     )
 
 
-def guard(model: nn.Module, converted: type[nn.Module]) -> None:
-    """Make ``save_pretrained`` raise before it writes anything, on each part that holds such a layer."""
-    for part in model.modules():
-        is_pretrained = any(base.__name__ == "PreTrainedModel" for base in type(part).__mro__)
-        if is_pretrained and any(isinstance(layer, converted) for layer in part.modules()):
-            vars(part)["save_pretrained"] = _refuse
+def has_our_quantizer(model: object) -> bool:
+    """Say whether ``save_pretrained`` will describe its layers."""
+    config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    return getattr(config, "quant_method", None) == METHOD
 
 
-def refuse_if_saving() -> None:
-    """Raise inside ``save_pretrained``: for layers put in by hand, whose model ``guard`` never saw."""
+def refuse_if_unprepared() -> None:
+    """Raise inside the ``save_pretrained`` of a model that has not."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__")
         if frame.f_code.co_name == "save_pretrained" and module == "transformers.modeling_utils":
-            _refuse()
+            model = frame.f_locals["self"]
+            if not (has_our_quantizer(model) or getattr(model, "_hf_peft_config_loaded", False)):
+                _refuse()
         frame = frame.f_back

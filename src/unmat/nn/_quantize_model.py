@@ -2,34 +2,47 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import checked_seed
+from .._core.checks import Device, checked_device, checked_seed
 from .._core.gram import in_float64
 from ..lattice import LatticeMatrix
-from ..lattice._internal import BLOCK, Rotation, checked_bits
-from . import _dense
+from ..lattice._internal import checked_bits
 from ._calibration import Batch
-from ._candidates import Candidate, find_candidates
-from ._conversion import convert
-from ._quantized import LatticeLinear
+from ._candidates import Candidate
+from ._coding import Rows, candidates_to_code, code, rows_of
+from ._conversion import Conversion, convert
 from ._report import ConversionReport, LayerReport
 
 _PIECE_VALUES = 2**24
 
 
-def _relative_error(weight: Tensor, matrix: LatticeMatrix, gram: Tensor | None) -> float:
-    def energy(rows: Tensor) -> float:
+def _relative_error(parts: list[Rows], matrix: LatticeMatrix) -> float:
+    def energy(rows: Tensor, gram: Tensor | None) -> float:
         return float((rows * (rows if gram is None else rows @ gram.to(rows.device))).sum())
 
-    missed, total, height = 0.0, 0.0, max(1, _PIECE_VALUES // weight.shape[1])
-    for top in range(0, len(weight), height):
-        rows = in_float64(weight[top : top + height])
-        missed += energy(rows - in_float64(matrix[top : top + height].dequantize(torch.float32)))
-        total += energy(rows)
+    missed, total, top, height = 0.0, 0.0, 0, max(1, _PIECE_VALUES // matrix.shape[1])
+    for weight, gram in parts:
+        for rows in map(in_float64, weight.split(height)):
+            missed += energy(rows - in_float64(matrix[top : top + len(rows)].dequantize(torch.float32)), gram)
+            total, top = total + energy(rows, gram), top + len(rows)
     return math.sqrt(max(missed, 0) / total) if total > 0 else 0.0
+
+
+def _report(name: str, parts: list[Rows], matrix: LatticeMatrix) -> LayerReport:
+    return LayerReport(
+        name=name,
+        in_features=matrix.shape[1],
+        out_features=len(matrix),
+        weights_after=matrix.shape.numel(),
+        bytes_before=sum(part.weight.nbytes for part in parts),
+        bytes_after=matrix.nbytes,
+        bits=matrix.bits,
+        error=_relative_error(parts, matrix),
+    )
 
 
 def quantize_model(
@@ -39,13 +52,22 @@ def quantize_model(
     calibration: Iterable[Batch] | Batch | None = None,
     skip: Iterable[str] | str = (),
     seed: int = 0,
+    embeddings: bool = False,
+    device: Device = None,
 ) -> ConversionReport:
-    """Replace each ``nn.Linear`` and ``Conv1D``, in place, by a ``LatticeLinear`` of 1 to 4 ``bits``.
+    """Code each ``nn.Linear``, ``Conv1D`` and stack of Transformers' experts, in place, at 1 to 4 ``bits``.
 
-    ``calibration`` holds sample batches, each a dict of the model's keyword arguments or one input tensor.
-    It saves most of the loss, and padded positions are ignored. ``skip`` holds glob patterns of module names,
-    and covers what is inside those modules. Each layer is coded on its own device. The report says which
-    layers stay dense, and why. If anything fails, the model is left as it was.
+    The report says which layers stay dense, and why; PEFT's adapters always do. If anything fails, the model
+    is left as it was.
+
+    Args:
+        calibration: Sample batches, each a dict of the model's keyword arguments or one input tensor. It
+            saves most of the loss. Each block of the model sees the quantised ones before it, and padded
+            positions are ignored.
+        skip: Glob patterns of module names. They cover what is inside those modules.
+        embeddings: Whether to code the token embeddings too, and any head that is tied to them.
+        device: Where to work, one block at a time, such as a GPU that the model would not fit on. The layers
+            end where they began. By default each is coded on its own device.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.ReLU(), torch.nn.Linear(64, 64))
     >>> [(layer.bytes_before, layer.bytes_after) for layer in quantize_model(model).converted]
@@ -53,28 +75,16 @@ def quantize_model(
     """
     bits, seed = checked_bits(bits), checked_seed(seed)
 
-    def shrinks(candidate: Candidate) -> bool:
-        weight = _dense.weight_of(candidate.layer)
-        return len(weight) * (Rotation(weight.shape[1], 0, True).width // BLOCK * bits + 4) < weight.nbytes
+    if not isinstance(embeddings, bool):
+        raise TypeError(f"embeddings must be True or False; got {type(embeddings).__name__}.")
+    workplace = None if device is None else checked_device(device)
 
-    def quantized(candidate: Candidate, gram: Tensor | None) -> tuple[nn.Module, LayerReport]:
-        name, weight = candidate.names[0], _dense.weight_of(candidate.layer)
-        layer = LatticeLinear._from_gram(candidate.layer, bits, gram, seed, f"{name}.weight", None)
-        return layer, LayerReport(
-            name=name,
-            in_features=layer.in_features,
-            out_features=layer.out_features,
-            weights_after=weight.numel(),
-            bytes_before=weight.nbytes,
-            bytes_after=layer.matrix.nbytes,
-            bits=bits,
-            error=_relative_error(weight, layer.matrix, gram),
+    def quantized(candidate: Candidate, evidence: Any) -> Conversion:
+        matrices = rows_of(candidate, evidence)
+        modules, coded = code(candidate, matrices, bits, seed)
+        return Conversion(
+            modules, [_report(*one, new.matrix) for one, new in zip(matrices.items(), coded, strict=True)]
         )
 
-    candidates = [
-        found
-        if found.objection or shrinks(found)
-        else found._replace(objection="its codes would be no smaller")
-        for found in find_candidates(model, skip)
-    ]
-    return convert(model, candidates, calibration, quantized)
+    candidates = candidates_to_code(model, bits, skip, embeddings)
+    return convert(model, candidates, calibration, quantized, block_by_block=True, device=workplace)

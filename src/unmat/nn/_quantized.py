@@ -1,7 +1,7 @@
 """``LatticeLinear``."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -14,12 +14,19 @@ from .._core.rng import signed
 from .._runtime import Backend, is_autocasting
 from .._runtime.torch_compat import are_transforms_active
 from ..lattice import LatticeMatrix
-from ..lattice._internal import BLOCK, Rotation, checked_bits, coded_linears, encode
+from ..lattice._internal import BLOCK, Matrix, Rotation, checked_bits, coded_linears, encode
 from . import _dense
 from ._converted import ConvertedLinear, checked_weight
+from ._siblings import Turn
 from ._weight import LazyWeight
 
 _STATE_VERSION = 1
+
+
+def as_autocast_would(x: Tensor, device: torch.device) -> Tensor:
+    """Return a product's input in autocast's type, if that is on."""
+    is_cast = is_autocasting(device) and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(device.type)) if is_cast else x
 
 
 def _dense_weight(
@@ -45,6 +52,7 @@ class LatticeLinear(ConvertedLinear):
     # The float32 scales are kept as integers, which nothing that casts a model will round.
     scale_bits: Tensor
     _like: Tensor  # It is empty, and follows those casts for ``weight``.
+    _turn: Turn | None = None  # among the layers of a model that read the same input
 
     def __init__(
         self,
@@ -82,30 +90,52 @@ class LatticeLinear(ConvertedLinear):
         """
         features, bits, seed = checked_weight(linear).shape[1], checked_bits(bits), checked_seed(seed)
         gram = None if calibration is None else gram_of(calibration, features)
-        return cls._from_gram(linear, bits, gram, seed, "linear.weight", backend)
+        coded = cls._of_rows([(_dense.weight_of(linear), gram)], bits, seed, "linear.weight", backend)
+        return coded._stand_in_for(linear)
 
     @classmethod
-    def _from_gram(
-        cls, linear: nn.Module, bits: int, gram: Tensor | None, seed: int, name: str, backend: Backend | None
+    def _of_rows(
+        cls,
+        parts: Iterable[tuple[Tensor, Tensor | None]],
+        bits: int,
+        seed: int,
+        name: str,
+        backend: Backend | None,
     ) -> Self:
-        weight, sizes = _dense.weight_of(linear), _dense.features_of(linear)
+        """Code some rows for each Gram matrix. The layer has no bias."""
         with torch.inference_mode(False), torch.no_grad():
-            layer = cls(*sizes, bits=bits, bias=False, dtype=weight.dtype, device="meta", backend=backend)
-            rotation = Rotation(layer.in_features, signed(seed), True)
-            layer.codes, scales = encode(weight, bits, rotation, gram, backend, name)
-            layer.scale_bits, layer._seeds[0] = scales.view(torch.int32), rotation.seed
-            layer._like = torch.empty(0, dtype=weight.dtype, device=weight.device)
-        return layer._stand_in_for(linear)
+            coded = []
+            for rows, gram in parts:
+                rotation = Rotation(rows.shape[1], signed(seed), True)
+                coded.append(encode(rows, bits, rotation, gram, backend, name))
+            codes, scales = map(torch.cat, zip(*coded, strict=True))
+            options: dict[str, Any] = {"bias": False, "device": "meta", "backend": backend}
+            layer = cls(rotation.features, len(codes), bits=bits, **options)
+            layer.codes, layer.scale_bits, layer._seeds[0] = codes, scales.view(torch.int32), rotation.seed
+            layer._like = torch.empty(0, dtype=rows.dtype, device=rows.device)
+        return layer
 
     def forward(self, input: Tensor) -> Tensor:
         """Map ``input`` [..., in_features] to [..., out_features]."""
-        codes, scales, bias = self.codes, self.scale_bits, self.bias
+        turn = self._turn
+        if turn is not None and (found := turn.waiting_product(input)) is not None:
+            return found
+        matrices = [self._operands()]
         check_floats("input", input)
         self._check_features(input)
-        check_same_device("input", input, "the layer", device := codes.device)
-        if is_autocasting(device) and input.dtype != torch.float64:
-            input = input.to(torch.get_autocast_dtype(device.type))
-        return coded_linears(input, [(codes, scales, bias)], self._seeds[0], self._backend)[0]
+        check_same_device("input", input, "the layer", device := matrices[0][0].device)
+        x = as_autocast_would(input, device)
+        if turn is not None and turn.can_lead(self):
+            matrices += [other._operands() for other in turn.followers]
+            if all(codes.device == device for codes, _, _ in matrices):
+                return turn.hand_on(input, coded_linears(x, matrices, self._seeds[0], self._backend))
+        return coded_linears(x, matrices[:1], self._seeds[0], self._backend)[0]
+
+    def _operands(self) -> Matrix:
+        # Attributes would each take most of a microsecond. A parametrised bias is not in its dictionary.
+        buffers, parameters = self._buffers, self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        return buffers["codes"], buffers["scale_bits"], bias  # type: ignore[return-value]
 
     @property
     def matrix(self) -> LatticeMatrix:
@@ -181,9 +211,15 @@ class LatticeLinear(ConvertedLinear):
         return self
 
     def _settings(self) -> dict[str, Any]:
+        """Return what a model's file holds of the layer, beside its kind, features and tensors."""
         return {"bits": self.bits}
 
     @classmethod
     def _hollow(cls, settings: Mapping[str, Any], dtype: torch.dtype) -> Self:
+        """Build the layer that a file describes, on the meta device and without a bias."""
         sizes = settings["in_features"], settings["out_features"]
         return cls(*sizes, bits=settings["bits"], bias=False, dtype=dtype, device="meta")
+
+
+class Table(LatticeLinear):
+    """The coded rows of an embedding or of a stack of experts, which is no layer of the model by itself."""

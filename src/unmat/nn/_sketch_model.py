@@ -9,7 +9,7 @@ from .._core.checks import checked_number
 from . import _dense
 from ._calibration import Batch
 from ._candidates import Candidate, find_candidates
-from ._conversion import convert
+from ._conversion import Conversion, convert
 from ._fitting import fit
 from ._report import ConversionReport, LayerReport
 from ._sketched import SKLinear
@@ -40,12 +40,12 @@ def sketch_model(
         inputs, outputs = _dense.features_of(candidate.layer)
         return math.floor(round(ratio * inputs * outputs / max(inputs + outputs, 1), 6))
 
-    def sketched(candidate: Candidate, gram: Tensor | None) -> tuple[nn.Module, LayerReport]:
+    def sketched(candidate: Candidate, gram: Tensor | None) -> Conversion:
         weight = _dense.weight_of(candidate.layer)
         factors = fit(weight, width(candidate), gram, candidate.names[0])
         weights_after = factors.down.numel() + factors.up.numel()
-        layer = SKLinear._from_fit(candidate.layer, factors)
-        return layer, LayerReport(
+        layer = SKLinear._from_fit(candidate.layer, factors)._stand_in_for(candidate.layer, True)
+        report = LayerReport(
             name=candidate.names[0],
             in_features=layer.in_features,
             out_features=layer.out_features,
@@ -55,6 +55,7 @@ def sketch_model(
             sketch_size=layer.sketch_size,
             error=factors.error,
         )
+        return Conversion(dict.fromkeys(candidate.names, layer), [report])
 
     candidates = [
         found

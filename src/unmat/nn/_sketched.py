@@ -104,7 +104,7 @@ class SKLinear(ConvertedLinear):
         """
         weight, sketch_size = checked_weight(linear), checked_size("sketch_size", sketch_size)
         gram = None if calibration is None else gram_of(calibration, weight.shape[1])
-        return cls._from_fit(linear, fit(weight, sketch_size, gram, "linear"), backend)
+        return cls._from_fit(linear, fit(weight, sketch_size, gram, "linear"), backend)._stand_in_for(linear)
 
     @classmethod
     def _from_fit(cls, linear: nn.Module, factors: Fit, backend: Backend | None = None) -> Self:
@@ -118,7 +118,7 @@ class SKLinear(ConvertedLinear):
                 top.copy_(whole[: len(top)])
                 bottom.copy_(whole[len(top) :])
             layer.requires_grad_(linear.weight.requires_grad)  # type: ignore[arg-type]
-        return layer._stand_in_for(linear)
+        return layer
 
     def forward(self, input: Tensor) -> Tensor:
         """Map ``input`` [..., in_features] to [..., out_features]."""

@@ -25,6 +25,7 @@ class LazyWeight(Tensor):
     """
 
     _compute: Callable[[], Tensor]
+    _is_hf_initialized = True  # or Transformers would try to draw it again
 
     @staticmethod
     def __new__(
@@ -61,7 +62,7 @@ class LazyWeight(Tensor):
         if any(isinstance(target, cls) for target in tree_leaves(written)):
             raise RuntimeError(
                 "This layer's weight is computed from its parameters, and cannot be changed. "
-                "Change those, or fit a new layer with from_linear."
+                "Change those, fit a new layer with from_linear, or call dequantize_model first."
             )
         args, kwargs = tree_map_only(cls, lambda weight: weight._compute(), (args, kwargs))
         return func(*args, **kwargs or {})

@@ -65,7 +65,7 @@ def chain(
         end = places["places"] + 4 * batches * per_batch
     new_scratch = allocator([end], torch.uint8, sizes.device)
     outputs = [
-        (allocator((*sizes.batch_shape, rows), sizes.dtype, sizes.device), *names)
+        (allocator((*sizes.batch_shape, rows), sizes.dtype, sizes.device), names)
         for rows, names in zip(sizes.rows, _NAMES, strict=False)
     ]
 
@@ -82,7 +82,8 @@ def chain(
                 lists = {name: fields[name] for name in ("owners", "places", "used_batches")}
                 sort(chosen=chosen.data_ptr(), **lists)
             preparation.launch.queue(fields)
-        for (codes, scales, bias), (new_result, of_codes, of_scales, of_bias, of_y) in zip(matrices, outputs):  # noqa: B905
+        for (codes, scales, bias), (new_result, names) in zip(matrices, outputs, strict=False):
+            of_codes, of_scales, of_bias, of_y = names
             results.append(y := new_result())
             fields[of_codes], fields[of_scales], fields[of_y] = (
                 describe(codes),

@@ -1,0 +1,109 @@
+"""The experts of a Transformers mixture, whose stacked weights are lattice codes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from .._core.gram import add_gram
+from ..lattice._internal import multiply_experts, pairs_by_expert
+from ._quantized import Table, as_autocast_would
+from ._recast import Recast
+from ._weight import LazyWeight
+
+Calls = Sequence[tuple[Tensor, Tensor]]  # tokens [T, hidden] and their experts [T, k]
+
+# An expert that saw few tokens is fitted as if it had also seen this many for each input, of white noise.
+_NOISE_TOKENS = 0.1
+
+
+def is_dense_experts(module: Any) -> bool:
+    """Say whether it follows Transformers' interface for experts, and is not converted."""
+    marks = "is_transposed", "has_gate", "has_bias"
+    return all(mark in vars(module) for mark in marks) and isinstance(
+        getattr(module, "down_proj", None), nn.Parameter
+    )
+
+
+def stack_names(experts: Any) -> tuple[str, str]:
+    """Name the two stacks of matrices."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def stack_of(experts: Any, name: str) -> Tensor:
+    """Return a dense stack as [experts, outputs, inputs]."""
+    stack = getattr(experts, name)
+    return stack.mT if experts.is_transposed else stack
+
+
+def _activated(experts: Any, y: Tensor) -> Tensor:
+    return experts._apply_gate(y) if experts.has_gate else experts.act_fn(y)
+
+
+def expert_grams(experts: Any, calls: Calls) -> tuple[Tensor | None, Iterator[Tensor | None]]:
+    """Return the Gram matrix of all tokens, and then that of each expert's own hidden units."""
+    (tokens, chosen), first = map(torch.cat, zip(*calls, strict=True)), stack_names(experts)[0]
+    stack = stack_of(experts, first)
+    pairs = {own.start: places for own, places in pairs_by_expert(chosen, 1)}
+
+    def of_hidden_units(expert: int) -> Tensor | None:
+        if expert not in pairs:
+            return None
+        bias = getattr(experts, f"{first}_bias")[expert] if experts.has_bias else None
+        own = tokens[pairs[expert] // chosen.shape[1]].to(stack)
+        gram = add_gram(None, _activated(experts, nn.functional.linear(own, stack[expert], bias)))
+        assert gram is not None
+        gram.diagonal().add_(gram.trace() * _NOISE_TOKENS / len(own))
+        return gram
+
+    return add_gram(None, tokens), map(of_hidden_units, range(len(stack)))
+
+
+class LatticeExperts(Recast):
+    """Reads only the chosen experts' codes. On a GPU its forward pass never waits for the device."""
+
+    tables: nn.ModuleDict
+    _count: int
+
+    @classmethod
+    def _of(cls, dense: nn.Module, tables: Mapping[str, Table]) -> Self:
+        module = cls._without_weights(dense, tuple(tables))
+        module.tables, module._count = (
+            nn.ModuleDict(tables).train(dense.training),
+            len(stack_of(dense, "down_proj")),
+        )
+        return module
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x = as_autocast_would(hidden_states, hidden_states.device)
+        (first, second), x = self._replaced, x[:, None].expand(-1, top_k_index.shape[1], -1)
+        hidden = _activated(self, self._multiply(first, x, top_k_index).flatten(0, 1))
+        y = self._multiply(second, hidden.unflatten(0, top_k_index.shape).to(x.dtype), top_k_index)
+        return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _multiply(self, name: str, x: Tensor, chosen: Tensor) -> Tensor:
+        table: Any = self.tables[name]
+        codes, scales, _ = table._operands()
+        stack = codes.unflatten(0, (self._count, -1)), scales.view(self._count, -1)
+        y = multiply_experts(x, chosen, *stack, table.in_features, table._seeds[0], False, table._backend)
+        return y + getattr(self, f"{name}_bias")[chosen].to(y.dtype) if self.has_bias else y
+
+    def _weight(self, name: str) -> Tensor:
+        table: Any = self.tables[name]
+        shape = self._count, table.out_features // self._count, table.in_features
+
+        def decoded() -> Tensor:
+            stack = table.weight.view(shape)
+            return stack.mT.contiguous() if self.is_transposed else stack
+
+        return LazyWeight(
+            decoded, (shape[0], shape[2], shape[1]) if self.is_transposed else shape, table._like, False
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return self._weight(name) if name in vars(self).get("_replaced", ()) else super().__getattr__(name)
+
+    def _dense(self, weights: dict[int, nn.Parameter]) -> nn.Module:
+        stacks = {name: nn.Parameter(self._weight(name).clone()) for name in self._replaced}
+        return self._with_weights(stacks, "tables")
