@@ -27,9 +27,14 @@ def test_matrices_that_share_an_input(batched, rows, vectors, dtype):
 
 def _stack(experts, rows, features, bits, device):
     w = random_matrix(experts * rows, features, bits, device)
-    parts = w._codes.unflatten(0, (experts, rows)), w._scales.view(experts, rows)
-    options = features, w._rotation.seed, False, None
-    return lambda x, chosen: multiply_experts(x, chosen, *parts, *options), dense(w).view(experts, rows, -1)
+
+    def multiply(x, chosen):
+        repeats = chosen.shape[1] // x.shape[1]
+        options = features, w._rotation.seed, experts, repeats, False, None
+        y = multiply_experts(x.flatten(0, 1), chosen, w._codes, w._scales, *options)
+        return y.view(*chosen.shape, rows)
+
+    return multiply, dense(w).view(experts, rows, -1)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 4), (torch.float32, 4), (torch.float16, 3)])
@@ -41,14 +46,13 @@ def test_each_vector_meets_its_expert(batched, is_shared, experts, tokens, top_k
     multiply, weights = _stack(experts, 70, 250, bits, batched)
     chosen = torch.randint(experts, (top_k, tokens), device=batched).T
     x = torch.randn(tokens, 1 if is_shared else top_k, 250, device=batched, dtype=dtype)
-    x, upstream = (
-        x.expand(-1, top_k, -1).requires_grad_(),
-        torch.randn(tokens, top_k, 70, device=batched).to(dtype),
+    upstream = torch.randn(tokens, top_k, 70, device=batched).to(dtype)
+    y, wide = multiply(x.requires_grad_(), chosen), x.detach().double().requires_grad_()
+    expected = torch.einsum("tkf,tkrf->tkr", wide.expand(-1, top_k, -1), weights[chosen])
+    assert_near(y, expected)
+    assert_near(
+        torch.autograd.grad(y, x, upstream)[0], torch.autograd.grad(expected, wide, upstream.double())[0]
     )
-    y = multiply(x, chosen)
-    assert_near(y, torch.einsum("tkf,tkrf->tkr", x.double(), weights[chosen]))
-    expected = torch.einsum("tkr,tkrf->tkf", upstream.double(), weights[chosen])
-    assert_near(torch.autograd.grad(y, x, upstream)[0], expected)
 
 
 def test_one_expert_may_take_every_token_and_there_may_be_none(batched):

@@ -4,7 +4,9 @@ import copy
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
+import transformers
 from torch import nn
 
 from tests.lattice.oracle import dense
@@ -153,6 +155,26 @@ def test_a_quantised_model_takes_a_file_whole_or_not_at_all(path):
         with pytest.raises(ValueError, match=message):
             load_model(model, path)
         assert torch.equal(model(x), before)
+
+
+def _with_every_kind():
+    """The logits that it gave when it was saved are a buffer."""
+    config = transformers.MixtralConfig(**models.SMALL | {"num_hidden_layers": 1}, num_local_experts=2)
+    config.tie_word_embeddings = True
+    model = transformers.MixtralForCausalLM(config).eval()
+    model.register_buffer("expected", torch.zeros(1, 5, 50))
+    return model
+
+
+@pytest.mark.parametrize("kind", ["file", "folder"])
+def test_what_was_saved_with_experts_and_embeddings_loads(kind):
+    stored = Path(__file__).with_name("version_2.safetensors")
+    expected = safetensors.torch.load_file(stored)["expected"]
+    if kind == "file":
+        model = load_model(_with_every_kind(), stored)
+    else:
+        model = transformers.MixtralForCausalLM.from_pretrained(stored.with_name("pretrained_version_1"))
+    torch.testing.assert_close(model(torch.arange(5)[None]).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_file_of_version_1_loads():

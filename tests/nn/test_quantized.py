@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import safetensors.torch
@@ -9,7 +10,7 @@ import torch
 from torch import func, nn
 from transformers.pytorch_utils import Conv1D
 
-from tests.lattice.conftest import batched  # noqa: F401
+from tests.lattice.conftest import batched, kernels  # noqa: F401
 from tests.lattice.oracle import assert_near, decibels, dense
 from unmat.lattice import quantize
 from unmat.nn import LatticeLinear
@@ -181,3 +182,30 @@ def test_a_shallow_copy_shares_the_seed_with_the_codes():
     twin.load_state_dict(other.state_dict())
     assert torch.equal(twin(x), other(x))
     assert torch.equal(layer(x), other(x))
+
+
+@pytest.mark.parametrize("vectors", [1, 12])
+@torch.no_grad()
+def test_repeated_calls_follow_every_change(kernels, vectors):  # noqa: F811
+    """A layer keeps its launches ready for the next call of the same kind."""
+    layer, other = (
+        LatticeLinear.from_linear(nn.Linear(64, 40).half(), seed=seed).to(kernels) for seed in (1, 2)
+    )
+    changes = [
+        lambda: None,
+        lambda: layer.load_state_dict(other.state_dict()),
+        lambda: setattr(layer, "codes", layer.codes.flip(0)),
+        lambda: setattr(layer.scale_bits, "data", layer.scale_bits.flip(0)),
+        lambda: setattr(layer.bias, "data", -layer.bias),
+        lambda: layer.float(),
+        lambda: setattr(layer, "bias", None),
+    ]
+    for change in changes:
+        change()
+        for x in (
+            *torch.randn(3, vectors, 64, device=kernels).half(),
+            torch.randn(64, vectors).half().to(kernels).T,
+        ):
+            bias = 0 if layer.bias is None else layer.bias
+            assert_near(layer(x), x.double() @ dense(layer.matrix).T + bias)
+    assert_near(pickle.loads(pickle.dumps(layer))(x), x.double() @ dense(layer.matrix).T)

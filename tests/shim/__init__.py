@@ -134,7 +134,7 @@ def install(monkeypatch, backwards):
         kernel, (blocks, threads, shared_bytes, cooperative, _) = bound.kernel, bound.shape
         assert shared_bytes <= (HOPPER_SHARED_BYTES if kernel.needs_hopper else LIMITS.shared_bytes)
         assert not cooperative or blocks <= LIMITS.multiprocessors
-        argument = kernel.layout.pack(*(bound.fields | fields).values())
+        argument = bound.layout.pack(*(bound.fields | fields).values())
         together = blocks if cooperative else int(kernel.defines.get("CLUSTER", 1))
         run(_source_of(kernel), kernel.name, argument, blocks, threads, shared_bytes, together, backwards)
 

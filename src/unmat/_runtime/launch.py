@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import struct
 import sys
@@ -113,7 +114,8 @@ class Kernel:
         ``cooperative`` blocks all run at once, so they can wait for each other. With ``pdl`` (programmatic
         dependent launch, from sm_90 on) the kernel may start before the last one ends.
         """
-        return Launch(self, device, (blocks, threads, shared_bytes, cooperative, pdl), self._unset | fields)
+        shape = blocks, threads, shared_bytes, cooperative, pdl
+        return Launch(self, device, shape, self._unset | fields, self.layout)
 
 
 def load_meanwhile(device: torch.device, *kernels: Kernel) -> list[Future[Any]]:
@@ -158,20 +160,35 @@ class Launch(NamedTuple):
     device: torch.device
     shape: Shape
     fields: Fields
+    layout: struct.Struct
 
     def with_fields(self, **fields: Any) -> "Launch":
         """Return it with more of them known."""
         return self._replace(fields=self.fields | fields)
+
+    def packed(self, *open_names: str) -> "Launch":
+        """Pack all but these fields now, which saves microseconds at each launch of a large struct."""
+        formats, layout = source.argument_fields(self.kernel.path, self.kernel.name), ""
+        fields: Fields = {}
+        for is_open, run in itertools.groupby(formats, lambda name: name in open_names):
+            names = list(run)
+            form = "".join(formats[name] for name in names)
+            if is_open:
+                fields |= dict.fromkeys(names)
+            else:
+                fields[f"from {names[0]}"] = struct.pack(form, *(self.fields[name] for name in names))
+            layout += form if is_open else f"{struct.calcsize(form)}s"
+        return self._replace(fields=fields, layout=struct.Struct(layout))
 
     def __call__(self, **fields: Any) -> None:
         self.queue(fields)
 
     def queue(self, fields: Fields) -> None:
         """Launch with the rest of the fields. Calling does the same, for a third of a microsecond more."""
-        (kernel, device, shape, known), (room, pointers) = self, _argument.parts
+        (kernel, device, shape, known, layout), (room, pointers) = self, _argument.parts
         function, context = kernel._functions.get(device) or kernel.load(device)
         try:
-            kernel.layout.pack_into(room, 0, *(fields := known | fields).values())
+            layout.pack_into(room, 0, *(fields := known | fields).values())
         except struct.error as error:
             wrong = [name for name, value in fields.items() if value is None or name not in kernel._unset]
             raise TypeError(f"{kernel.name} has unknown or missing fields {wrong}: {error}.") from None

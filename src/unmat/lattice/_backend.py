@@ -44,10 +44,10 @@ def one_by_one(
         if chosen is None:
             return [multiply(x, codes, scales, sizes.rotation, bias) for codes, scales, bias in matrices]
         ((codes, scales, _),), (rows,) = matrices, sizes.rows
-        x, y = x.flatten(0, -2), x.new_empty(*sizes.batch_shape, rows)
+        y = x.new_empty(sizes.vectors, rows)
         for own, pairs in pairs_by_expert(chosen, rows):
             some = x[pairs // sizes.repeats]
-            y.view(-1, rows)[pairs] = multiply(some, codes[own], scales[own], sizes.rotation, None)
+            y[pairs] = multiply(some, codes[own], scales[own], sizes.rotation, None)
         return [y]
 
     return each

@@ -4,7 +4,7 @@ from ._backend import Matrix, pairs_by_expert
 from ._encoding import encode
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
-from ._layer_ops import coded_linears, multiply_experts
+from ._layer_ops import coded_linears, fixed_linears, multiply_experts
 from ._matrix import check_matrix
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "checked_bits",
     "coded_linears",
     "encode",
+    "fixed_linears",
     "multiply_experts",
     "pairs_by_expert",
 ]

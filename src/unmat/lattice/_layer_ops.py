@@ -1,32 +1,52 @@
 """The products of a model's layers: with a bias, with matrices that share their input, and with experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime import aligned, default_backend, define_linear_op, define_op, is_unrecorded, without_autocast
-from ._backend import Matrix, backend_for, pairs_by_expert
+from ._backend import Matrix, Product, backend_for, pairs_by_expert
 from ._format import Rotation
 from ._ops import multiply, prepared
 
 
-def _at_once(x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str | None) -> list[Tensor] | None:
-    """Return None if the kernels cannot take these as they are."""
-    dtype, device, shape, rows, ready = x.dtype, x.device, x.shape, [], []
+def _ready(
+    x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str | None
+) -> tuple[Product | None, list[Matrix]]:
+    """Return the product, unless the kernels cannot take these, and the matrices as they want them."""
+    dtype, device, rows, ready = x.dtype, x.device, [], []
     for codes, scales, bias in matrices:
         count, _, bits = codes.shape
         if type(codes) is not Tensor:
-            return None
+            return None, []
         if bias is not None:
             if not (is_unrecorded(bias) and bias.shape == (count,) and bias.device == device):
-                return None
+                return None, []
             bias = (bias if bias.dtype is dtype else bias.to(dtype)).contiguous()
         rows.append(count)
         ready.append((aligned(codes), scales.contiguous(), bias))
-    product = prepared(shape, dtype, device, tuple(rows), bits, seed, True, backend, default_backend())
+    return prepared(x.shape, dtype, device, tuple(rows), bits, seed, True, backend, default_backend()), ready
+
+
+def _at_once(x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str | None) -> list[Tensor] | None:
+    product, ready = _ready(x, matrices, seed, backend)
     return product(x.detach() if x.requires_grad else x, ready, None) if product else None
+
+
+def fixed_linears(
+    x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str | None
+) -> Callable[[Tensor], list[Tensor]] | None:
+    """Return a quicker ``coded_linears`` for any unrecorded, contiguous input like x, if there is one.
+
+    It keeps only the matrices' addresses, so the caller must see that those still hold.
+    """
+    product, ready = _ready(x, matrices, seed, backend)
+    are_same = all(
+        own is given for pair in zip(ready, matrices, strict=False) for own, given in zip(*pair, strict=True)
+    )
+    return product.fixed(ready) if hasattr(product, "fixed") and are_same else None  # type: ignore[union-attr]
 
 
 @define_op(
@@ -55,8 +75,10 @@ def coded_linears(x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str
 
 
 def _fake_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
-    features, _, transposed, _ = options
-    return x.new_empty(*chosen.shape, features if transposed else codes.shape[1])
+    features, _, experts, repeats, transposed, _ = options
+    if transposed:
+        return x.new_empty(chosen.numel() // repeats, features)
+    return x.new_empty(chosen.numel(), codes.shape[0] // experts)
 
 
 def _batched_experts(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
@@ -70,28 +92,27 @@ def _batched_experts(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple
 
 @define_linear_op(
     "_lattice_multiply_experts(Tensor x, Tensor chosen, Tensor codes, Tensor scales, SymInt features, "
-    "SymInt seed, bool transposed, str? backend) -> Tensor",
+    "SymInt seed, SymInt experts, SymInt repeats, bool transposed, str? backend) -> Tensor",
     _fake_experts,
     _batched_experts,
     copies_options=False,
 )
 def multiply_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
-    """Multiply each of x [T, k, features] by its expert in ``chosen`` [T, k], of codes [E, rows, ...].
+    """Multiply each row of x by each of its ``repeats`` experts in ``chosen``, whose codes are stacked rows.
 
-    A token that is expanded along k is not copied. On a GPU, only the derivative waits for the device.
+    On a GPU, only the derivative waits for the device.
     """
-    features, seed, transposed, backend = options
-    (experts, rows, _, bits), x = codes.shape, x.detach() if x.requires_grad else x
-    matrix = aligned(codes).flatten(0, 1), scales.contiguous().view(-1), None
-    if transposed or not x.numel():
-        y, rotation = _fake_experts(x, chosen, codes, scales, *options), Rotation(features, seed, True)
+    features, seed, experts, repeats, transposed, backend = options
+    (stacked, _, bits), x = codes.shape, x.detach() if x.requires_grad else x
+    codes, scales, rows = aligned(codes), scales.contiguous(), stacked // experts
+    if transposed:
+        each, rotation = x.new_empty(chosen.numel(), features), Rotation(features, seed, True)
         for own, pairs in pairs_by_expert(chosen, rows):
-            y.view(-1, features)[pairs] = backend_for(backend, x.device).multiply_back(
-                x.flatten(0, 1)[pairs], matrix[0][own], matrix[1][own].view(torch.float32), rotation
-            )
-        return y
-    repeats = 1 if x.stride(1) else x.shape[1]
+            multiply_back = backend_for(backend, x.device).multiply_back
+            each[pairs] = multiply_back(x[pairs], codes[own], scales[own].view(torch.float32), rotation)
+        return each.view(-1, repeats, features).sum(1, dtype=each.dtype)
     settings = bits, seed, True, backend, default_backend(), experts, repeats
-    product = prepared(x.shape, x.dtype, x.device, (rows,), *settings)
-    assert product is not None
-    return product(x[:, 0] if repeats > 1 else x, [matrix], chosen.long().contiguous())[0]
+    product = prepared(torch.Size((chosen.numel(), features)), x.dtype, x.device, (rows,), *settings)
+    if product is None:
+        return x.new_empty(chosen.numel(), rows)
+    return product(x, [(codes, scales, None)], chosen.long().contiguous())[0]

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .._core.checks import check_same_device
 from .._core.gram import add_gram
 from ..lattice._internal import multiply_experts, pairs_by_expert
 from ._quantized import Table, as_autocast_would
@@ -76,18 +77,23 @@ class LatticeExperts(Recast):
         return module
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        (first, second), (tokens, top_k) = self._replaced, top_k_index.shape
+        if hidden_states.dim() != 2 or hidden_states.shape[0] != tokens:
+            raise ValueError(f"hidden_states must be [{tokens}, hidden]; got {tuple(hidden_states.shape)}.")
         x = as_autocast_would(hidden_states, hidden_states.device)
-        (first, second), x = self._replaced, x[:, None].expand(-1, top_k_index.shape[1], -1)
-        hidden = _activated(self, self._multiply(first, x, top_k_index).flatten(0, 1))
-        y = self._multiply(second, hidden.unflatten(0, top_k_index.shape).to(x.dtype), top_k_index)
-        return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        hidden = _activated(self, self._multiply(first, x, top_k_index, top_k))
+        y = self._multiply(second, hidden.to(x.dtype), top_k_index, 1).view(tokens, top_k, x.shape[1])
+        return (y * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
 
-    def _multiply(self, name: str, x: Tensor, chosen: Tensor) -> Tensor:
-        table: Any = self.tables[name]
+    def _multiply(self, name: str, x: Tensor, chosen: Tensor, repeats: int) -> Tensor:
+        table = self._modules["tables"][name]  # type: ignore[index]
+        table._check_features(x)
         codes, scales, _ = table._operands()
-        stack = codes.unflatten(0, (self._count, -1)), scales.view(self._count, -1)
-        y = multiply_experts(x, chosen, *stack, table.in_features, table._seeds[0], False, table._backend)
-        return y + getattr(self, f"{name}_bias")[chosen].to(y.dtype) if self.has_bias else y
+        check_same_device("the input", x, "the experts", codes.device)
+        check_same_device("top_k_index", chosen, "the experts", codes.device)
+        options = table.in_features, table._seeds[0], self._count, repeats, False, table._backend
+        y = multiply_experts(x, chosen, codes, scales, *options)
+        return y + getattr(self, f"{name}_bias")[chosen.flatten()].to(y.dtype) if self.has_bias else y
 
     def _weight(self, name: str) -> Tensor:
         table: Any = self.tables[name]

@@ -12,12 +12,13 @@ from .._core.checks import Device, check_floats, check_same_device, checked_seed
 from .._core.gram import gram_of
 from .._core.rng import signed
 from .._runtime import Backend, is_autocasting
-from .._runtime.torch_compat import are_transforms_active
+from .._runtime.torch_compat import are_transforms_active, has_hooks
 from ..lattice import LatticeMatrix
-from ..lattice._internal import BLOCK, Matrix, Rotation, checked_bits, coded_linears, encode
+from ..lattice._internal import BLOCK, Matrix, Rotation, checked_bits, coded_linears, encode, fixed_linears
 from . import _dense
 from ._converted import ConvertedLinear, checked_weight
-from ._siblings import Turn
+from ._repeated_calls import LastCall, circumstances
+from ._siblings import current
 from ._weight import LazyWeight
 
 _STATE_VERSION = 1
@@ -52,7 +53,7 @@ class LatticeLinear(ConvertedLinear):
     # The float32 scales are kept as integers, which nothing that casts a model will round.
     scale_bits: Tensor
     _like: Tensor  # It is empty, and follows those casts for ``weight``.
-    _turn: Turn | None = None  # among the layers of a model that read the same input
+    _last_call = LastCall()
 
     def __init__(
         self,
@@ -117,19 +118,42 @@ class LatticeLinear(ConvertedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         """Map ``input`` [..., in_features] to [..., out_features]."""
-        turn = self._turn
-        if turn is not None and (found := turn.waiting_product(input)) is not None:
-            return found
-        matrices = [self._operands()]
+        waiting = current.waiting
+        if self in waiting and (found := waiting.pop(self))[0] is input:
+            return found[1]
+        group = None if torch.is_grad_enabled() else current.groups.get(self)
+        group = group if group is not None and self._can_lead(group) else (self,)
+        matrices = [layer._operands() for layer in group]
+        key = None if is_compiling() else circumstances(input, matrices, self._seeds[0])
+        if key is not None and (last := self._last_call).products and key == last.key:
+            first, *others = last.products(input)
+        else:
+            first, *others = self._products(input, matrices, key)
+        for other, y in zip(group[1:], others, strict=False):
+            waiting[other] = input, y
+        return first
+
+    def _can_lead(self, group: tuple[Any, ...]) -> bool:
+        """They must be coded alike, and a hook might change their input."""
+        own = self._seeds, self.in_features, self.bits, self._backend
+        for other in group:
+            if not isinstance(other, LatticeLinear) or has_hooks(other):
+                return False
+            if other is not self and (other._seeds, other.in_features, other.bits, other._backend) != own:
+                return False
+        return True
+
+    def _products(self, input: Tensor, matrices: list[Matrix], key: object) -> list[Tensor]:
         check_floats("input", input)
         self._check_features(input)
         check_same_device("input", input, "the layer", device := matrices[0][0].device)
-        x = as_autocast_would(input, device)
-        if turn is not None and turn.can_lead(self):
-            matrices += [other._operands() for other in turn.followers]
-            if all(codes.device == device for codes, _, _ in matrices):
-                return turn.hand_on(input, coded_linears(x, matrices, self._seeds[0], self._backend))
-        return coded_linears(x, matrices[:1], self._seeds[0], self._backend)[0]
+        matrices = matrices if all(codes.device == device for codes, _, _ in matrices) else matrices[:1]
+        if key is not None:
+            # The second call in a row shows that more will follow, as a prompt's does not.
+            is_repeat = key == self._last_call.key
+            fixed = fixed_linears(input, matrices, self._seeds[0], self._backend) if is_repeat else None
+            vars(self)["_last_call"] = LastCall(key, fixed)
+        return coded_linears(as_autocast_would(input, device), matrices, self._seeds[0], self._backend)
 
     def _operands(self) -> Matrix:
         # Attributes would each take most of a microsecond. A parametrised bias is not in its dictionary.
@@ -161,6 +185,9 @@ class LatticeLinear(ConvertedLinear):
     def set_extra_state(self, state: Tensor) -> None:
         """Take the seed for which a state dict's codes were made."""
         self._seeds[0] = self._seed_of(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_last_call"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_seed" in state:  # as the first release pickled it

@@ -217,6 +217,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         """``save_pretrained`` calls this before it writes the configuration."""
         config = model.config.quantization_config = copy.copy(self.quantization_config)
         config.layers = _saved_layers(model)
+        config.embeddings = any(layer["kind"] == "LatticeEmbedding" for layer in config.layers.values())
+        for table in _tables(model)[:1]:  # for the reader, since each layer has its own
+            config.bits, config.seed = table.bits, table._seeds[0]
         model._weight_conversions = []  # Those would rename our tensors, and try to split them by expert.
         return model.state_dict() | _tripwires.tripwires(converted_modules(model)), {}
 
@@ -228,7 +231,6 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
 def enlist(model: Any, is_converted: bool) -> None:
     """Give a model our quantiser, or take it away once there is nothing to describe."""
     if is_converted and getattr(model, "hf_quantizer", None) is None:
-        tables = _tables(model)
-        model.hf_quantizer = Quantizer(LatticeConfig(tables[0].bits if tables else 4))
+        model.hf_quantizer = Quantizer(LatticeConfig())
     elif not is_converted and has_our_quantizer(model):
         model.hf_quantizer.remove_quantization_config(model)

@@ -11,44 +11,36 @@ from . import _dense, _dispatched
 from ._description import converted_modules
 from ._embedding import LatticeEmbedding
 from ._quantized import LatticeLinear
-from ._siblings import GROUPS, Pass, Turn
+from ._siblings import GROUPS, Siblings, layers_at
 
 
-def _can_share(layers: list[Any]) -> bool:
-    if not all(isinstance(layer, LatticeLinear) and not _dispatched.is_offloaded(layer) for layer in layers):
-        return False
-    kinds = {(layer.in_features, layer.bits, layer._backend) for layer in layers}
-    return len(kinds) == 1 and len(set(layers)) == len(layers)
-
-
-def _unlink_siblings(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, LatticeLinear) and (turn := vars(layer).pop("_turn", None)):
-            for hook in turn.within.hooks:
-                hook.remove()
+def _can_share(layers: tuple[Any, ...]) -> bool:
+    is_coded = all(
+        isinstance(layer, LatticeLinear) and not _dispatched.is_offloaded(layer) for layer in layers
+    )
+    return is_coded and len(set(layers)) == len(layers)
 
 
 def _link_siblings(model: nn.Module) -> None:
-    passes: dict[nn.Module, Pass] = {}
-    homes = {
-        inner: part for part in model.modules() if _dense.is_pretrained(part) for inner in part.modules()
+    """Find the groups of one Transformers model, but for those of any that it holds."""
+    for hook in getattr(vars(model).pop("_siblings", None), "hooks", ()):
+        hook.remove()
+    inner = {
+        part
+        for child in model.modules()
+        if child is not model and _dense.is_pretrained(child)
+        for part in child.modules()
     }
-    for name, parent in model.named_modules():
-        home: Any = homes.get(parent)
-        for names in (
-            GROUPS if home is not None and type(parent).__module__.startswith("transformers.") else ()
-        ):
-            children = [getattr(parent, child, None) for child in names]
-            layers: list[Any] = [
-                getattr(child, "base_layer", child) for child in children
-            ]  # inside any adapter
-            may_cross = len(names) == 3 and re.search("cross|encoder_attn", name)
-            if _can_share(layers) and not may_cross:
-                within = passes[home] = passes.get(home) or Pass(home)
-                for child, layer in zip(names, layers, strict=True):
-                    layer._turn = Turn(
-                        within, f"{name}.{child}", tuple(layers[1:]) if layer is layers[0] else ()
-                    )
+    places = [
+        (tuple(name.split(".")), names)
+        for name, parent in model.named_modules()
+        if name and parent not in inner and type(parent).__module__.startswith("transformers.")
+        for names in GROUPS
+        if _can_share(layers_at(parent, (), names))
+        and not (len(names) == 3 and re.search("cross|encoder_attn", name))
+    ]
+    if places:
+        vars(model)["_siblings"] = Siblings(model, places)
 
 
 def drop_coded_ties(part: Any) -> None:
@@ -70,9 +62,8 @@ def drop_coded_ties(part: Any) -> None:
 
 def settle(model: nn.Module, replacements: Mapping[str, nn.Module] | None = None) -> None:
     """Put in any new modules, link those that share an input, and teach Transformers' models to save them."""
-    _unlink_siblings(model)
     _dense.replace(model, replacements or {})
-    _link_siblings(model)
     for part in filter(_dense.is_pretrained, model.modules()):
+        _link_siblings(part)
         drop_coded_ties(part)
         importlib.import_module("unmat.nn._quantizer").enlist(part, bool(converted_modules(part)))

@@ -2,14 +2,17 @@
 
 The model calls them one by one, so the first makes all their products, and the others collect theirs. That is
 only done within the model's own forward pass, where nothing changes the input between the calls.
+
+The layers hold no link to each other. A compiled model would check each such link at every step, in Python.
 """
 
+import functools
+import threading
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from .._runtime.torch_compat import has_hooks
+from torch.compiler import is_compiling
 
 # In the order of their calls
 GROUPS = (
@@ -21,43 +24,46 @@ GROUPS = (
 )
 
 
-class Pass:
-    """Knows whether a model's forward pass is under way, and holds the products that wait to be collected."""
+class _Pass(threading.local):
+    """The forward pass that is under way in this thread."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.is_open = False
-        self.waiting: dict[str, tuple[Tensor, Tensor]] = {}
+    def __init__(self) -> None:
+        self.groups: dict[nn.Module, tuple[Any, ...]] = {}  # by their first layers
+        self.waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # an input, and a layer's product with it
+
+
+current = _Pass()
+
+
+def layers_at(model: nn.Module, parent: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """Return these children of the module at that path, from inside any adapters."""
+    holder = functools.reduce(getattr, parent, model)
+    children = [getattr(holder, name, None) for name in names]
+    return tuple(getattr(child, "base_layer", child) for child in children)
+
+
+def _begin(model: Any, _: object) -> None:
+    if torch.is_grad_enabled():  # Shared products have no derivative.
+        return
+    siblings = model._siblings
+    if is_compiling():  # It must reach each layer by the path that the model takes.
+        found = [layers_at(model, *place) for place in siblings.places]
+        current.groups, current.waiting = {layers[0]: layers for layers in found}, {}
+    else:
+        current.groups, current.waiting = siblings.groups, {}
+
+
+def _end(*_: object) -> None:
+    current.groups, current.waiting = {}, {}
+
+
+class Siblings:
+    """A model's groups, and the hooks that make them known for the length of its forward pass."""
+
+    def __init__(self, model: nn.Module, places: list[tuple[tuple[str, ...], tuple[str, ...]]]) -> None:
+        self.places = tuple(places)
+        self.groups = {layers[0]: layers for layers in (layers_at(model, *place) for place in places)}
         self.hooks = (
-            model.register_forward_pre_hook(self.open),
-            model.register_forward_hook(self.close, always_call=True),
+            model.register_forward_pre_hook(_begin),
+            model.register_forward_hook(_end, always_call=True),
         )
-
-    def open(self, *_: object) -> None:
-        self.is_open = True
-
-    def close(self, *_: object) -> None:
-        self.is_open, self.waiting = False, {}
-
-
-class Turn:
-    """A layer's part in a group. Only the first has followers."""
-
-    def __init__(self, within: Pass, name: str, followers: tuple[Any, ...] = ()) -> None:
-        self.within, self.name, self.followers = within, name, followers
-
-    def can_lead(self, layer: Any) -> bool:
-        """Hooks might change the input or the weights, and shared products have no derivative."""
-        if not (self.followers and self.within.is_open) or torch.is_grad_enabled() or has_hooks(layer):
-            return False
-        return all(other._seeds == layer._seeds and not has_hooks(other) for other in self.followers)
-
-    def hand_on(self, x: Tensor, products: list[Tensor]) -> Tensor:
-        """Keep the followers', and return the first."""
-        for other, y in zip(self.followers, products[1:], strict=True):
-            self.within.waiting[other._turn.name] = x, y
-        return products[0]
-
-    def waiting_product(self, x: Tensor) -> Tensor | None:
-        """Return the layer's product, if it was made for this input."""
-        found = None if self.followers else self.within.waiting.pop(self.name, None)
-        return found[1] if found is not None and found[0] is x else None

@@ -108,4 +108,4 @@ def bind(sizes: Sizes) -> Product | None:
         **operands.matrix_fields(sizes, span, 0), span=span, batches=batches, columns=columns,
         batch_bytes=batch_bytes, lead=1024 * shape.lead,
     )  # fmt: skip
-    return operands.chain(sizes, per_batch, preparation, launch)
+    return operands.Chain(sizes, per_batch, preparation, launch)

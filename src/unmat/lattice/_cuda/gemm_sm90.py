@@ -102,4 +102,4 @@ def bind(sizes: Sizes) -> Product | None:
     def tensor_map(codes: Tensor) -> bytes:
         return tma.tensor_map(device, codes.data_ptr(), codes.shape[0], row_bytes // 2, shape.rows)
 
-    return operands.chain(sizes, shape.vectors, preparation, launch, tensor_map)
+    return operands.Chain(sizes, shape.vectors, preparation, launch, tensor_map)

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..._core.batches import as_vectors
 from ..._runtime import Fields, Launch, allocator, cdiv
-from .._backend import Matrix, Product, Sizes
+from .._backend import Matrix, Sizes
 from . import sort_by_expert
 from .prepare_vectors import Preparation
 from .rotate_vectors import rotation_fields
 
 _MATRICES, _NEVER = ("first", "second", "third"), 2**31
+_LISTS = "owners", "used_batches", "places"
 _NAMES = [[f"{matrix}_{name}" for name in ("codes", "scales", "bias", "y")] for matrix in _MATRICES]
 
 
@@ -34,7 +35,7 @@ def vector_fields(sizes: Sizes, per_batch: int) -> Fields:
     fields = dict(
         rotation_fields(sizes.rotation), vectors=vectors, repeats=sizes.repeats, experts=sizes.experts
     )
-    return fields | dict.fromkeys(("owners", "places", "used_batches", "digits", "terms", "stage"), 0)
+    return fields | dict.fromkeys((*_LISTS, "digits", "terms", "stage"), 0)
 
 
 def matrix_fields(sizes: Sizes, height: int, no_codes: object) -> Fields:
@@ -49,50 +50,67 @@ def matrix_fields(sizes: Sizes, height: int, no_codes: object) -> Fields:
     return fields
 
 
-def chain(
-    sizes: Sizes,
-    per_batch: int,
-    preparation: Preparation | None,
-    product: Launch,
-    describe: Callable[[Tensor], Any] = Tensor.data_ptr,
-) -> Product:
-    """Sort any experts' vectors, prepare them and multiply. ``describe`` gives the field for some codes."""
-    batches, places = count_batches(sizes, per_batch), dict(preparation.places) if preparation else {}
-    sort = sort_by_expert.bind(sizes, per_batch) if sizes.experts and per_batch > 1 else None
-    end = preparation.scratch_bytes if preparation else 0
-    if sort:
-        places.update(owners=end, used_batches=end + 8 * batches, places=end + 8 * batches + 4)
-        end = places["places"] + 4 * batches * per_batch
-    new_scratch = allocator([end], torch.uint8, sizes.device)
-    outputs = [
-        (allocator((*sizes.batch_shape, rows), sizes.dtype, sizes.device), names)
-        for rows, names in zip(sizes.rows, _NAMES, strict=False)
-    ]
+class Chain:
+    """Sorts any experts' vectors, prepares them and multiplies. ``describe`` gives the codes' field."""
 
-    def multiply(x: Tensor, matrices: Sequence[Matrix], chosen: Tensor | None) -> list[Tensor]:
+    def __init__(
+        self,
+        sizes: Sizes,
+        per_batch: int,
+        preparation: Preparation | None,
+        product: Launch,
+        describe: Callable[[Tensor], Any] = Tensor.data_ptr,
+    ) -> None:
+        self.product, self.describe, self.features = product, describe, sizes.rotation.features
+        self.prepare, places, end = preparation or (None, {}, 0)
+        self.sort = sort_by_expert.bind(sizes, per_batch) if sizes.experts and per_batch > 1 else None
+        if self.sort:
+            batches = count_batches(sizes, per_batch)
+            places = places | dict(zip(_LISTS, (end, end + 8 * batches, end + 8 * batches + 4), strict=True))
+            end = places["places"] + 4 * batches * per_batch
+        self.places, self.new_scratch = places, allocator([end], torch.uint8, sizes.device)
+        self.outputs = [
+            (f"{matrix}_y", allocator((*sizes.batch_shape, rows), sizes.dtype, sizes.device))
+            for matrix, rows in zip(_MATRICES, sizes.rows, strict=False)
+        ]
+
+    def __call__(self, x: Tensor, matrices: Sequence[Matrix], chosen: Tensor | None) -> list[Tensor]:
         x, stride = as_vectors(x)
-        fields, results = {"x": x.data_ptr(), "x_stride": stride}, []
-        if chosen is not None:
-            fields["owners"] = chosen.data_ptr()
-        if preparation is not None:
-            start = (scratch := new_scratch()).data_ptr()  # noqa: F841, since the name keeps it alive
-            for name, offset in places.items():
-                fields[name] = start + offset
-            if sort is not None and chosen is not None:
-                lists = {name: fields[name] for name in ("owners", "places", "used_batches")}
-                sort(chosen=chosen.data_ptr(), **lists)
-            preparation.launch.queue(fields)
-        for (codes, scales, bias), (new_result, names) in zip(matrices, outputs, strict=False):
-            of_codes, of_scales, of_bias, of_y = names
-            results.append(y := new_result())
-            fields[of_codes], fields[of_scales], fields[of_y] = (
-                describe(codes),
-                scales.data_ptr(),
-                y.data_ptr(),
-            )
+        fields = {"x_stride": stride} if chosen is None else {"x_stride": stride, "owners": chosen.data_ptr()}
+        return self._launch(self.prepare, self.product, x, fields, self._operands(matrices))
+
+    def fixed(self, matrices: Sequence[Matrix]) -> Callable[[Tensor], list[Tensor]]:
+        """Return the products of a contiguous x with whatever then lies where these matrices do."""
+        changing, fields = (
+            ["x", *self.places, *(name for name, _ in self.outputs)],
+            {"x_stride": self.features},
+        )
+        prepare = self.prepare and self.prepare.with_fields(**fields).packed(*changing)
+        product = self.product.with_fields(**fields, **self._operands(matrices)).packed(*changing)
+        return lambda x: self._launch(prepare, product, x, {}, {})
+
+    def _operands(self, matrices: Sequence[Matrix]) -> Fields:
+        fields = {}
+        for (codes, scales, bias), (of_codes, of_scales, of_bias, _) in zip(matrices, _NAMES, strict=False):
+            fields[of_codes], fields[of_scales] = self.describe(codes), scales.data_ptr()
             if bias is not None:
                 fields[of_bias] = bias.data_ptr()
-        product.queue(fields)
-        return results
+        return fields
 
-    return multiply
+    def _launch(
+        self, prepare: Launch | None, product: Launch, x: Tensor, fields: Fields, operands: Fields
+    ) -> list[Tensor]:
+        fields["x"], results = x.data_ptr(), []
+        if prepare is not None:
+            chosen, scratch = fields.get("owners"), self.new_scratch()
+            start = scratch.data_ptr()
+            for name, offset in self.places.items():
+                fields[name] = start + offset
+            if self.sort is not None:
+                self.sort(chosen=chosen, **{name: fields[name] for name in _LISTS})
+            prepare.queue(fields)
+        for name, new_result in self.outputs:
+            results.append(y := new_result())
+            fields[name] = y.data_ptr()
+        product.queue(fields | operands if operands else fields)
+        return results
