@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from itertools import pairwise
 from typing import Any
@@ -89,10 +89,21 @@ def run_in_threads(
             stop_if_cancelled()
             task(start, stop)
         return
-    cancelled = threading.Event()
+    cancelled, waiting = threading.Event(), iter(list(pairwise(edges)))
+
+    def work() -> None:
+        for start, stop in waiting:
+            stop_if_cancelled()
+            task(start, stop)
+
+    # Starting a thread takes a good part of a short call, in which this one need not listen for Ctrl-C.
+    helps = count * worst <= WORK_PER_CALL
     pool = ThreadPoolExecutor(threads, initializer=_cancelled.set, initargs=(cancelled,))
     try:
-        for future in [pool.submit(task, start, stop) for start, stop in pairwise(edges)]:
+        futures = [pool.submit(work) for _ in range(threads - helps)]
+        if helps:
+            work()
+        for future in as_completed(futures):
             future.result()
     except BaseException:
         cancelled.set()

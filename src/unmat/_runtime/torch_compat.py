@@ -83,6 +83,11 @@ def members_of(module: nn.Module) -> Members:
     return Members(module._parameters, module._buffers, module._modules)
 
 
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Return that one alone, since a compiled graph checks all that was read for it."""
+    return module._modules
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Say whether it has forward or backward hooks."""
     forward = module._forward_hooks, module._forward_pre_hooks

@@ -6,13 +6,16 @@ only done within the model's own forward pass, where nothing changes the input b
 The layers hold no link to each other. A compiled model would check each such link at every step, in Python.
 """
 
-import functools
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+
+from .._runtime.torch_compat import children_of
+from ._converted import Converted
 
 # In the order of their calls
 GROUPS = (
@@ -37,9 +40,12 @@ current = _Pass()
 
 def layers_at(model: nn.Module, parent: tuple[str, ...], names: tuple[str, ...]) -> tuple[Any, ...]:
     """Return these children of the module at that path, from inside any adapters."""
-    holder = functools.reduce(getattr, parent, model)
-    children = [getattr(holder, name, None) for name in names]
-    return tuple(getattr(child, "base_layer", child) for child in children)
+    for name in parent:
+        model = children_of(model)[name]
+    children = [children_of(model).get(name) for name in names]
+    return tuple(
+        child if isinstance(child, Converted) else getattr(child, "base_layer", child) for child in children
+    )
 
 
 def _begin(model: Any, _: object) -> None:
@@ -60,7 +66,7 @@ def _end(*_: object) -> None:
 class Siblings:
     """A model's groups, and the hooks that make them known for the length of its forward pass."""
 
-    def __init__(self, model: nn.Module, places: list[tuple[tuple[str, ...], tuple[str, ...]]]) -> None:
+    def __init__(self, model: nn.Module, places: Sequence[tuple[tuple[str, ...], tuple[str, ...]]]) -> None:
         self.places = tuple(places)
         self.groups = {layers[0]: layers for layers in (layers_at(model, *place) for place in places)}
         self.hooks = (

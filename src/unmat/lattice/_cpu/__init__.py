@@ -16,13 +16,13 @@ from .. import _beam
 from .._backend import Product, Sizes, one_by_one
 from .._format import BLOCK, Rotation, digits_from_zero
 from ..reference import CANCELLATION, NEAR_OVERFLOW
-from . import loops
+from . import dots, loops
 
 Array = NDArray[Any]
 
 _CPU = torch.device("cpu")
 _TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
-_FEW_VECTORS = 32
+_FEW_VECTORS, _GROUP = 32, 4
 _SEARCH_WORK = 1000
 
 
@@ -35,6 +35,14 @@ def _rotation_arrays(rotation: Rotation) -> tuple[Array, Array]:
 def _decoding_arrays(bits: int, blocks: int) -> tuple[Array, Array]:
     digits, offsets = digits_from_zero(bits)
     return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.array(offsets * blocks, np.int32)
+
+
+@functools.cache
+def _summing_arrays(bits: int) -> tuple[Array, Array]:
+    words, offsets = _decoding_arrays(bits, 1)
+    quarters, levels = (offsets + 2) // 4, words << np.arange(bits, dtype=np.uint64)[:, None]
+    levels[0] += (128 - quarters).astype(np.uint8).view(np.uint64)
+    return levels, (4 * quarters - offsets).astype(np.float64)
 
 
 @functools.cache
@@ -70,12 +78,17 @@ def encode(targets: Tensor, bits: int) -> Tensor:
 
 
 def _in_one_loop(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    (rows, blocks, bits), fours = codes.shape, cdiv(len(codes), 4)
-    y, factors = rotated.new_empty(len(rotated), 4 * fours), scales.to(rotated.dtype)
-    arrays = codes.flatten(1).numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
-    task = functools.partial(loops.multiply, *arrays, rotated.numpy(), y.numpy(), (0,) * bits)
-    run_in_threads(task, fours, blocks * (4 + len(rotated)) // 2)
-    return y if rows == 4 * fours else y[:, :rows].contiguous()
+    (rows, blocks, bits), count = codes.shape, len(rotated)
+    (words, remainders), group = _summing_arrays(bits), 1 if count == 1 else _GROUP
+    # PyTorch's memory is aligned for whole vectors of the CPU, and NumPy's is not.
+    x = torch.nn.functional.pad(rotated, (0, 0, 0, -count % group)).numpy()
+    y = rotated.new_empty(count, rows)
+    units, shifts = np.empty((2, count))
+    dots.normalise(x[:count], remainders, units, shifts)
+    arrays = codes.flatten(1).numpy(), words, scales.numpy(), x, units, shifts, y.numpy()
+    task = functools.partial(dots.multiply, *arrays, (0,) * bits, (0,) * group)
+    run_in_threads(task, cdiv(rows, 4), blocks * (4 + count) // 2)
+    return y
 
 
 def _tiles(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:

@@ -53,48 +53,6 @@ def decode(
             weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
 
 
-@jit_with_sums_in_any_order
-def _four_by_one(tile: Array, x: Array, y: Array) -> None:
-    a = b = c = d = x.dtype.type(0)
-    for k in range(len(x)):
-        a, b, c = a + tile[0, k] * x[k], b + tile[1, k] * x[k], c + tile[2, k] * x[k]
-        d = d + tile[3, k] * x[k]
-    y[0], y[1], y[2], y[3] = a, b, c, d
-
-
-@jit_with_sums_in_any_order
-def _four_by_two(tile: Array, x: Array, y: Array) -> None:
-    a = b = c = d = e = f = g = h = x.dtype.type(0)
-    for k in range(x.shape[1]):
-        u, v = x[0, k], x[1, k]
-        a, b, c, d = a + tile[0, k] * u, b + tile[1, k] * u, c + tile[2, k] * u, d + tile[3, k] * u
-        e, f, g, h = e + tile[0, k] * v, f + tile[1, k] * v, g + tile[2, k] * v, h + tile[3, k] * v
-    y[0, 0], y[0, 1], y[0, 2], y[0, 3], y[1, 0], y[1, 1], y[1, 2], y[1, 3] = a, b, c, d, e, f, g, h
-
-
-@jit
-def multiply(
-    codes: Array,
-    words: Array,
-    offsets: Array,
-    scales: Array,
-    x: Array,
-    y: Array,
-    levels: Any,
-    start: int,
-    stop: int,
-) -> None:
-    """Decode four rows at a time, which stay in cache while the vectors pass. y is padded to whole fours."""
-    tile = np.zeros((4, x.shape[1]), x.dtype)
-    for top in range(4 * start, 4 * stop, 4):
-        rows = slice(top, top + 4)
-        decode(codes[rows], words, offsets, scales[rows], tile, levels, 0, min(4, len(codes) - top))
-        for first in range(0, len(x) - 1, 2):
-            _four_by_two(tile, x[first : first + 2], y[first : first + 2, rows])
-        if len(x) % 2:
-            _four_by_one(tile, x[-1], y[-1, rows])
-
-
 @jit
 def _from_cosines(
     cosines: Array, length: float, lengths: Array, is_cosine: bool, share: float, result: Array

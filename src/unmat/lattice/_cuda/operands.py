@@ -62,7 +62,8 @@ class Chain:
         describe: Callable[[Tensor], Any] = Tensor.data_ptr,
     ) -> None:
         self.product, self.describe, self.features = product, describe, sizes.rotation.features
-        self.prepare, places, end = preparation or (None, {}, 0)
+        self.prepare = preparation.launch if preparation else None
+        places, end = preparation[1:] if preparation else ({}, 0)
         self.sort = sort_by_expert.bind(sizes, per_batch) if sizes.experts and per_batch > 1 else None
         if self.sort:
             batches = count_batches(sizes, per_batch)
