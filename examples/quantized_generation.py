@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from unmat.nn import load_model, quantize_model, save_model
+from unmat.nn import quantize_model
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
@@ -40,10 +40,8 @@ def main(path: Path) -> None:
     )
     print(str(report).splitlines()[-1])
     with tempfile.TemporaryDirectory() as folder:
-        save_model(model, Path(folder) / "4-bit.safetensors")
-        with torch.device("meta"):
-            reloaded = AutoModelForCausalLM.from_config(model.config).eval()
-        load_model(reloaded, Path(folder) / "4-bit.safetensors", device=device)
+        model.save_pretrained(folder)
+        reloaded = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
     print(f"\n4 bits: {answer(reloaded, tokenizer)}")
 
 

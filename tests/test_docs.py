@@ -36,6 +36,9 @@ def test_a_modules_examples_hold(name):
 def _readers_own(name, monkeypatch):
     """Return what a page leaves to its reader. Tiny random models stand in for those that it downloads."""
     model, inputs = language.build(), language.prompts("cpu", (30,))
+    if name == "quantized-models.md":
+        model.save_pretrained("dense")
+        return {"name": "dense", "batches": [inputs]}
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: language.build())
     monkeypatch.setattr(
         transformers.DetrForObjectDetection,

@@ -1,5 +1,7 @@
 """PyTorch operators that never build the big matrix."""
 
+import contextlib
+import functools
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -47,8 +49,12 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-# Transformers and PEFT learn of our layers once they are imported, whether before or after this.
-wrapt.register_post_import_hook(
-    lambda _: importlib.import_module("unmat.nn._quantizer"), "transformers.quantizers"
-)
-wrapt.register_post_import_hook(lambda _: importlib.import_module("unmat.nn._peft"), "peft")
+def _extend(module: str, library: ModuleType) -> None:
+    """Teach a library our layers. One that is too old for that must still import."""
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module(f"{__name__}.nn.{module}")
+
+
+# These run when the library is imported, or now if it has been.
+wrapt.register_post_import_hook(functools.partial(_extend, "_quantizer"), "transformers.quantizers")
+wrapt.register_post_import_hook(functools.partial(_extend, "_peft"), "peft")

@@ -104,6 +104,17 @@ def test_all_linear_on_a_mixture(name):
     torch.testing.assert_close(model.merge_and_unload()(tokens).logits, after, atol=1e-4, rtol=1e-4)
 
 
+def test_a_coded_head_that_is_trained_in_full_and_an_adapted_embedding_merge_too():
+    quantize_model(base := models.build("llama"), embeddings=True)
+    tokens = torch.randint(3, 50, (2, 7))
+    for targets, options in ((["q_proj"], {"modules_to_save": ["lm_head"]}), (["embed_tokens"], {})):
+        ours, twin = (
+            trained(adapted(one, targets, **options), tokens).merge_and_unload()
+            for one in (copy.deepcopy(base), dequantize_model(copy.deepcopy(base)))
+        )
+        torch.testing.assert_close(ours(tokens).logits, twin(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_a_plain_model_may_be_converted_before_peft_is_imported():
     program = (
         "import torch, unmat; model = torch.nn.Sequential(torch.nn.Linear(64, 64)); "

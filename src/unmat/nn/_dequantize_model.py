@@ -33,6 +33,7 @@ def dequantize_model(model: _Model) -> _Model:
     The weights are those that the codes stand for, not the originals. Tied ones are tied again, and sketched
     layers stay as they are.
 
+    >>> from unmat.nn import LatticeLinear
     >>> model = torch.nn.Sequential(LatticeLinear.from_linear(torch.nn.Linear(64, 8)))
     >>> dequantize_model(model)[0]
     Linear(in_features=64, out_features=8, bias=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -30,6 +31,9 @@ from ._settling import drop_coded_ties, settle
 from ._sketched import FACTORS, SKLinear
 
 _VERSION = 1
+
+if int(transformers.__version__.partition(".")[0]) < 5:  # Its save_pretrained would not describe our layers.
+    raise ImportError(f"LatticeConfig needs Transformers 5.17 or later; got {transformers.__version__}.")
 
 
 @register_quantization_config(METHOD)

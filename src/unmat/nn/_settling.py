@@ -1,5 +1,6 @@
 """Brings what surrounds a model's layers up to date, after some were converted, loaded or made dense."""
 
+import contextlib
 import importlib
 import re
 from collections.abc import Mapping
@@ -66,4 +67,5 @@ def settle(model: nn.Module, replacements: Mapping[str, nn.Module] | None = None
     for part in filter(_dense.is_pretrained, model.modules()):
         _link_siblings(part)
         drop_coded_ties(part)
-        importlib.import_module("unmat.nn._quantizer").enlist(part, bool(converted_modules(part)))
+        with contextlib.suppress(ImportError):  # Under an older Transformers, save_pretrained then refuses.
+            importlib.import_module("unmat.nn._quantizer").enlist(part, bool(converted_modules(part)))
