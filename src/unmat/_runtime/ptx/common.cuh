@@ -85,6 +85,7 @@ DEVICE float reciprocal(float x) {
 // The compiler forgets what it has computed from x.
 DEVICE void keep_in_register(float& x) { asm volatile("" : "+f"(x)); }
 DEVICE void keep_in_register(int& x) { asm volatile("" : "+r"(x)); }
+DEVICE void keep_in_register(const u8*& x) { asm volatile("" : "+l"(x)); }
 
 // For an address that was read from memory. Not knowing its space, the compiler would make atomics wait.
 template <class T>
@@ -119,6 +120,7 @@ DEVICE float square_root(float x) { return sqrtf(x); }
 DEVICE float reciprocal(float x) { return 1 / x; }
 DEVICE void keep_in_register(float&) {}
 DEVICE void keep_in_register(int&) {}
+DEVICE void keep_in_register(const u8*&) {}
 DEVICE i64 nanoseconds() { return host::nanoseconds(); }
 
 template <class T>

@@ -12,7 +12,8 @@ struct Codewords {
 
   DEVICE Codewords() {
 #pragma unroll
-    for (int k = 0; k < 2048 / THREADS; ++k) read_ahead<1>(at + k, CODEWORDS + (k * THREADS + threadIdx.x % THREADS) / 8);
+    for (int k = 0; k < 2048 / THREADS; ++k)
+      read_ahead<1>(at + k, CODEWORDS + (k * THREADS + threadIdx.x % THREADS) / 8);
   }
 
   DEVICE void share() const {

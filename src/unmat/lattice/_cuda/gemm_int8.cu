@@ -46,7 +46,7 @@ struct Part {
   int more_groups, more_steps;  // from a warp's item to its next
 
   DEVICE explicit Part(const MultiplyArgs& args) {
-    const u32 batches = args.batches, per_batch = args.columns / DIGITS;
+    const u32 batches = OWN_DIGITS && !EXPERTS ? 1 : args.batches, per_batch = args.columns / DIGITS;
     const u32 row_block = blockIdx.x / batches, which = matrix_of(args.matrices, row_block);
     batch = blockIdx.x - row_block * batches, matrix = &args.matrices.first + which;
     top = stored_top = (row_block - matrix->first_block) * args.span, first_vector = i64(batch) * per_batch;
@@ -59,7 +59,10 @@ struct Part {
     more_groups = WARPS / u32(steps), more_steps = WARPS - more_groups * steps;
   }
 
-  DEVICE void move_to(u32 expert) { stored_top += expert * matrix->rows, codes += expert * matrix->rows * row_bytes; }
+  DEVICE void move_to(u32 expert) {
+    stored_top += expert * matrix->rows, codes += expert * matrix->rows * row_bytes;
+    keep_in_register(codes);  // Else each read adds the terms up again, and is too long to start before the products.
+  }
 
   // Past the end it repeats the last row, whose sums are dropped, or the last piece, whose digits are zeros.
   DEVICE const u8* address(int row, int piece) const {
@@ -165,7 +168,8 @@ DEVICE void write_products(const MultiplyArgs& args, const Part& part, RowTerms*
 #pragma unroll 4
   for (u32 at = threadIdx.x; at < part.vectors * part.rows; at += THREADS) {
     const u32 vector = at / part.rows, row = at - vector * part.rows;
-    const VectorTerms own = OWN_DIGITS ? shared().summaries[vector].terms(args.source.rotation) : shared().terms[vector];
+    const VectorTerms own =
+        OWN_DIGITS ? shared().summaries[vector].terms(args.source.rotation) : shared().terms[vector];
     const i64 place = OWN_DIGITS ? part.first_vector + vector : shared().places[vector];
     const int* sums = shared_sums() + DIGITS * vector * part.sums_stride + row;
     i64 total = 0;
@@ -178,21 +182,21 @@ DEVICE void write_products(const MultiplyArgs& args, const Part& part, RowTerms*
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) lattice_gemm_int8(const __grid_constant__ MultiplyArgs args) {
   const VectorsArgs& source = args.source;
+  pdl_launch_dependents();
+  const Codewords codewords;
   Part part(args);
   const int sums_count = args.columns * part.sums_stride;
   RowTerms* terms = reinterpret_cast<RowTerms*>(shared_sums() + sums_count);
   const Digits digits = {OWN_DIGITS ? reinterpret_cast<char*>(terms + args.span)
                                     : source.digits + part.batch * args.batch_bytes, int(args.columns)};
-  pdl_launch_dependents();
-  const Codewords codewords;
-  if (!source.owners) prefetch(part, args.lead);
+  if (!EXPERTS) prefetch(part, args.lead);
 #pragma unroll 1
   for (int at = threadIdx.x; at < sums_count / 4; at += THREADS) reinterpret_cast<Run<int, 4>*>(shared_sums())[at] = {};
   if (threadIdx.x < 4) shared().summaries[threadIdx.x] = {};
   __syncthreads();
   pdl_wait();
-  if (!OWN_DIGITS && source.places && part.batch >= *source.used_batches) return;
-  part.move_to(expert_of(source, part.batch));
+  if (EXPERTS && !OWN_DIGITS && source.places && part.batch >= *source.used_batches) return;
+  const u32 expert = EXPERTS ? expert_of(source, part.batch) : 0;
 
   Item now(part), ahead = now;
   Operands ring[DEPTH];
@@ -205,6 +209,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) lattice_gemm_int8(const
     ahead.advance(part);
   };
   const auto start = [&] {
+    part.move_to(expert);
 #pragma unroll
     for (int k = 0; k < DEPTH; ++k) refill(ring[k]);
     stored.read(part, threadIdx.x);
@@ -212,7 +217,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) lattice_gemm_int8(const
   };
   if (OWN_DIGITS) {
     float* stage = reinterpret_cast<float*>(digits.bytes + args.batch_bytes);
-    const Element* x = source.x + (source.repeats > 1 ? part.batch / u32(source.repeats) : part.batch) * source.x_stride;
+    const Element* x = source.x + (EXPERTS ? part.batch / u32(source.repeats) * source.x_stride : 0);
     const Converter converter = {source, x, part.vectors, stage, shared().summaries};
     converter.mix_runs();
     start();  // Any earlier, the reads of x would queue behind those of the codes.

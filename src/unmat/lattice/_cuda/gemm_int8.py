@@ -34,20 +34,26 @@ def tuned_shape(bits: int, column_tiles: int, rows_each: float) -> Shape:
     return Shape._make(rows[wanted][name] for name in Shape._fields)
 
 
-def _variants(kinds: list[tuple[torch.dtype, int]], heights: tuple[int, ...]) -> list[tuple[object, ...]]:
+def _variants(
+    kinds: list[tuple[torch.dtype, int]], heights: tuple[int, ...], experts: bool = False
+) -> list[tuple[object, ...]]:
     cases = [(*kind, tiles, height) for kind in kinds for tiles in COLUMN_TILES for height in heights]
-    return [(*case[:3], tuned_shape(*case[1:])._replace(lead=0)) for case in cases]
+    return [(*case[:3], tuned_shape(*case[1:])._replace(lead=0), experts) for case in cases]
 
 
 @kernel_variants(
-    _variants([(one, 4) for one in (*HALVES, torch.float)], HEIGHTS), _variants(prepare_vectors.SAMPLE, (64,))
+    _variants([(one, 4) for one in (*HALVES, torch.float)], HEIGHTS),
+    _variants(prepare_vectors.SAMPLE, (64,)) + _variants([(torch.bfloat16, 4)], (256,), experts=True),
 )
-def kernel(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape) -> Kernel:
-    """It takes so many tiles of 8 digits. With 0, it has one and makes the digits itself."""
+def kernel(dtype: torch.dtype, bits: int, column_tiles: int, shape: Shape, experts: bool = False) -> Kernel:
+    """It takes so many tiles of 8 digits. With 0, it has one and makes the digits itself.
+
+    ``experts`` is fixed when it compiles, since asking at run time costs a small product 5%.
+    """
     return Kernel(
         __file__, "lattice_gemm_int8", ELEMENT=dtype, PIECE=piece_blocks(bits), **code_defines(bits),
         THREADS=shape.threads, ROW_TILES=shape.row_tiles, DEPTH=shape.depth, STAGGERED=shape.staggered,
-        COLUMN_TILES=column_tiles or 1, OWN_DIGITS=not column_tiles,
+        COLUMN_TILES=column_tiles or 1, OWN_DIGITS=not column_tiles, EXPERTS=experts,
     )  # fmt: skip
 
 
@@ -102,7 +108,7 @@ def bind(sizes: Sizes) -> Product | None:
     common, preparation = operands.vector_fields(sizes, per_batch), None
     if not makes_digits:
         preparation = prepare_vectors.bind(sizes, False, batches, columns, segments * SEGMENT, common)
-    launch = kernel(dtype, sizes.bits, column_tiles, shape._replace(lead=0)).bind(
+    launch = kernel(dtype, sizes.bits, column_tiles, shape._replace(lead=0), bool(sizes.experts)).bind(
         device, batches * operands.count_row_blocks(sizes, span), shape.threads,
         fixed_bytes + 4 * columns * (span + 4) + 8 * span, pdl=limits.capability >= gpu.HOPPER, **common,
         **operands.matrix_fields(sizes, span, 0), span=span, batches=batches, columns=columns,

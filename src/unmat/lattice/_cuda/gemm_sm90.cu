@@ -7,8 +7,8 @@
 #include "lattice/_cuda/tile_sums_sm90.cuh"
 
 constexpr int HALF_BYTES = 128 * COLUMNS, DIGIT_BYTES = STAGE_HALVES * HALF_BYTES;  // of half a step, and of a stage
-// Unless the sums need them all, registers are left for a block of prepare_vectors.cu. A block that had to wait for that
-// one's place would end microseconds after the others.
+// Unless the sums need them all, registers are left for a block of prepare_vectors.cu. A block that had to wait for
+// that one's place would end microseconds after the others.
 constexpr int REGISTERS = COLUMNS < 128 ? 96 : COLUMNS < 256 ? 104 : 168, PRODUCER_REGISTERS = 32;
 
 struct Shared {

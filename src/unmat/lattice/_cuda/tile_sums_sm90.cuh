@@ -1,5 +1,5 @@
 // From a tile's integer sums to y. Those who shared the tile add theirs up in pairs: first teams, and then blocks.
-// Each time a warp keeps half of its chunks and gives the rest away. Once it is down to one, both have it and one writes.
+// Each time a warp keeps half of its chunks and gives the rest away. Down to one, both have it and one writes.
 #include "_runtime/ptx/cluster.cuh"
 #include "lattice/_cuda/tiles_sm90.cuh"
 

@@ -1,5 +1,5 @@
-// How gemm_sm90.cu's tiles are dealt out. Blocks take them in rounds. If the last round has too few, the two blocks of a
-// cluster share each, and take its steps of 256 coordinates in turn. So do a block's two teams, if it has two, which
+// How gemm_sm90.cu's tiles are dealt out. Blocks take them in rounds. If the last round has too few, the two blocks of
+// a cluster share each, and take its steps of 256 coordinates in turn. So do a block's two teams, if it has two, which
 // needs there to be only one round.
 #include "_runtime/ptx/wgmma_int8.cuh"
 #include "lattice/_cuda/operands.cuh"
