@@ -53,7 +53,7 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
     codes = (nested := lattice.HierarchicalQuantizer(q=3, levels=2, scale=1.0)).encode(few, backend="kernel")
     nested.dot(nested.decode(codes, dtype, backend="kernel"), codes, backend="kernel")
     w = lattice.quantize(few, backend="kernel")
-    for queries in (few[:1], x):
+    for queries in (few[:1], few[:4], x):
         lattice.search(queries, w, 1, metric="cosine", backend="kernel")
 
 
