@@ -196,7 +196,7 @@ def test_a_table_of_floats_is_read_to_the_last_bit():
         ("--costs {}", "a,b\n", "no lines of numbers"),
         ("--costs {}", "\n,\n", "is empty"),
         ("--costs {}", COSTS.encode("utf-16"), "save it as CSV UTF-8"),
-        ("--costs {}", gzip.compress(COSTS.encode())[:-9], "damaged gzip"),
+        ("--costs {}", gzip.compress(COSTS.encode(), mtime=0)[:-9], "damaged gzip"),
         ("--costs {}", "a,b\n1,\n1,\n", "infeasible"),
         ("--costs {} --id who", COSTS, "--id names 'who', but the table has 'worker', 'paint'"),
         ("--costs {} --per-row 2", COSTS, "raise --capacity"),
