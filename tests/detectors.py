@@ -85,7 +85,10 @@ def _known(config_class):
 
 def build(name, **options):
     kind = getattr(transformers, name)
-    return kind(kind.config_class(**_known(kind.config_class) | _parts(name) | options, num_labels=CLASSES))
+    model = kind(kind.config_class(**_known(kind.config_class) | _parts(name) | options, num_labels=CLASSES))
+    if name.startswith("Yolos"):  # Its queries start equal, so that every matching would be optimal.
+        torch.nn.init.normal_(model.vit.embeddings.detection_tokens)
+    return model
 
 
 def targets(counts, device="cpu"):

@@ -171,11 +171,9 @@ def test_doctor_names_each_backend(capsys, monkeypatch):
 
 def test_compile_fills_the_cache_that_launches_read_with_no_gpu(tmp_path, monkeypatch, capsys):
     shim.require(importlib.util.find_spec("cuda"), "cuda-bindings")
-    few = [
-        kernel
-        for kernel in registry.kernels(only_usual=True)
-        if kernel.name in ("transpose", "arrange_vectors")
-    ]
+    usual = list(registry.kernels(only_usual=True))
+    few = [kernel for kernel in usual if kernel.name == "transpose"]
+    few += [kernel for kernel in usual if kernel.name == "prepare_vectors" and kernel.needs_hopper][:2]
     monkeypatch.setenv("UNMAT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(registry, "kernels", lambda only_usual: few)
     assert main(["compile", "--arch", "80", "90"]) == 0

@@ -27,7 +27,7 @@ NOT_OPERATORS = {
         "transport.epsilon_schedule",
     ),
     *("nn.ConversionReport", "nn.LayerReport", "nn.load_model", "nn.save_model"),
-    *("nn.quantize_model", "nn.sketch_model"),
+    *("nn.quantize_model", "nn.dequantize_model", "nn.sketch_model"),
     "assignment.lapjv",  # takes and gives NumPy's arrays only
 }
 
