@@ -166,14 +166,13 @@ def _gathered(stored: Array, row_ids: Array, col_ids: Array, turned: bool) -> Ar
     matrix = np.empty((len(row_ids), len(col_ids)), stored.dtype)
     n, m = matrix.shape
     rows, cols = row_ids.astype(np.uint64), col_ids.astype(np.uint64)  # Unsigned indices need no sign test.
-    blocked = m - m % 8 if turned else 0
-    for first in range(0, blocked, 8):  # Turning eight at a time fills a cache line of the copy.
+    # A strip's lines stay in the cache while they are turned, unless their stride puts them in a few sets.
+    strip = m if not turned else 128 if stored.strides[0] % 512 else 8
+    for first in range(0, m, max(strip, 1)):
         for i in range(n):
-            for k in range(8):
-                matrix[i, np.uint64(first + k)] = stored[cols[np.uint64(first + k)], rows[i]]
-    for i in range(n):
-        for j in range(np.uint64(blocked), np.uint64(m)):
-            matrix[i, j] = stored[cols[j], rows[i]] if turned else stored[rows[i], cols[j]]
+            row = rows[i]
+            for j in range(np.uint64(first), np.uint64(min(first + strip, m))):
+                matrix[i, j] = stored[cols[j], row] if turned else stored[row, cols[j]]
     return matrix
 
 
