@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from unmat.lattice import matmul
-from unmat.lattice._internal import coded_linears, multiply_experts
+from unmat.lattice._internal import coded_linears, combine_experts, fixed_experts, multiply_experts
 
 from .oracle import assert_near, dense, random_matrix
 
@@ -52,6 +52,30 @@ def test_each_vector_meets_its_expert(batched, is_shared, experts, tokens, top_k
     assert_near(y, expected)
     assert_near(
         torch.autograd.grad(y, x, upstream)[0], torch.autograd.grad(expected, wide, upstream.double())[0]
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_fixed_product_follows_its_vectors_and_their_experts(kernels, tokens):
+    w = random_matrix(9 * 70, 250, 4, kernels)
+    calls = [
+        (torch.randn(tokens, 250, device=kernels).bfloat16(), torch.randint(9, (tokens, 3), device=kernels))
+        for _ in range(2)
+    ]
+    product = fixed_experts(*calls[0], w._codes, w._scales, w._rotation.seed, 9, 3, None)
+    for x, chosen in calls:
+        expected = torch.einsum("tf,tkrf->tkr", x.double(), dense(w).view(9, 70, 250)[chosen])
+        assert_near(product(x, chosen)[0], expected.flatten(0, 1))
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "width"), [(1, 8, 2048), (5, 3, 1027), (0, 2, 8), (2, 0, 8)])
+@pytest.mark.parametrize("weight", [torch.bfloat16, torch.float32, torch.float64])
+def test_experts_outputs_are_added_under_their_weights(place, tokens, top_k, width, weight):
+    outputs = torch.randn(tokens * top_k, width, device=place).bfloat16()
+    weights = torch.rand(top_k, tokens, device=place).to(weight).T
+    expected = torch.einsum("tk,tkw->tw", weights.double(), outputs.double().view(tokens, top_k, width))
+    torch.testing.assert_close(
+        combine_experts(outputs, weights, None).double(), expected, atol=0.02, rtol=0.01
     )
 
 

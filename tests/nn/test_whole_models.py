@@ -10,7 +10,7 @@ from torch import nn
 
 from tests.lattice.oracle import dense
 from unmat.lattice import _layer_ops
-from unmat.nn import LatticeLinear, _coding, dequantize_model, quantize_model
+from unmat.nn import LatticeLinear, _energies, dequantize_model, quantize_model
 
 from . import models
 
@@ -65,6 +65,24 @@ def test_such_a_model_compiles_whole_and_follows_casts(device, name):
         for _ in range(2):
             torch.testing.assert_close(compiled(tokens).logits, expected, atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(model.double()(tokens).logits.float(), expected, atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_repeated_calls_of_experts_follow_their_inputs_and_their_codes(device):
+    pairs = [with_twin("qwen3-moe", device, seed=seed) for seed in (0, 1)]
+    (ours, theirs), (other, its_twin) = (
+        [one.model.layers[0].mlp.experts for one in (model, twin)] for model, _, twin in pairs
+    )
+    for step, tokens in enumerate((1, 1, 1, 1, 3, 3, 3, 3, 3)):
+        if step == 3:
+            ours.load_state_dict(other.state_dict(), assign=True)
+            theirs = its_twin
+        weights, chosen = torch.rand(tokens, theirs.num_experts, device=device).topk(2)
+        x = torch.randn(tokens, theirs.hidden_dim, device=device)
+        found = ours(x, chosen.int() if step == 7 else chosen, weights)
+        torch.testing.assert_close(found, theirs(x, chosen, weights), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match=r"top_k_weights must be \[3, 2\]"):
+        ours(x, chosen, weights[:, :1])
 
 
 def test_a_tied_head_stores_nothing_and_a_bad_token_is_refused():
@@ -181,6 +199,17 @@ def test_a_failure_in_a_late_block_changes_nothing_and_leaves_no_thread(fault):
     assert not any("forward" in vars(part) or part._forward_hooks for part in model.modules())
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_the_column_of_one_huge_weight_is_spared_though_no_sample_used_it(calibrated):
+    model = models.mlp(1024, 512)
+    model[0].weight.data[7, 300] = 20 * model[0].weight.std()
+    weight, plain = model[0].weight.double(), LatticeLinear.from_linear(model[0])
+    quantize_model(model, calibration=torch.randn(4096, 1024) if calibrated else None)
+    ours, theirs = ((dense(layer.matrix) - weight).square().mean(0) for layer in (model[0], plain))
+    assert ours[300] < 0.1 * theirs[300]
+    assert ours.mean() < 1.1 * theirs.mean()
+
+
 @pytest.mark.parametrize("features", [192, 2048 + 70])
 def test_without_a_calibration_unusual_columns_are_spared(features):
     model = models.mlp(features, 128)
@@ -192,5 +221,6 @@ def test_without_a_calibration_unusual_columns_are_spared(features):
     ours, theirs = ((dense(layer.matrix) - weight).square().mean(0) for layer in (model[0], plain))
     assert (ours[[5, -9]] < 0.2 * theirs[[5, -9]]).all()
     assert ours.mean() < 1.3 * theirs.mean()
-    assert _coding.guessed_energies(torch.randn(512, 64)) is None
-    assert _coding.guessed_energies(torch.zeros(4, 64)) is None
+    assert _energies.guessed_energies(torch.randn(512, 64)) is None
+    assert _energies.guessed_energies(torch.randn(1024, 2048)) is None
+    assert _energies.guessed_energies(torch.zeros(4, 64)) is None

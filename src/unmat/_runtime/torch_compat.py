@@ -90,5 +90,5 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Say whether it has forward or backward hooks."""
-    forward = module._forward_hooks, module._forward_pre_hooks
-    return any((*forward, module._backward_hooks, module._backward_pre_hooks))
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)

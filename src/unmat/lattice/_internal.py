@@ -4,7 +4,7 @@ from ._backend import Matrix, pairs_by_expert
 from ._encoding import encode
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
-from ._layer_ops import coded_linears, fixed_linears, multiply_experts
+from ._layer_ops import coded_linears, combine_experts, fixed_experts, fixed_linears, multiply_experts
 from ._matrix import check_matrix
 
 __all__ = [
@@ -14,7 +14,9 @@ __all__ = [
     "check_matrix",
     "checked_bits",
     "coded_linears",
+    "combine_experts",
     "encode",
+    "fixed_experts",
     "fixed_linears",
     "multiply_experts",
     "pairs_by_expert",

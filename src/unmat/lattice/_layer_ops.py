@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import aligned, default_backend, define_linear_op, define_op, is_unrecorded, without_autocast
+from .._runtime import (
+    aligned,
+    choose_implementation,
+    default_backend,
+    define_linear_op,
+    define_op,
+    is_unrecorded,
+    without_autocast,
+)
 from ._backend import Matrix, Product, backend_for, pairs_by_expert
 from ._format import Rotation
 from ._ops import multiply, prepared
@@ -74,6 +82,23 @@ def coded_linears(x: Tensor, matrices: Sequence[Matrix], seed: int, backend: str
     return [y if bias is None else y + bias.to(y.dtype) for y, bias in zip(found, biases, strict=True)]
 
 
+def _product_of_experts(
+    x: Tensor, chosen: Tensor, codes: Tensor, seed: int, experts: int, repeats: int, backend: str | None
+) -> Product | None:
+    (stacked, _, bits), shape = codes.shape, torch.Size((chosen.numel(), x.shape[1]))
+    settings = bits, seed, True, backend, default_backend(), experts, repeats
+    return prepared(shape, x.dtype, x.device, (stacked // experts,), *settings)
+
+
+def fixed_experts(
+    x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *options: Any
+) -> Callable[[Tensor, Tensor], list[Tensor]] | None:
+    """Do for ``multiply_experts`` what ``fixed_linears`` does. ``chosen`` must be contiguous int64."""
+    product: Any = _product_of_experts(x, chosen, codes, *options)
+    is_ready = hasattr(product, "fixed") and aligned(codes) is codes and scales.is_contiguous()
+    return product.fixed([(codes, scales, None)]) if is_ready else None
+
+
 def _fake_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
     features, _, experts, repeats, transposed, _ = options
     if transposed:
@@ -103,16 +128,25 @@ def multiply_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *
     On a GPU, only the derivative waits for the device.
     """
     features, seed, experts, repeats, transposed, backend = options
-    (stacked, _, bits), x = codes.shape, x.detach() if x.requires_grad else x
-    codes, scales, rows = aligned(codes), scales.contiguous(), stacked // experts
+    x, codes, scales = x.detach() if x.requires_grad else x, aligned(codes), scales.contiguous()
+    rows = codes.shape[0] // experts
     if transposed:
         each, rotation = x.new_empty(chosen.numel(), features), Rotation(features, seed, True)
         for own, pairs in pairs_by_expert(chosen, rows):
             multiply_back = backend_for(backend, x.device).multiply_back
             each[pairs] = multiply_back(x[pairs], codes[own], scales[own].view(torch.float32), rotation)
         return each.view(-1, repeats, features).sum(1, dtype=each.dtype)
-    settings = bits, seed, True, backend, default_backend(), experts, repeats
-    product = prepared(torch.Size((chosen.numel(), features)), x.dtype, x.device, (rows,), *settings)
+    product = _product_of_experts(x, chosen, codes, seed, experts, repeats, backend)
     if product is None:
         return x.new_empty(chosen.numel(), rows)
     return product(x, [(codes, scales, None)], chosen.long().contiguous())[0]
+
+
+def combine_experts(outputs: Tensor, weights: Tensor, backend: str | None) -> Tensor:
+    """Add up each token's ``outputs`` [tokens × top_k, width] under its ``weights`` [tokens, top_k]."""
+    device, width = outputs.device, outputs.shape[1]
+    if is_unrecorded(outputs, weights) and choose_implementation(backend, device) == "cuda":
+        bind = backend_for(backend, device).bind_combination  # type: ignore[attr-defined]
+        if combine := bind(weights.shape, width, outputs.dtype, weights.dtype, device):
+            return combine(outputs.contiguous(), weights.contiguous())
+    return (outputs.view(*weights.shape, width) * weights.unsqueeze(2)).sum(1)

@@ -1,23 +1,17 @@
 """Codes one candidate of a model: a layer, its experts, or an embedding with all that is tied to it."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from ..lattice._internal import BLOCK, Rotation
 from . import _dense
 from ._candidates import Candidate, find_candidates, matrix_shapes
 from ._embedding import LatticeEmbedding, TiedLinear
+from ._energies import guessed_energies, hedged
 from ._experts import LatticeExperts, expert_grams, is_dense_experts, stack_names, stack_of
 from ._quantized import LatticeLinear, Table
-
-_MOST_UNUSUAL = 100  # times the median column's mean square
-# What guessed energies may cost an ordinary column, as a factor of its squared error; and the least that they
-# must promise to gain.
-_MOST_COST, _LEAST_GAIN = 1.5, 1.1
 
 
 class Rows(NamedTuple):
@@ -51,32 +45,9 @@ def candidates_to_code(
     ]
 
 
-def guessed_energies(weight: Tensor) -> Tensor | None:
-    """Guess the diagonal of the inputs' Gram matrix from a trained weight; None if its columns are alike.
-
-    Training leaves unusual columns where the inputs are large: small ones where a layer ignores such a
-    channel, and large ones where it makes or cancels one.
-    """
-    squares = torch.linalg.vector_norm(
-        weight.detach(), dim=0, dtype=torch.promote_types(weight.dtype, torch.float)
-    )
-    squares = squares.double().square()
-    ratios = (squares / squares.masked_fill(squares == 0, torch.nan).nanmedian()).clamp(
-        1 / _MOST_UNUSUAL, _MOST_UNUSUAL
-    )
-    logs = ((ratios**2 + ratios**-2) / 2).log().masked_fill(squares == 0, 0)
-    logs *= (math.log(_MOST_COST) / logs.mean()).clamp(max=1)
-    return logs.exp() if logs.exp().mean() > _LEAST_GAIN * logs.mean().exp() else None
-
-
-def _hedged(gram: Tensor) -> Tensor:
-    """Allow for a model's use on other text than its calibration, with some energy in every direction."""
-    energies = gram.diagonal()
-    return gram.diagonal_scatter(1.05 * energies + 0.1 * energies.mean())
-
-
 def _coded(kind: type[LatticeLinear], parts: list[Rows], bits: int, seed: int, name: str) -> Any:
-    aims = ((weight, guessed_energies(weight) if gram is None else _hedged(gram)) for weight, gram in parts)
+    guesses = ((weight, gram, guessed_energies(weight)) for weight, gram in parts)
+    aims = ((weight, guess if gram is None else hedged(gram, guess)) for weight, gram, guess in guesses)
     return kind._of_rows(aims, bits, seed, name, None)
 
 
@@ -105,8 +76,8 @@ def code(
     if owner is None:
         linear = _coded(LatticeLinear, parts, bits, seed, f"{name}.weight")._stand_in_for(layer, True)
         return dict.fromkeys(candidate.names, linear), [linear]
-    hedged = [(weight, None if gram is None else _hedged(gram)) for weight, gram in parts]
-    table = Table._of_rows(hedged, bits, seed, f"{name}.weight", None)
+    aims = [(weight, None if gram is None else hedged(gram, None)) for weight, gram in parts]
+    table = Table._of_rows(aims, bits, seed, f"{name}.weight", None)
     modules: dict[str, nn.Module] = {}
     for member in group:
         if isinstance(member.layer, nn.Embedding):

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from .._core.checks import check_same_device
 from .._core.gram import add_gram
-from ..lattice._internal import multiply_experts, pairs_by_expert
+from .._runtime.torch_compat import children_of
+from ..lattice._internal import combine_experts, fixed_experts, multiply_experts, pairs_by_expert
 from ._quantized import Table, as_autocast_would
 from ._recast import Recast
+from ._repeated_calls import LastCall, circumstances_of_experts
 from ._weight import LazyWeight
 
 Calls = Sequence[tuple[Tensor, Tensor]]  # tokens [T, hidden] and their experts [T, k]
@@ -36,6 +38,10 @@ def stack_of(experts: Any, name: str) -> Tensor:
     """Return a dense stack as [experts, outputs, inputs]."""
     stack = getattr(experts, name)
     return stack.mT if experts.is_transposed else stack
+
+
+def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)  # Even a call that converts nothing takes a microsecond.
 
 
 def _activated(experts: Any, y: Tensor) -> Tensor:
@@ -80,19 +86,30 @@ class LatticeExperts(Recast):
         (first, second), (tokens, top_k) = self._replaced, top_k_index.shape
         if hidden_states.dim() != 2 or hidden_states.shape[0] != tokens:
             raise ValueError(f"hidden_states must be [{tokens}, hidden]; got {tuple(hidden_states.shape)}.")
-        x = as_autocast_would(hidden_states, hidden_states.device)
-        hidden = _activated(self, self._multiply(first, x, top_k_index, top_k))
-        y = self._multiply(second, hidden.to(x.dtype), top_k_index, 1).view(tokens, top_k, x.shape[1])
-        return (y * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+        if top_k_weights.shape != top_k_index.shape:
+            raise ValueError(f"top_k_weights must be [{tokens}, {top_k}]; got {tuple(top_k_weights.shape)}.")
+        check_same_device("top_k_weights", top_k_weights, "the input", device := hidden_states.device)
+        x, tables = as_autocast_would(hidden_states, device), children_of(children_of(self)["tables"])
+        hidden = _activated(self, self._multiply(tables, first, x, top_k_index, top_k))
+        y = self._multiply(tables, second, _as(x.dtype, hidden), top_k_index, 1)
+        return _as(hidden_states.dtype, combine_experts(y, top_k_weights, tables[second]._backend))
 
-    def _multiply(self, name: str, x: Tensor, chosen: Tensor, repeats: int) -> Tensor:
-        table = self._modules["tables"][name]  # type: ignore[index]
-        table._check_features(x)
-        codes, scales, _ = table._operands()
-        check_same_device("the input", x, "the experts", codes.device)
-        check_same_device("top_k_index", chosen, "the experts", codes.device)
-        options = table.in_features, table._seeds[0], self._count, repeats, False, table._backend
-        y = multiply_experts(x, chosen, codes, scales, *options)
+    def _multiply(
+        self, tables: dict[str, Table], name: str, x: Tensor, chosen: Tensor, repeats: int
+    ) -> Tensor:
+        codes, scales, _ = matrix = (table := tables[name])._operands()
+        key = circumstances_of_experts(x, chosen, matrix, seed := table._seeds[0])
+        if key is not None and (last := table._last_call).products and key == last.key:
+            (y,) = last.products(x, chosen)
+        else:
+            table._check_features(x)
+            check_same_device("the input", x, "the experts", codes.device)
+            check_same_device("top_k_index", chosen, "the experts", codes.device)
+            operands, options = (x, chosen, codes, scales), (seed, self._count, repeats)
+            if key is not None:
+                fixed = fixed_experts(*operands, *options, table._backend) if key == last.key else None
+                vars(table)["_last_call"] = LastCall(key, fixed)
+            y = multiply_experts(*operands, table.in_features, *options, False, table._backend)
         return y + getattr(self, f"{name}_bias")[chosen.flatten()].to(y.dtype) if self.has_bias else y
 
     def _weight(self, name: str) -> Tensor:

@@ -18,7 +18,7 @@ class LastCall(NamedTuple):
     """Its circumstances and, if the call before was like it too, its products as a function of the input."""
 
     key: object = None
-    products: Callable[[Tensor], list[Tensor]] | None = None
+    products: Callable[..., list[Tensor]] | None = None
 
 
 def circumstances(x: Tensor, matrices: list[Matrix], seed: int) -> list[object] | None:
@@ -33,3 +33,11 @@ def circumstances(x: Tensor, matrices: list[Matrix], seed: int) -> list[object] 
             return None
         key += codes.data_ptr(), scales.data_ptr(), bias is None or (bias.data_ptr(), bias.dtype, bias.shape)
     return key
+
+
+def circumstances_of_experts(x: Tensor, chosen: Tensor, stack: Matrix, seed: int) -> list[object] | None:
+    """Likewise, but for the address of ``chosen`` too."""
+    key = circumstances(x, [stack], seed)
+    if key is None or type(chosen) is not Tensor or chosen.dtype is not torch.int64:
+        return None
+    return [*key, chosen.shape, chosen.device] if chosen.is_contiguous() and not chosen.is_neg() else None

@@ -7,6 +7,7 @@ from ..._runtime import per_shape
 from .._backend import Product, Sizes, one_by_one
 from .._format import Rotation
 from . import cublas, gemm_int8, gemm_sm90
+from .combine_experts import bind as bind_combination
 from .cublas import multiply_back
 from .decode_tile import decode
 from .distances_from_cosines import distances
@@ -14,7 +15,16 @@ from .encode_blocks import encode
 from .rotate_vectors import rotate
 from .sort_by_expert import MAX_EXPERTS
 
-__all__ = ["decode", "distances", "encode", "integer_products", "multiply_back", "prepare", "rotate"]
+__all__ = [
+    "bind_combination",
+    "decode",
+    "distances",
+    "encode",
+    "integer_products",
+    "multiply_back",
+    "prepare",
+    "rotate",
+]
 
 _FEW_ROWS = 32  # For more, decoding the other matrix is quicker than reading its codes again and again.
 

@@ -62,6 +62,7 @@ class Chain:
         describe: Callable[[Tensor], Any] = Tensor.data_ptr,
     ) -> None:
         self.product, self.describe, self.features = product, describe, sizes.rotation.features
+        self.inputs = ("x", "owners") if sizes.experts else ("x",)
         self.prepare = preparation.launch if preparation else None
         places, end = preparation[1:] if preparation else ({}, 0)
         self.sort = sort_by_expert.bind(sizes, per_batch) if sizes.experts and per_batch > 1 else None
@@ -80,14 +81,14 @@ class Chain:
         fields = {"x_stride": stride} if chosen is None else {"x_stride": stride, "owners": chosen.data_ptr()}
         return self._launch(self.prepare, self.product, x, fields, self._operands(matrices))
 
-    def fixed(self, matrices: Sequence[Matrix]) -> Callable[[Tensor], list[Tensor]]:
-        """Return the products of a contiguous x with whatever then lies where these matrices do."""
-        changing, fields = (
-            ["x", *self.places, *(name for name, _ in self.outputs)],
-            {"x_stride": self.features},
-        )
+    def fixed(self, matrices: Sequence[Matrix]) -> Callable[..., list[Tensor]]:
+        """Return the products of a contiguous x, and any ``chosen``, with what then lies where these do."""
+        changing = [*self.inputs, *self.places, *(name for name, _ in self.outputs)]
+        fields = {"x_stride": self.features}
         prepare = self.prepare and self.prepare.with_fields(**fields).packed(*changing)
         product = self.product.with_fields(**fields, **self._operands(matrices)).packed(*changing)
+        if "owners" in self.inputs:
+            return lambda x, chosen: self._launch(prepare, product, x, {"owners": chosen.data_ptr()}, {})
         return lambda x: self._launch(prepare, product, x, {}, {})
 
     def _operands(self, matrices: Sequence[Matrix]) -> Fields:
