@@ -16,7 +16,7 @@ import torch
 from unmat._runtime import gpu, launch, nvrtc
 from unmat._runtime.tuning import format_table, read_table
 from unmat.lattice import LatticeMatrix, matmul
-from unmat.lattice._cuda import gemm_int8, gemm_sm90, prepare_vectors
+from unmat.lattice._cuda import gemm_int8, gemm_sm90, prepare_tiles_sm90
 from unmat.lattice._cuda.codebook import piece_blocks
 from unmat.lattice._cuda.gemm_int8 import Shape
 from unmat.lattice._format import Rotation
@@ -49,7 +49,7 @@ def build(bits: int, column_tiles: int, shape: Shape) -> None:
 
 
 def build_for_hopper(bits: int, vectors: int) -> None:
-    preparations = (prepare_vectors.kernel(torch.bfloat16, bits, True, size) for size in (1, 2, 4, 8))
+    preparations = (prepare_tiles_sm90.kernel(torch.bfloat16, bits, size) for size in (1, 2, 4, 8))
     for kernel in (gemm_sm90.kernel(torch.bfloat16, bits, vectors), *preparations):
         nvrtc.cached_cubin(kernel.source(), gpu.HOPPER)
 

@@ -173,7 +173,7 @@ def test_compile_fills_the_cache_that_launches_read_with_no_gpu(tmp_path, monkey
     shim.require(importlib.util.find_spec("cuda"), "cuda-bindings")
     usual = list(registry.kernels(only_usual=True))
     few = [kernel for kernel in usual if kernel.name == "transpose"]
-    few += [kernel for kernel in usual if kernel.name == "prepare_vectors" and kernel.needs_hopper][:2]
+    few += [kernel for kernel in usual if kernel.name == "prepare_tiles"][:2]
     monkeypatch.setenv("UNMAT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(registry, "kernels", lambda only_usual: few)
     assert main(["compile", "--arch", "80", "90"]) == 0

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from unmat.transport import (
+    _result,
     dual_ascent,
     dual_ascent_implicit,
     sinkhorn,
@@ -225,3 +226,21 @@ def test_the_objective_of_an_empty_problem_has_gradients_of_zero(device, n, m):
     )
     total = sinkhorn_implicit(q, k, epsilon=1.0).objective + sinkhorn(cost, epsilon=1.0).objective
     assert not any(gradient.any() for gradient in torch.autograd.grad(total.sum(), (q, k, cost)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("epsilon", [0.1, 1e4])
+def test_a_gradient_made_with_the_objective_is_the_references(
+    kernel_solver, monkeypatch, epsilon, weighted, dtype
+):
+    cost = torch.rand(3, 21, 9, dtype=dtype, device=kernel_solver).mT.requires_grad_()
+    a = torch.rand(9, dtype=dtype, device=kernel_solver).softmax(0) if weighted else None
+    upstream, results = torch.randn(3, dtype=dtype, device=kernel_solver), []
+    for backend in ("reference", None):
+        monkeypatch.setattr(_result, "suits_early_plan", lambda problem, backend=backend: backend is None)
+        value = sinkhorn(
+            cost, a, epsilon=epsilon, tolerance=None, max_iterations=30, backend=backend
+        ).objective
+        results.append((value, *torch.autograd.grad(value, cost, upstream)))
+    torch.testing.assert_close(*results, atol=1e-6, rtol=1e-5)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._runtime import (
     aligned,
-    choose_implementation,
     default_backend,
     define_linear_op,
     define_op,
@@ -145,8 +144,7 @@ def multiply_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *
 def combine_experts(outputs: Tensor, weights: Tensor, backend: str | None) -> Tensor:
     """Add up each token's ``outputs`` [tokens × top_k, width] under its ``weights`` [tokens, top_k]."""
     device, width = outputs.device, outputs.shape[1]
-    if is_unrecorded(outputs, weights) and choose_implementation(backend, device) == "cuda":
-        bind = backend_for(backend, device).bind_combination  # type: ignore[attr-defined]
-        if combine := bind(weights.shape, width, outputs.dtype, weights.dtype, device):
-            return combine(outputs.contiguous(), weights.contiguous())
+    bind = is_unrecorded(outputs, weights) and getattr(backend_for(backend, device), "bind_combination", None)
+    if bind and (combine := bind(weights.shape, width, outputs.dtype, weights.dtype, device)):
+        return combine(outputs.contiguous(), weights.contiguous())
     return (outputs.view(*weights.shape, width) * weights.unsqueeze(2)).sum(1)

@@ -38,9 +38,18 @@ class EarlyPlan(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, cost: Tensor, problem: Problem, packed: Tensor, settings: Settings) -> Tensor:
-        coupling: Any = backend_for(settings.backend, cost.device).coupling(problem, packed, settings, "plan")
-        ctx.save_for_backward(cost, coupling.matrix(True, None, cost.dtype))
-        return _readings.read(coupling, None, "objective").to(cost.dtype)
+        backend: Any = backend_for(settings.backend, device := cost.device)
+        is_plain = problem.a is problem.scales is settings.relax is None and not settings.quadratic
+        if is_plain and (bind := getattr(backend, "bind_objective_and_plan", None)):
+            value, plan = bind(cost.shape, cost.stride(), cost.dtype, device, settings)(
+                cost, packed.contiguous()
+            )
+        else:
+            coupling = backend.coupling(problem, packed, settings, "plan")
+            plan = coupling.matrix(True, None, cost.dtype)
+            value = _readings.read(coupling, None, "objective").to(cost.dtype)
+        ctx.save_for_backward(cost, plan)
+        return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -3,8 +3,6 @@
 // WARPS has a share of each.
 #include "lattice/_cuda/digits.cuh"
 
-DEVICE u32 segments_of(const VectorsArgs& args) { return (u32(args.rotation.width) - 1) / SEGMENT + 1; }
-
 struct Converter {
   const VectorsArgs& args;
   const Element* x;
@@ -75,8 +73,7 @@ struct Converter {
     __syncthreads();
   }
 
-  template <class Layout>
-  DEVICE void write(Layout digits, int first_column, u32 length) const {
+  DEVICE void write(Digits digits, int first_column, u32 length) const {
 #pragma unroll 1
     for (Cursor cursor = after({0, 0}, warp); cursor.vector < count; cursor = after(cursor, WARPS)) {
       if (start_of(cursor) >= length) continue;

@@ -32,7 +32,7 @@ struct alignas(16) Summary {
     for (int digit = DIGITS - 1; digit >= 0; --digit) offset = 256 * offset + offsets[digit];
     const float size = __uint_as_float(largest);  // An infinity makes the unit NaN.
     const double step = HEADROOM && rotation.mixes ? double(1 << HEADROOM) / LARGEST : 1.0 / LARGEST;
-    return {offset, double(size + (size - size)) * step};
+    return VectorTerms::of(offset, double(size + (size - size)) * step);
   }
 };
 
@@ -59,10 +59,12 @@ DEVICE u32 gathered(const u32* words, int which) {
   return __byte_perm(__byte_perm(words[0], words[1], pick), __byte_perm(words[2], words[3], pick), 0x5410);
 }
 
+constexpr u32 RAISED = 0x80808080;
+
 // The low bytes are x times the factor, rounded, with 128 added to each.
 DEVICE u32 raised_digits(float x, float factor) {
   if constexpr (DIGITS == 2) return __float_as_int(fmaf(x, factor, 0x1p23f + 0x8080));
-  else return __float2int_rn(x * factor) + 0x80808080u;
+  else return __float2int_rn(x * factor) + RAISED;
 }
 
 DEVICE constexpr u32 packed_offsets(int first) {
@@ -80,9 +82,8 @@ struct DigitMaker {
     factor = largest > 0 ? LARGEST / (largest * lift) : 0;
   }
 
-  template <class Layout>
-  DEVICE void write(const float (&values)[8], Layout layout, u32 block, int first_column) {
-    constexpr u32 RAISED = 0x80808080, FIRST = packed_offsets(0), SECOND = packed_offsets(4);
+  DEVICE void write(const float (&values)[8], Digits layout, u32 block, int first_column) {
+    constexpr u32 FIRST = packed_offsets(0), SECOND = packed_offsets(4);
     const u32 of_zeros = __dp4a(RAISED, FIRST, __dp4a(RAISED, SECOND, 0u));
     u32 words[8];
     Octet digits[DIGITS];

@@ -172,10 +172,7 @@ DEVICE void write_products(const MultiplyArgs& args, const Part& part, RowTerms*
         OWN_DIGITS ? shared().summaries[vector].terms(args.source.rotation) : shared().terms[vector];
     const i64 place = OWN_DIGITS ? part.first_vector + vector : shared().places[vector];
     const int* sums = shared_sums() + DIGITS * vector * part.sums_stride + row;
-    i64 total = 0;
-#pragma unroll
-    for (int digit = DIGITS - 1; digit >= 0; --digit) total = 256 * total + 4LL * sums[digit * part.sums_stride];
-    const float product = float((total - own.offset) * (own.unit * terms[row].scale)) + terms[row].bias;
+    const float product = own.product(sums, part.sums_stride, terms[row].scale, terms[row].bias);
     if (place >= 0) round_to(part.matrix->y[place * part.matrix->rows + part.top + row], product);
   }
 }

@@ -107,7 +107,7 @@ def bind(sizes: Sizes) -> Product | None:
 
     common, preparation = operands.vector_fields(sizes, per_batch), None
     if not makes_digits:
-        preparation = prepare_vectors.bind(sizes, False, batches, columns, segments * SEGMENT, common)
+        preparation = prepare_vectors.bind(sizes, batches, columns, segments * SEGMENT, common)
     launch = kernel(dtype, sizes.bits, column_tiles, shape._replace(lead=0), bool(sizes.experts)).bind(
         device, batches * operands.count_row_blocks(sizes, span), shape.threads,
         fixed_bytes + 4 * columns * (span + 4) + 8 * span, pdl=limits.capability >= gpu.HOPPER, **common,

@@ -7,8 +7,8 @@
 #include "lattice/_cuda/tile_sums_sm90.cuh"
 
 constexpr int HALF_BYTES = 128 * COLUMNS, DIGIT_BYTES = STAGE_HALVES * HALF_BYTES;  // of half a step, and of a stage
-// Unless the sums need them all, registers are left for a block of prepare_vectors.cu. A block that had to wait for
-// that one's place would end microseconds after the others.
+// Unless the sums need them all, registers are left for a block of prepare_tiles_sm90.cu. A block that had to wait
+// for that one's place would end microseconds after the others.
 constexpr int REGISTERS = COLUMNS < 128 ? 96 : COLUMNS < 256 ? 104 : 168, PRODUCER_REGISTERS = 32;
 
 struct Shared {
@@ -54,11 +54,13 @@ DEVICE void produce(const GemmArgs& args, u32 batches, u32 team, bool of_digits)
       tma_prefetch(job.codes(args), job.stored_top, 16 * BITS * step);
   __syncthreads();
   pdl_wait();
-  for (; job.stride; job = Job(args, batches, team, job.round + 1))
+  for (u32 copies = 0; job.stride; job = Job(args, batches, team, job.round + 1))
     for (u32 step = job.step; step < args.steps; step += job.stride)
       for (int half = 0; half < 2; half += of_digits ? STAGE_HALVES : 2, ring.turn()) {
         const char* digits = args.source.digits + (2 * (job.batch * args.steps + step) + half) * HALF_BYTES;
         mbarrier_wait(ring.phase ^ 1, ring.empty(ring.stage));
+        // Were all blocks to fill their rings at once, some would wait microseconds for their first stage.
+        if (copies++ == 1) mbarrier_wait(0, ring.full(0));
         if (of_digits && is_elected()) tma_copy(ring.bytes(), digits, DIGIT_BYTES, ring.full(ring.stage));
         if (!of_digits && is_elected())
           tma_load(*reinterpret_cast<Tile*>(ring.bytes()), job.codes(args), job.stored_top, 16 * BITS * step,

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._runtime import Kernel, cdiv, gpu, kernel_variants, read_table, tma
 from .._backend import Product, Sizes
 from .._format import BLOCK
-from . import operands, prepare_vectors
+from . import operands, prepare_tiles_sm90
 from .codebook import HALVES, MAX_WIDTH, code_defines
 
 STEP, _CLUSTER, _WARP_ROWS, _THREADS = 256, 2, 16, 384
@@ -97,7 +97,7 @@ def bind(sizes: Sizes) -> Product | None:
         team_warps=shape.rows // _WARP_ROWS, teams=shape.teams, digit_stages=digit_stages,
         lead=0 if is_widest else cdiv(_LEAD_BYTES, 4096 * sizes.bits),
     )  # fmt: skip
-    preparation = prepare_vectors.bind(sizes, True, batches, 2 * shape.vectors, steps * STEP, common)
+    preparation = prepare_tiles_sm90.bind(sizes, batches, 2 * shape.vectors, steps * STEP, common)
 
     def tensor_map(codes: Tensor) -> bytes:
         return tma.tensor_map(device, codes.data_ptr(), codes.shape[0], row_bytes // 2, shape.rows)

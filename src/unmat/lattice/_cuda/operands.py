@@ -11,7 +11,7 @@ from ..._core.batches import as_vectors
 from ..._runtime import Fields, Launch, allocator, cdiv
 from .._backend import Matrix, Sizes
 from . import sort_by_expert
-from .prepare_vectors import Preparation
+from .preparation import Preparation
 from .rotate_vectors import rotation_fields
 
 _MATRICES, _NEVER = ("first", "second", "third"), 2**31

@@ -38,15 +38,30 @@ DEVICE void flip_signs(Real (&block)[8], const RotationArgs& rotation, i64 place
   for (int k = 0; k < 8; ++k) block[k] = signs >> k & 1 ? -block[k] : block[k];
 }
 
-// It also applies the whole transform's scale, over 2^HEADROOM.
+DEVICE int transform_levels(const RotationArgs& rotation, i64 place) {
+  return 31 - __clz((int(place) & SEGMENT - 1 | 63) ^ segment_length(rotation, place));
+}
+
+// That of a whole transform, over 2^HEADROOM.
+template <int HEADROOM, class Real>
+DEVICE Real transform_scale(int levels) {
+  return Real(levels % 2 ? 0.70710678118654752 : 1) * __int_as_float(127 - HEADROOM - levels / 2 << 23);
+}
+
+// The first level. Its fused operations are spelt out, so that all kernels round alike.
+template <class Real>
+DEVICE void scaled_butterfly(Real& low, Real& high, Real scale) {
+  const Real scaled = high * scale;
+  high = fma(low, scale, -scaled), low = fma(low, scale, scaled);
+}
+
 template <int HEADROOM = 0, class Real>
 DEVICE void mix_run(Real (&block)[8], const RotationArgs& rotation, i64 place) {
-  const int levels = 31 - __clz((int(place) & SEGMENT - 1 | 63) ^ segment_length(rotation, place));
-  const Real scale = Real(levels % 2 ? 0.70710678118654752 : 1) * __int_as_float(127 - HEADROOM - levels / 2 << 23);
+  const int levels = transform_levels(rotation, place);
 #pragma unroll
-  for (int k = 0; k < 8; ++k) block[k] *= scale;
+  for (int k = 0; k < 8; k += 2) scaled_butterfly(block[k], block[k + 1], transform_scale<HEADROOM, Real>(levels));
 #pragma unroll
-  for (int k = 0; k < 24; ++k)
+  for (int k = 8; k < 24; ++k)
     if (!(k % 8 >> k / 8 & 1)) butterfly(block[k % 8], block[k % 8 + (1 << k / 8)]);
 #pragma unroll
   for (int level = 3; level < 8; ++level) {

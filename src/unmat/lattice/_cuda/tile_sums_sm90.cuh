@@ -74,30 +74,27 @@ struct TileSums {
     first_chunk += is_upper * UPPER, writes &= UPPER || !is_upper;
   }
 
-  // An integer that is added to these bits is added to the double, which is quicker than a conversion.
-  DEVICE float product(const int* chunk, VectorTerms terms, int k) const {
-    constexpr i64 BITS_OF_ZERO = 0x4338000000000000;
-    const i64 bits = 1024LL * chunk[2 * k + 1] + (4LL * chunk[2 * k] + (BITS_OF_ZERO - terms.offset));
-    return float((__longlong_as_double(bits) - 0x1.8p52) * (terms.unit * scales[k])) + bias[k];
-  }
-
   template <int COUNT>
   DEVICE void write(const int* sums) const {
-    constexpr int AT_ONCE = COUNT < 4 ? COUNT : 4;  // Their reads come first, since a write would hold those up.
+    constexpr int AT_ONCE = COUNT < 8 ? COUNT : 8;
     const u32 rows = job.of(args).rows, row = job.top + 16 * rank + own_row();
     const u32 vector = job.batch * VECTORS + 4 * first_chunk + lane() % 4;
     if (row >= rows || !writes) return;
     const bool is_plain = rows % 2 == 0 && !args.source.places;
     const VectorTerms* terms = args.source.terms + vector;
     Element* y = job.of(args).y + row;
+    VectorTerms coming[AT_ONCE];  // A group's are read before the last group's writes, which would hold them up.
+#pragma unroll
+    for (int k = 0; k < AT_ONCE; ++k) coming[k] = terms[4 * k];
 #pragma unroll
     for (int first = 0; first < COUNT; first += AT_ONCE) {
       u32 pairs[AT_ONCE];
 #pragma unroll
       for (int k = 0; k < AT_ONCE; ++k) {
-        const VectorTerms own = terms[4 * (first + k)];
         const int* chunk = sums + 4 * (first + k);
-        pairs[k] = rounded_pair(Element{}, product(chunk, own, 0), product(chunk, own, 1));
+        pairs[k] = rounded_pair(Element{}, coming[k].product(chunk, 1, scales[0], bias[0]),
+                                coming[k].product(chunk + 2, 1, scales[1], bias[1]));
+        if (first + AT_ONCE < COUNT) coming[k] = terms[4 * (first + AT_ONCE + k)];
       }
       if (is_plain) {
 #pragma unroll

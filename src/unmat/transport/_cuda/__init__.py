@@ -22,9 +22,9 @@ from .implicit_plan import TensorCoreCoupling
 from .route_tokens import route
 from .state import stopping_fields
 from .stored import Batch
-from .stored_plan import KernelCoupling
+from .stored_plan import KernelCoupling, bind_objective_and_plan
 
-__all__ = ["barycenter", "coupling", "route", "solve", "solve_shard"]
+__all__ = ["barycenter", "bind_objective_and_plan", "coupling", "route", "solve", "solve_shard"]
 
 
 @per_shape

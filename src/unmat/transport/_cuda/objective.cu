@@ -7,9 +7,10 @@ constexpr double SWAMPED = 0x1p-5, MASS_ROUNDING = 1e-6;
 struct ObjectiveArgs {
   LinesArgs rows;  // Its potentials are the solution's g, which its f is just before.
   const double* row_weights;  // or null
-  double* values;
+  void* values;
   u64* mailboxes;
   i64 team_blocks;
+  i64 wide;  // the values are doubles, not floats
   double row_relax;  // or inf
   double col_relax;
   double noise;  // in a potential, over epsilon
@@ -69,5 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sinkhorn_objective(const _
     value += over_columns(team, first,
                           [&](double potential) { return conjugate(without_noise(potential), args.col_relax); });
   }
-  if (team.rank() == 0) args.values[problem] = value;
+  if (team.rank()) return;
+  if (args.wide) static_cast<double*>(args.values)[problem] = value;
+  else static_cast<float*>(args.values)[problem] = value;
 }

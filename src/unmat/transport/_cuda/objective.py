@@ -20,21 +20,23 @@ def kernel(cost: torch.dtype) -> Kernel:
 
 
 @per_shape
-def _bind(
+def bind(
     shape: tuple[int, int, int],
     cost: torch.dtype,
     real: torch.dtype,
     device: torch.device,
     settings: Settings,
+    result: torch.dtype = torch.float64,
 ) -> Callable[[Fields], Tensor]:
+    """Return it as a function of the addresses and the costs' strides."""
     (batch, n, m), variant = shape, kernel(cost)
     team = max(1, min(gpu.limits(device).multiprocessors // batch, n * m // _COSTS_PER_BLOCK, MAX_TEAM))
     launch = variant.bind(
         device, batch * team, variant.constants.THREADS, GROUP_BYTES, cooperative=team > 1,
         **fixed_fields(variant, n, m, settings), team_blocks=team, mailboxes=0, noise=NOISE[real],
-        row_relax=settings.penalty(ROWS), col_relax=settings.penalty(COLUMNS),
+        row_relax=settings.penalty(ROWS), col_relax=settings.penalty(COLUMNS), wide=result is torch.float64,
     )  # fmt: skip
-    new_values, new_mailboxes = allocator([batch], torch.float64, device), team_memory(0, batch, team, device)
+    new_values, new_mailboxes = allocator([batch], result, device), team_memory(0, batch, team, device)
 
     def run(fields: Fields) -> Tensor:
         fields["values"] = (values := new_values()).data_ptr()
@@ -55,4 +57,4 @@ def objective(problem: Problem, packed: Tensor, settings: Settings) -> Tensor:
         potentials_stride=packed.shape[1],
         row_weights=address(problem.a),
     )
-    return _bind(shape, own.dtype, problem.dtype, own.device, settings)(fields)
+    return bind(shape, own.dtype, problem.dtype, own.device, settings)(fields)

@@ -1,5 +1,7 @@
 """Builds and sums the plan of stored costs in one kernel, where tiles would take ten passes."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ..._runtime import (
     Kernel,
     Launch,
     address,
+    allocator,
     cdiv,
     contiguous,
     kernel_variants,
@@ -15,9 +18,10 @@ from ..._runtime import (
     per_shape,
 )
 from .._coupling import Field, TiledCoupling, Totals
-from .._problem import COLUMNS, ROWS
-from .c_transform import c_transform
+from .._problem import COLUMNS, ROWS, Problem, Settings
+from .c_transform import c_transform, costs_fields
 from .far_lines import add_differences
+from .objective import bind as bind_objective
 from .objective import objective
 
 _THREADS = 256
@@ -37,6 +41,34 @@ def _bind(
         device, cdiv(batch * n * lanes, _THREADS), _THREADS, problems=batch, rows=n, cols=m, lanes=lanes,
         batch_stride=strides[0], row_stride=strides[1], col_stride=strides[2],
     )  # fmt: skip
+
+
+@per_shape
+def bind_objective_and_plan(
+    shape: tuple[int, int, int], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device,
+    settings: Settings,
+) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:  # fmt: skip
+    """Return both from the costs and the packed solution, for balanced Sinkhorn with uniform weights.
+
+    A small training step is all host time, and a ``KernelCoupling`` would work these fields out at each.
+    """
+    (_, n, m), like = shape, torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    unused = "own", "epsilon_scales", "scales", "scales_stride", "row_terms", "col_terms", "sums", "quadratic"
+    launch = _bind(shape, strides, dtype, device).with_fields(
+        **dict.fromkeys(unused, 0), biases_stride=n + m + 2, epsilon=settings.epsilon, of_plan=True,
+        cost_factor=0, wide=dtype is torch.float64,
+    ).packed("costs", "biases", "matrix")  # fmt: skip
+    fields = costs_fields(Problem(like, None, None, None), like, None)
+    fields.update(potentials_stride=n + m + 2, row_weights=0)
+    value = bind_objective(shape, dtype, dtype, device, settings, dtype)
+    new_plan = allocator(shape, dtype, device)
+
+    def both(cost: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
+        costs, g, plan = cost.data_ptr(), packed.data_ptr() + 8 * n, new_plan()
+        launch.queue({"costs": costs, "biases": g, "matrix": plan.data_ptr()})
+        return value(fields | {"own": costs, "potentials": g}), plan
+
+    return both
 
 
 class KernelCoupling(TiledCoupling):
