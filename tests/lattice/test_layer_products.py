@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from unmat.lattice import matmul
-from unmat.lattice._internal import coded_linears, combine_experts, fixed_experts, multiply_experts
+from unmat.lattice._internal import coded_linears, combine_experts, fixed_experts, multiply_experts, swiglu
 
 from .oracle import assert_near, dense, random_matrix
 
@@ -76,6 +76,18 @@ def test_experts_outputs_are_added_under_their_weights(place, tokens, top_k, wid
     expected = torch.einsum("tk,tkw->tw", weights.double(), outputs.double().view(tokens, top_k, width))
     torch.testing.assert_close(
         combine_experts(outputs, weights, None).double(), expected, atol=0.02, rtol=0.01
+    )
+
+
+@pytest.mark.parametrize(("rows", "width"), [(8, 768), (3, 1027), (0, 8)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_the_gate_is_swiglu(place, rows, width, dtype):
+    both = torch.randn(2 * width, rows, device=place).to(dtype).T
+    both[:, :2] = torch.tensor([-200, 200])
+    gate, up = both.double().chunk(2, 1)
+    expected = gate * gate.sigmoid() * up
+    torch.testing.assert_close(
+        swiglu(both, None).double(), expected, atol=1e-6, rtol=4 * torch.finfo(dtype).eps
     )
 
 

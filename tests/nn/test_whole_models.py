@@ -85,6 +85,21 @@ def test_repeated_calls_of_experts_follow_their_inputs_and_their_codes(device):
         ours(x, chosen, weights[:, :1])
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("change", ["activation", "hook", "gate"])
+def test_experts_keep_a_gate_that_the_user_has_changed(device, change):
+    model, _, twin = with_twin("qwen3-moe", device)
+    for experts in (one.model.layers[0].mlp.experts for one in (model, twin)):
+        if change == "activation":
+            experts.act_fn = nn.Softplus()
+        elif change == "hook":
+            experts.act_fn.register_forward_hook(lambda module, inputs, output: output + 9)
+        else:
+            experts._apply_gate = lambda both: both.chunk(2, -1)[1]
+    tokens = TOKENS.to(device)
+    torch.testing.assert_close(model(tokens).logits, twin(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
 def test_a_tied_head_stores_nothing_and_a_bad_token_is_refused():
     quantize_model(model := models.build("llama"), embeddings=True)
     assert not model.lm_head.state_dict()

@@ -2,9 +2,10 @@
 
 from ._backend import Matrix, pairs_by_expert
 from ._encoding import encode
+from ._expert_ops import combine_experts, fixed_experts, multiply_experts, swiglu
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
-from ._layer_ops import coded_linears, combine_experts, fixed_experts, fixed_linears, multiply_experts
+from ._layer_ops import coded_linears, fixed_linears
 from ._matrix import check_matrix
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "fixed_linears",
     "multiply_experts",
     "pairs_by_expert",
+    "swiglu",
 ]

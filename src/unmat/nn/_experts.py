@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._core.checks import check_same_device
 from .._core.gram import add_gram
-from .._runtime.torch_compat import children_of
-from ..lattice._internal import combine_experts, fixed_experts, multiply_experts, pairs_by_expert
+from .._runtime.torch_compat import children_of, has_hooks
+from ..lattice._internal import combine_experts, fixed_experts, multiply_experts, pairs_by_expert, swiglu
 from ._quantized import Table, as_autocast_would
 from ._recast import Recast
 from ._repeated_calls import LastCall, circumstances_of_experts
@@ -46,6 +47,18 @@ def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
 
 def _activated(experts: Any, y: Tensor) -> Tensor:
     return experts._apply_gate(y) if experts.has_gate else experts.act_fn(y)
+
+
+def _is_swiglu(experts: Any) -> bool:
+    """Say whether they have Transformers' own gate, with a SiLU that nothing listens to."""
+    activation = children_of(experts).get("act_fn")
+    if (
+        not experts.has_gate
+        or activation is None
+        or type(activation).__name__ not in ("SiLU", "SiLUActivation")
+    ):
+        return False
+    return getattr(experts._apply_gate, "__name__", "") == "_default_apply_gate" and not has_hooks(activation)
 
 
 def expert_grams(experts: Any, calls: Calls) -> tuple[Tensor | None, Iterator[Tensor | None]]:
@@ -90,9 +103,10 @@ class LatticeExperts(Recast):
             raise ValueError(f"top_k_weights must be [{tokens}, {top_k}]; got {tuple(top_k_weights.shape)}.")
         check_same_device("top_k_weights", top_k_weights, "the input", device := hidden_states.device)
         x, tables = as_autocast_would(hidden_states, device), children_of(children_of(self)["tables"])
-        hidden = _activated(self, self._multiply(tables, first, x, top_k_index, top_k))
+        both, backend = self._multiply(tables, first, x, top_k_index, top_k), tables[first]._backend
+        hidden = _activated(self, both) if is_compiling() or not _is_swiglu(self) else swiglu(both, backend)
         y = self._multiply(tables, second, _as(x.dtype, hidden), top_k_index, 1)
-        return _as(hidden_states.dtype, combine_experts(y, top_k_weights, tables[second]._backend))
+        return _as(hidden_states.dtype, combine_experts(y, top_k_weights, backend))
 
     def _multiply(
         self, tables: dict[str, Table], name: str, x: Tensor, chosen: Tensor, repeats: int

@@ -39,7 +39,7 @@ class EarlyPlan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cost: Tensor, problem: Problem, packed: Tensor, settings: Settings) -> Tensor:
         backend: Any = backend_for(settings.backend, device := cost.device)
-        is_plain = problem.a is problem.scales is settings.relax is None and not settings.quadratic
+        is_plain = problem.a is problem.scales is None and settings.relax is None and not settings.quadratic
         if is_plain and (bind := getattr(backend, "bind_objective_and_plan", None)):
             value, plan = bind(cost.shape, cost.stride(), cost.dtype, device, settings)(
                 cost, packed.contiguous()

@@ -14,9 +14,11 @@ from .distances_from_cosines import distances
 from .encode_blocks import encode
 from .rotate_vectors import rotate
 from .sort_by_expert import MAX_EXPERTS
+from .swiglu import bind as bind_swiglu
 
 __all__ = [
     "bind_combination",
+    "bind_swiglu",
     "decode",
     "distances",
     "encode",
