@@ -16,6 +16,10 @@ from . import cards, pairwise
 
 cards.emulate_if_asked()
 
+# PyTorch lists its tensor factories once, which must not be while the shim has replaced one.
+with torch.device("meta"):
+    torch.empty(0)
+
 # Triton reads this when a kernel is defined, so it has to be set before any is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
