@@ -20,7 +20,7 @@ LAYERS = [
     {"_core"},
     {"_flow"},
     {"assignment", "attention", "lattice", "sketch", "sparse", "transport"},
-    {"distributed", "graphs", "nn", "tensor_cores"},
+    {"_kv", "distributed", "graphs", "nn", "tensor_cores"},
     {"integrations"},
     {"cli"},
     {"__init__", "__main__"},

@@ -93,3 +93,16 @@ def attention(query, keys, values, selection, weights=None, scale=None):
     logits = dots(query, keys) * (query.shape[2] ** -0.5 if scale is None else scale) + chosen.log()
     values = values.double().cpu().repeat_interleave(query.shape[1] // keys.shape[1], 1)
     return (logits.softmax(2).nan_to_num()[:, :, None] @ values)[:, :, 0]
+
+
+def softmax_attention(query, keys, values, listed, scale, softcap=None, sinks=None):
+    """Return float64 [B, H, D] over the tokens that ``listed`` [B, H, N] marks."""
+    group = query.shape[1] // keys.shape[1]
+    keys, values = (part.cpu().double().repeat_interleave(group, 1) for part in (keys, values))
+    logits = torch.einsum("bhd,bhnd->bhn", query.cpu().double(), keys) * scale
+    logits = (logits if softcap is None else softcap * (logits / softcap).tanh()).masked_fill(
+        ~listed, -torch.inf
+    )
+    if sinks is not None:
+        logits = torch.cat([logits, sinks.cpu().double()[:, None].expand(len(query), -1, 1)], 2)
+    return torch.einsum("bhn,bhnd->bhd", logits.softmax(2)[..., : keys.shape[2]], values)

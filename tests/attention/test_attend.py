@@ -7,7 +7,7 @@ import torch
 
 from unmat.attention import PQIndex, Selection, sparse_attention
 
-from .oracle import attention
+from .oracle import attention, softmax_attention
 
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
@@ -40,6 +40,21 @@ def assert_attends(query, keys, values, selection, **options):
 def test_every_head_size_and_length_of_list(place, dimensions, dtype):
     for size in (0, 1, 37, 300):
         assert_attends(*problem(place, dimensions, size, dtype))
+
+
+@pytest.mark.parametrize("size", [37, 390], ids=["one block", "several"])
+@pytest.mark.parametrize(("softcap", "with_sinks"), [(1.5, False), (None, True), (30, True)])
+def test_logits_are_capped_and_sinks_take_their_share(place, softcap, with_sinks, size):
+    query, keys, values, selection = problem(place, 128, size)
+    sinks = torch.tensor([-torch.inf, 6, 200], device=place, dtype=torch.bfloat16) if with_sinks else None
+    found = sparse_attention(query, keys, values, selection, scale=0.2, softcap=softcap, sinks=sinks)
+    used = torch.arange(size) < selection.lengths.cpu()[..., None]
+    listed = torch.zeros(2, 3, 400, dtype=torch.bool).scatter_(2, selection.indices.cpu(), used)
+    expected = softmax_attention(query, keys, values, listed, 0.2, softcap, sinks).nan_to_num(0)
+    torch.testing.assert_close(found.cpu().double(), expected, rtol=1e-5, atol=1e-5)
+    for bad, error in (({"softcap": 0}, "softcap must be"), ({"sinks": query[0]}, r"sinks must be \[H\]")):
+        with pytest.raises(ValueError, match=error):
+            sparse_attention(query, keys, values, selection, **bad)
 
 
 def test_grouped_heads_read_their_own_keys(place):

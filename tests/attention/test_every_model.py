@@ -9,6 +9,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from unmat.attention import PQIndex
+from unmat.integrations import _chunks
 from unmat.integrations.transformers import sparse_cache
 
 from .test_generate import assert_same, generate, prompts
@@ -20,7 +21,7 @@ TINY = {
     "shared_expert_intermediate_size intermediate_size_mlp shared_intermediate_size expert_ffn_hidden_size",
     16: "head_dim kv_channels global_head_dim v_head_dim",
     8: "rotary_dim",
-    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads "
+    4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads "
     "num_local_experts num_experts n_routed_experts moe_num_experts",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_key_value_heads "
     "num_experts_per_tok moe_k",
@@ -84,6 +85,13 @@ def outcome(kind, changes):
         with mock.patch.object(PQIndex, "select", autospec=True, side_effect=PQIndex.select) as select:
             assert_same(generate(model, inputs, cache, 4, eos_token_id=None), expected)
         assert select.call_count >= 3
+        # Some of Transformers' own layers might not go on from a prompt's first chunk.
+        cache = sparse_cache(model, **options, offload=True)
+        with (
+            mock.patch.object(_chunks.Chunking, "_ends", return_value=[0, 8, 12]),
+            mock.patch.object(_chunks, "FEW_TOKENS", 2),
+        ):
+            assert_same(generate(model, inputs, cache, 4, eos_token_id=None), expected)
         assert_same(generate(model, inputs, sparse_cache(model, **options), 4, eos_token_id=None), expected)
     except ValueError as error:
         is_ours = str(error).startswith("sparse_cache needs") and name in str(error)

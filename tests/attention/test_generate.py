@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from unmat.attention import PQIndex
-from unmat.integrations.transformers import sparse_cache
+from unmat.integrations.transformers import sparse_cache, use_sparse_cache
 
 from .oracle import assert_codes, dots, expected_lists
 
@@ -215,6 +215,63 @@ def test_prompt_lookup_decoding_crops_its_misses(device):
     assert torch.equal(generate(model, inputs, cache, prompt_lookup_num_tokens=3)[0], expected)
 
 
+@STATIC
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@torch.no_grad()
+def test_a_step_of_a_few_tokens_is_those_tokens_one_by_one(device, implementation, length):
+    model, (tokens, mask) = build(device, implementation=implementation), prompts(device, (50, 31)).values()
+    found = []
+    for ends in ((40, 47, 50), range(40, 51)):
+        cache = sparse_cache(model, **SMALL, max_cache_len=length)
+        steps = [
+            model(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=cache).logits
+            for start, end in zip((0, *ends), ends, strict=False)
+        ]
+        found.append(torch.cat(steps[1:], 1))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(found[0], model(tokens, attention_mask=mask).logits[:, 40:], atol=1e-2)
+
+
+def test_assisted_decoding_gives_the_tokens_of_sparse_decoding(device):
+    """With a ``top_k`` of 0 nothing depends on the centroids, which drafts could train otherwise."""
+    model, inputs = build(device), prompts(device, (5,))
+    assistant, options, sizes = copy.deepcopy(model), {"top_k": 0, "sink": 2, "window": 30}, []
+    expected = generate(model, inputs, sparse_cache(model, **options), 50)[0]
+    assert not torch.equal(expected, generate(model, inputs, None, 50)[0])
+    assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
+    model.model.embed_tokens.register_forward_hook(lambda _, __, output: sizes.append(output.shape[1]))
+    found = generate(model, inputs, sparse_cache(model, **options), 50, assistant_model=assistant)[0]
+    assert torch.equal(found, expected)
+    assert len(sizes) < 40
+
+
+def test_a_pipeline_gets_a_fresh_cache_for_each_prompt():
+    import tokenizers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(200)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    model, tokenizer = build(), transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    rows = [torch.randint(2, 200, (1, length)) for length in (30, 20)]
+    options = {"max_new_tokens": 6, "do_sample": False}
+    dense = [model.generate(row, **options)[0].tolist() for row in rows]
+    sparse = [
+        model.generate(row, past_key_values=sparse_cache(model, **SMALL), **options)[0].tolist()
+        for row in rows
+    ]
+    assert dense != sparse
+
+    def piped(model):
+        pipeline = transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")
+        results = pipeline([tokenizer.decode(row[0]) for row in rows], return_tensors=True, **options)
+        return [result[0]["generated_token_ids"] for result in results]
+
+    use_sparse_cache(model, top_k=99)
+    undo = use_sparse_cache(model, **SMALL)
+    assert piped(model) == piped(copy.deepcopy(model)) == sparse
+    undo()
+    assert piped(model) == dense
+
+
 @pytest.mark.parametrize("lengths", [(40,), (40, 23)], ids=["one", "padded"])
 def test_generate_compiles_one_graph_and_retrains_outside_it(device, lengths):
     torch.compiler.reset()
@@ -244,13 +301,8 @@ def test_a_static_cache_that_is_full_says_so(device, tokens):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("Mistral", {"sliding_window": 16}, "MistralForCausalLM has sliding-window"),
-        (
-            "Qwen2",
-            {"use_sliding_window": True, "max_window_layers": 1},
-            "Qwen2ForCausalLM has sliding-window",
-        ),
-        ("Gemma2", {}, "Gemma2ForCausalLM has soft-capping"),
+        ("Mistral", {"sliding_window": 16}, "MistralForCausalLM has only sliding-window"),
+        ("Gemma2", {"layer_types": ["sliding_attention"] * 2}, "Gemma2ForCausalLM has only sliding-window"),
         ("Bloom", {}, "BloomForCausalLM has attention code"),
     ],
 )

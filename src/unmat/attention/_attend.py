@@ -37,6 +37,8 @@ def sparse_attention(
     *,
     weights: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
     backend: Backend | None = None,
 ) -> Tensor:
     """Return softmax attention [B, H, D] of one query a head over the selected tokens.
@@ -53,6 +55,8 @@ def sparse_attention(
         weights: [B, H, N], which multiply the tokens' unnormalised probabilities. If it is shorter than
             the keys, so are they.
         scale: Of the logits; 1/√D by default.
+        softcap: Makes each scaled logit x into ``softcap`` × tanh(x / ``softcap``), as Gemma 2 does.
+        sinks: [H], a further logit for each head that takes its share and has no value, as in gpt-oss.
     """
     query = checked_floats("query", query, "[B, H, D]", (None,) * 3)
     batch, heads, dimensions = query.shape
@@ -76,5 +80,11 @@ def sparse_attention(
         if weights.shape[2] < keys.shape[2]:
             keys, values = keys[:, :, : weights.shape[2]], values[:, :, : weights.shape[2]]
     scale = max(dimensions, 1) ** -0.5 if scale is None else checked_number("scale", scale, "a finite number")
+    if softcap is not None:
+        need = "a number from 1e-30 to 1e30"
+        softcap = checked_number("softcap", softcap, need, at_least=1e-30, at_most=1e30)
+    if sinks is not None:
+        sinks = checked_floats("sinks", sinks, "[H]", (heads,))
+        check_same_device("sinks", sinks, "query", query.device)
     check_backend(backend)
-    return _ops.attend(query, keys, values, indices, lengths, weights, scale, backend)
+    return _ops.attend(query, keys, values, indices, lengths, weights, scale, backend, softcap, sinks)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._runtime import Implementation, chooser
 from . import reference
-from ._state import Budget, Codebook, Selection, State
+from ._state import Budget, Codebook, Logits, Selection, State
 
 
 class AttentionBackend(Protocol):
@@ -26,7 +26,7 @@ class AttentionBackend(Protocol):
         """List each head's sink, best tokens and window."""
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, selection: Selection, weights: Tensor | None, scale: float, /
+        self, q: Tensor, k: Tensor, v: Tensor, selection: Selection, weights: Tensor | None, logits: Logits, /
     ) -> Tensor:
         """Return softmax attention over the listed tokens."""
 

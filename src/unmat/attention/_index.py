@@ -189,12 +189,12 @@ class PQIndex:
             fits = self._known_length + tokens <= self.capacity
             self._known_length = self._known_length + tokens if fits else None
 
-    def _reserve(self, tokens: int) -> None:
+    def _reserve(self, tokens: int, growth: float = 1.5) -> None:
         if tokens <= self.capacity:
             return
         if tokens > MAX_TOKENS:
             raise ValueError(f"An index holds up to 2^30 tokens; this would be {tokens}.")
-        old, capacity = self._state, min(max(tokens, self.capacity * 3 // 2), MAX_TOKENS)
+        old, capacity = self._state, min(max(tokens, int(growth * self.capacity)), MAX_TOKENS)
         state = State.empty(old.centroids, old.phi, self._codec, capacity)
         state.codes[:, :, : old.codes.shape[2]] = old.codes
         state.positions[:, : self.capacity] = old.positions

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._runtime import define_op
 from ._backend import backend_of
-from ._state import Budget, Selection, State
+from ._state import Budget, Logits, Selection, State
 
 
 @define_op(
@@ -39,11 +39,12 @@ def select(*arguments: Any) -> Selection:
 
 @define_op(
     "_attention_attend(Tensor query, Tensor keys, Tensor values, Tensor indices, Tensor lengths, "
-    "Tensor? weights, float scale, str? backend) -> Tensor",
+    "Tensor? weights, float scale, str? backend, float? softcap=None, Tensor? sinks=None) -> Tensor",
     lambda query, *_: query.new_empty(query.shape),
 )
 def attend(*arguments: Any) -> Tensor:
-    query, keys, values, indices, lengths, weights, scale, backend = arguments
+    query, keys, values, indices, lengths, weights, scale, backend, *others = arguments
     if not query.numel() or not indices.shape[2]:
         return query.new_zeros(query.shape)
-    return backend_of(backend, query).attend(query, keys, values, Selection(indices, lengths), weights, scale)
+    selection, logits = Selection(indices, lengths), Logits(scale, *others)
+    return backend_of(backend, query).attend(query, keys, values, selection, weights, logits)

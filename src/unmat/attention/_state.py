@@ -23,6 +23,14 @@ class Selection(NamedTuple):
     """int64 [B, H]: how many are listed."""
 
 
+class Logits(NamedTuple):
+    """How a query's products with keys become the logits of its softmax."""
+
+    scale: float
+    softcap: float | None = None  # c, for c tanh(logit / c)
+    sinks: Tensor | None = None  # [H]: one more logit, which has no value
+
+
 class Budget(NamedTuple):
     """What to list."""
 

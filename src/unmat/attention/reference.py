@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ._codec import Codec
-from ._state import COUNTS, LENGTH, REJECTED, Budget, Codebook, Selection, State
+from ._state import COUNTS, LENGTH, REJECTED, Budget, Codebook, Logits, Selection, State
 
 _TILE_ELEMENTS = 1 << 24
 
@@ -120,18 +120,28 @@ def factors(selection: Selection, weights: Tensor | None, length: int) -> Tensor
     return found.masked_fill_(listed & (tokens >= length), math.nan)
 
 
+def weighted_mean(query: Tensor, keys: Tensor, values: Tensor, weight: Tensor, logits: Logits) -> Tensor:
+    """Return attention [H, D] over each head's own float32 ``keys`` and ``values`` [H, S, D]."""
+    scores = (keys * query[:, None].float()).sum(-1) * logits.scale
+    if logits.softcap is not None:
+        scores = logits.softcap * (scores / logits.softcap).tanh()
+    scores = scores.masked_fill(weight == 0, -math.inf)
+    peak = scores.amax(1, keepdim=True).clamp(min=-3.4e38)
+    shares = weight * (scores - peak).exp()
+    mass = shares.sum(1, keepdim=True)
+    if logits.sinks is not None:
+        mass = mass + (logits.sinks[:, None].float() - peak).exp()
+    return (shares[..., None] * values).sum(1) / mass.masked_fill(mass == 0, 1)
+
+
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, selection: Selection, weights: Tensor | None, scale: float
+    query: Tensor, keys: Tensor, values: Tensor, selection: Selection, weights: Tensor | None, logits: Logits
 ) -> Tensor:
     output, all_weights = query.new_empty(query.shape), factors(selection, weights, keys.shape[2])
     for row, (tokens, weight) in enumerate(zip(selection.indices, all_weights, strict=True)):
         tokens = tokens.masked_fill(weight == 0, -1)
-        logits = (_gathered(keys[row], tokens) * query[row, :, None].float()).sum(-1) * scale
-        logits = logits.masked_fill(weight == 0, -math.inf)
-        shares = weight * (logits - logits.amax(1, keepdim=True).clamp(min=-3.4e38)).exp()
-        mass = shares.sum(1, keepdim=True)
-        total = (shares[..., None] * _gathered(values[row], tokens)).sum(1)
-        output[row] = total / mass.masked_fill(mass == 0, 1)
+        listed = _gathered(keys[row], tokens), _gathered(values[row], tokens)
+        output[row] = weighted_mean(query[row], *listed, weight, logits)
     return output
 
 

@@ -12,13 +12,11 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from .._runtime import is_capturing, uncompiled
 from .._runtime.torch_compat import assert_async
-from . import _masks
+from ..attention._internal import Logits
+from . import _masks, _prompt_attention
 from ._cache import IMPLEMENTATIONS, SparseCache, Step, refusal
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
-
-# Arguments with which a model asks for attention of another kind, whatever its config said.
-_UNSUPPORTED = ("sliding_window", "softcap", "s_aux", "position_bias")
 
 
 def _stock_eager(module: nn.Module, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -26,28 +24,35 @@ def _stock_eager(module: nn.Module, *arguments: Any, **options: Any) -> tuple[Te
     return sys.modules[type(module).__module__].eager_attention_forward(module, *arguments, **options)
 
 
-def _follow_mask(cache: SparseCache, layer_idx: int, mask: Tensor | None) -> bool:
-    """Fit a layer's index to the mask, and say whether a list of tokens can express that mask."""
-    layer = cache.layers[layer_idx]
+def _follow_mask(cache: SparseCache, layer_idx: int, mask: Tensor | None, tokens: int) -> _masks.Verdict:
+    """Fit a layer's index to the mask of a step of so many tokens."""
+    layer, is_first = cache.layers[layer_idx], layer_idx == cache.sparse_numbers[0]
     if is_compiling() or is_capturing(layer.device):
-        if layer_idx == 0:
+        if is_first:
             assert_async(_masks.compare(mask, layer).all(), _masks.UNFOLLOWABLE)
-        return True
+        return _masks.Verdict(tokens == 1)
     # Comparing waits for the device, so the layers that are given the same mask share one answer.
-    if layer_idx == 0:
-        cache.followed_masks = ()
-    if any(mask is followed for followed in cache.followed_masks):
-        return True
-    is_plain, agrees = _masks.compare(mask, layer).tolist()
-    if not agrees:
-        _masks.reindex(mask, layer)
-    elif is_plain and (mask is None or mask.shape[2] == 1):  # A prompt's is too large to keep.
-        cache.followed_masks = (mask,)
-    return is_plain
+    known = () if is_first else cache.verdicts
+    verdict = next((verdict for other, verdict in known if other is mask), None)
+    if verdict is None:
+        verdict, had_agreed = _masks.follow(mask, layer, tokens)
+        known = (*known[-1:], (mask, verdict)) if had_agreed else known
+    cache.verdicts = () if layer_idx == cache.sparse_numbers[-1] else known  # A prompt's mask is large.
+    return verdict
+
+
+def _logits(stock: Attention, query: Tensor, options: Any) -> Logits:
+    """SDPA has neither soft-capping nor sinks, and Transformers ignores or refuses them there."""
+    scale = options.get("scaling")
+    scale = query.shape[3] ** -0.5 if scale is None else float(scale)
+    if stock is sdpa_attention_forward:
+        return Logits(scale)
+    sinks = options.get("s_aux")
+    return Logits(scale, options.get("softcap"), None if sinks is None else sinks.detach())
 
 
 @uncompiled
-def _dense_step(
+def _longer_step(
     stock: Attention,
     module: nn.Module,
     query: Tensor,
@@ -58,15 +63,24 @@ def _dense_step(
     cache: SparseCache,
     layer_idx: int,
 ) -> tuple[Tensor, Tensor | None]:
-    layer = cache.layers[layer_idx]
-    layer.check_room(int(layer.length) + keys.shape[2])
+    """Take a step of several tokens, or one that has to be dense."""
+    layer, tokens, verdict = cache.layers[layer_idx], keys.shape[2], _masks.Verdict(False)
+    layer.check_room(int(layer.length) + tokens)
     if int(layer.length):  # The next step may be compiled, and could not mend the index.
         layer.check_suits(keys)
-        _follow_mask(cache, layer_idx, mask)
-    length = layer.store(keys, values, _masks.real_tokens(mask, layer, keys.shape[2]))
-    if length > keys.shape[2]:
-        keys, values = layer.keys[:, :, :length], layer.values[:, :, :length]
-    return stock(module, query, keys, values, None if mask is None else mask[..., :length], **options)
+        verdict = _follow_mask(cache, layer_idx, mask, tokens)
+    real = _masks.real_tokens(mask, layer, tokens)
+    if verdict.is_listable and layer.is_sparse_for(tokens):
+        return layer.decode_each(query, keys, values, real, _logits(stock, query, options)), None
+    keys, values = layer.extend(keys, values, real)
+    mask = None if mask is None else mask[..., : keys.shape[2]]
+    if mask is None or not layer.options.saves_memory:
+        return stock(module, query, keys, values, mask, **options)
+    if verdict.paddings and stock is sdpa_attention_forward and _prompt_attention.suits_flash(query, keys):
+        return _prompt_attention.by_flash(query, keys, values, verdict.paddings, options.get("scaling")), None
+    return _prompt_attention.in_tiles(
+        lambda some, own: stock(module, some, keys, values, own, **options), query, mask
+    )
 
 
 def _attend(
@@ -81,16 +95,15 @@ def _attend(
     if not isinstance(step, Step):
         return stock(module, query, step, values, mask, **options)
     cache, layer_idx, keys, values = step.take()
-    for name in _UNSUPPORTED:
-        if options.get(name) is not None:
-            raise refusal(cache.model_name, f"attention that uses {name}")
+    if options.get("position_bias") is not None:
+        raise refusal(cache.model_name, "attention that uses position_bias")
     layer = cache.layers[layer_idx]
-    if layer.is_sparse_for(query.shape[2]):
+    if query.shape[2] == 1 and layer.is_sparse_for(1):
         layer.check_suits(keys)
-        if _follow_mask(cache, layer_idx, mask):
+        if _follow_mask(cache, layer_idx, mask, 1).is_listable:
             real = _masks.real_tokens(mask, layer, 1)
-            return layer.decode(query, keys, values, real, options.get("scaling")), None
-    return _dense_step(stock, module, query, keys, values, mask, options, cache, layer_idx)
+            return layer.decode(query, keys, values, real, _logits(stock, query, options)), None
+    return _longer_step(stock, module, query, keys, values, mask, options, cache, layer_idx)
 
 
 def _over_sdpa(
@@ -115,5 +128,9 @@ def install(model: Any) -> None:
     """Give the model the implementation that matches its own."""
     config = model.config.get_text_config(decoder=True)
     if config._attn_implementation not in IMPLEMENTATIONS.values():
-        ours = IMPLEMENTATIONS.get(config._attn_implementation, IMPLEMENTATIONS["sdpa"])
-        model.set_attn_implementation(ours)
+        # FlashAttention and its kin apply soft-capping and sinks, which of the two only eager attention does.
+        needs_eager = getattr(config, "attn_logit_softcapping", None) or not getattr(
+            model, "_supports_sdpa", True
+        )
+        nearest = IMPLEMENTATIONS["eager" if needs_eager else "sdpa"]
+        model.set_attn_implementation(IMPLEMENTATIONS.get(config._attn_implementation, nearest))

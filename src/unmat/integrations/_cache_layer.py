@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from transformers.cache_utils import CacheLayerMixin
 
-from .._runtime import Backend, choose_implementation, current_stream, is_capturing
+from .._kv import RECENT_SLACK, CodedTokens, PlainTokens, Tokens
+from .._runtime import Backend, address, choose_implementation, current_stream, is_capturing
 from .._runtime.torch_compat import mark_static_address
-from ..attention import PQIndex, sparse_attention
-from ..attention._internal import LENGTH
+from ..attention import PQIndex
+from ..attention._internal import Logits
 from ._step_graph import StepGraph
 
+FEW_TOKENS = RECENT_SLACK  # A step of no more, such as a draft that is checked, is decoded token by token.
 _SPARE_TOKENS = 256
 _RETRAINING_GROWTH = 1.2
 
@@ -31,22 +34,28 @@ class Options(NamedTuple):
     backend: Backend | None
     capacity: int
     static: bool
+    kv_bits: int | None = None
+    offload: bool = False
 
     @property
     def budget(self) -> int:
         return self.sink + self.top_k + self.window
 
+    @property
+    def saves_memory(self) -> bool:
+        return self.offload or self.kv_bits is not None
+
 
 class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
-    """``keys`` and ``values`` are preallocated. A static layer counts its tokens on the device."""
+    """Its tokens' room is preallocated. A static layer counts them on the device."""
 
     is_sliding, is_croppable, supports_early_init = False, True, False
-    keys: Any
-    values: Any
+    tokens: Any  # a Tokens, once there is an index
+    expected_length = 0  # of a prompt that comes in chunks
 
     def __init__(self, options: Options) -> None:
-        super().__init__()
-        self.options, self.is_compileable = options, options.static
+        self.options, self.is_compileable, self.is_initialized = options, options.static, False
+        self.tokens = None
         self.index: PQIndex | None = None
         self.length: Any = 0
         self.trained_length = 0
@@ -55,28 +64,52 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_graph": None}  # A copy captures its own.
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "keys" in state:  # as the first release pickled it
+            keys, values, state["tokens"] = state.pop("keys"), state.pop("values"), None
+            if keys is not None:
+                state["tokens"] = PlainTokens(keys, 0, False, state["options"].backend)
+                state["tokens"].arrays = [keys, values]
+        self.__dict__.update(state)
+        if self.options.offload:
+            self._pin_addresses()
+
     def __copy__(self) -> Self:
         return copy.deepcopy(self)  # With the tensors shared, a step of either would spoil the other.
 
+    def _held(self) -> Sequence[Any]:
+        if self.tokens is None:
+            return None, None
+        return self.tokens.arrays if self.tokens.is_exact else self.tokens.read(int(self.length))
+
+    @property
+    def keys(self) -> Any:
+        """[B, Hkv, its length or more, D]. With ``kv_bits`` they are a decoded copy."""
+        return self._held()[0]
+
+    @property
+    def values(self) -> Any:
+        """Likewise."""
+        return self._held()[1]
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.device, self.index = key_states.device, None
-        self._hold(key_states[:, :, :0], value_states[:, :, :0], self.options.capacity)
-        if self.options.static:
+        options, self.tokens, self.index, self._graph = self.options, None, None, None
+        common = key_states, options.capacity, options.offload, options.backend
+        tokens: Tokens = (
+            PlainTokens(*common)
+            if options.kv_bits is None
+            else CodedTokens(*common, options.kv_bits, options.sink, options.window)
+        )
+        self.tokens, self.device, self.batch_size = tokens, key_states.device, len(key_states)
+        if options.static:
             with torch.inference_mode(False):
                 self.length = torch.zeros((), dtype=torch.int64, device=self.device)
         self.is_initialized = True
 
-    def _hold(self, keys: Tensor, values: Tensor, capacity: int) -> None:
-        batch, heads, tokens, dimensions = keys.shape
-        with torch.inference_mode(False):  # or they could not be updated outside that mode
-            self.keys, self.values = (keys.new_empty(batch, heads, capacity, dimensions) for _ in "kv")
-        self.keys[:, :, :tokens], self.values[:, :, :tokens] = keys.detach(), values.detach()
-        self.batch_size, self._graph = batch, None
-
     def _pin_addresses(self) -> None:
         """Without this, a compiled step that changes them could not become a CUDA graph."""
         if self.options.static and self.index is not None:
-            for tensor in (self.keys, self.values, self.length, *self.index._state):
+            for tensor in (*self.tokens.arrays, self.length, *self.index._state):
                 if tensor is not None:
                     mark_static_address(tensor)
 
@@ -86,7 +119,10 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         )
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.options.capacity if self.options.static else self.length + query_length, 0
+        if not self.options.static:
+            return self.length + query_length, 0
+        is_tight = self.options.saves_memory and query_length > FEW_TOKENS and not is_compiling()
+        return int(self.length) + query_length if is_tight else self.options.capacity, 0
 
     def get_seq_length(self) -> Any:
         return self.length
@@ -96,8 +132,9 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def is_sparse_for(self, tokens: int) -> bool:
         """A static layer is sparse at any length, so that it has one graph."""
-        is_long = self.options.static or self.length >= self.options.budget
-        return tokens == 1 and self.index is not None and is_long
+        options = self.options
+        is_long = options.static or self.length + tokens > options.budget or options.saves_memory
+        return tokens <= FEW_TOKENS and self.index is not None and is_long
 
     def check_room(self, length: int) -> None:
         if self.options.static and length > self.options.capacity:
@@ -114,9 +151,14 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
             self.lazy_initialization(keys, values)
         self.check_suits(keys)
         self._make_room(end)
-        self.keys[:, :, start:end], self.values[:, :, start:end] = keys.detach(), values.detach()
+        counters = None if self.index is None else self.index._state.counters
+        self.tokens.write(keys.detach(), values.detach(), real, start, counters)
         if self.index is None:
-            options = {"capacity": self.keys.shape[2], "backend": self.options.backend, **self.options.coding}
+            options = {
+                "capacity": self.tokens.capacity,
+                "backend": self.options.backend,
+                **self.options.coding,
+            }
             self.index, self.trained_length = PQIndex.build(keys, mask=real, **options), end
             self._pin_addresses()
         else:
@@ -125,14 +167,26 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         self.retrain_if_due(end)
         return end
 
+    def extend(self, keys: Tensor, values: Tensor, real: Tensor | None) -> Sequence[Tensor]:
+        """``store`` them, and return all keys and values, with these as they are."""
+        start = int(self.length)
+        if not start or self.tokens.is_exact:
+            end = self.store(keys, values, real)
+            return self.tokens.read(end) if start else (keys, values)
+        both = self.tokens.read(start, keys.shape[2])
+        both[0][:, :, start:], both[1][:, :, start:] = keys.detach(), values.detach()
+        self.store(keys, values, real)
+        return both
+
     def _suits(self, keys: Tensor) -> bool:
-        return (len(keys), keys.dtype, keys.device) == (len(self.keys), self.keys.dtype, self.device)
+        return (len(keys), keys.dtype, keys.device) == (self.batch_size, self.tokens.like.dtype, self.device)
 
     def check_suits(self, keys: Tensor) -> None:
         if not self._suits(keys):
             raise ValueError(
-                f"The cache holds a batch of {len(self.keys)} in {self.keys.dtype} on {self.device}, but got "
-                f"one of {len(keys)} in {keys.dtype} on {keys.device}. Call its reset(), or make another."
+                f"The cache holds a batch of {self.batch_size} in {self.tokens.like.dtype} on {self.device}, "
+                f"but got one of {len(keys)} in {keys.dtype} on {keys.device}. "
+                "Call its reset(), or make another."
             )
 
     def _set_length(self, length: int) -> None:
@@ -142,31 +196,50 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
             self.length = length
 
     def _make_room(self, length: int) -> None:
-        if length > self.keys.shape[2]:
-            held, capacity = slice(int(self.length)), length + max(_SPARE_TOKENS, length // 8)
-            self._hold(self.keys[:, :, held], self.values[:, :, held], capacity)
+        if length > self.tokens.capacity:
+            length, self._graph = max(length, self.expected_length), None
+            capacity = length + max(_SPARE_TOKENS, int(length * self.tokens.spare_share))
+            self.tokens.reserve(capacity, int(self.length))
             if self.index is not None:
-                self.index._reserve(capacity)
+                self.index._reserve(capacity, growth=1)
 
     def decode(
-        self, query: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, scale: float | None
+        self, query: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, logits: Logits
     ) -> Tensor:
         """Add one token, and return sparse attention [B, 1, H, D] for ``query`` [B, H, 1, D]."""
         options = self.options
         if not options.static:
             self._make_room(self.length + 1)
         if self._can_replay():
-            purpose = options, scale, real is None, query.shape, current_stream(self.device)
+            rule = logits.scale, logits.softcap, address(logits.sinks)
+            purpose = options, rule, real is None, query.shape, current_stream(self.device)
             if self._graph is None or self._graph[0] != purpose:
-                decode = functools.partial(self._decode, scale=scale)
+                decode = functools.partial(self._decode, logits=logits)
                 self._graph = purpose, StepGraph(decode, query, keys, real)
             output = self._graph[1](query, keys, values, real)
         else:
-            output = self._decode(query, keys, values, real, scale)
+            output = self._decode(query, keys, values, real, logits)
         if not options.static:
             self.length += 1
             self.retrain_if_due(self.length)
         return output
+
+    def decode_each(
+        self, query: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, logits: Logits
+    ) -> Tensor:
+        """Return [B, n, H, D] for a few tokens, as so many steps would."""
+        start, outputs = int(self.length), []
+        for at in range(query.shape[2]):
+            own = slice(at, at + 1)
+            token = (
+                query[:, :, own],
+                keys[:, :, own],
+                values[:, :, own],
+                None if real is None else real[:, own],
+            )
+            outputs.append(self.decode(*token, logits))
+            self.retrain_if_due(start + at + 1)
+        return torch.cat(outputs, 1)
 
     def _can_replay(self) -> bool:
         if is_compiling() or torch.is_grad_enabled() or is_capturing(self.device):
@@ -174,30 +247,25 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         return choose_implementation(self.options.backend, self.device) == "cuda"
 
     def _decode(
-        self, query: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, scale: float | None
+        self, query: Tensor, keys: Tensor, values: Tensor, real: Tensor | None, logits: Logits
     ) -> Tensor:
         """It uses only the device's count of tokens."""
-        index, options, dtype = self.index, self.options, self.keys.dtype
+        index, options, tokens, dtype = self.index, self.options, self.tokens, keys.dtype
         assert index is not None
-        position = (self.length if options.static else index._state.counters[LENGTH])[None]
-        self.keys.index_copy_(2, position, keys.detach())
-        self.values.index_copy_(2, position, values.detach().to(dtype))
+        tokens.append(keys.detach(), values.detach().to(dtype), real, counters := index._state.counters)
         if options.static:
             self.length.add_(1)
         index.append(keys, mask=real, check=False)
-        query = query[:, :, 0].to(dtype)
+        query = query[:, :, 0].detach().to(dtype)
         selection = index.select(
             query,
-            top_k=min(options.top_k, self.keys.shape[2]),
+            top_k=min(options.top_k, tokens.capacity),
             sink=options.sink,
             window=options.window,
             share_heads=options.share_heads,
-            rerank_keys=self.keys if options.rerank_keys else None,
+            rerank_keys=tokens.arrays[0] if options.rerank_keys else None,
         )
-        output = sparse_attention(
-            query, self.keys, self.values, selection, scale=scale, backend=options.backend
-        )
-        return output[:, None]
+        return tokens.attend(query, selection, logits, counters)[:, None]
 
     def retraining_length(self) -> int:
         """Return when the centroids are next due. They do not matter while the budget covers the context."""
@@ -206,7 +274,7 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
 
     def retrain_if_due(self, length: int) -> None:
         if self.index is not None and length >= self.retraining_length():
-            self.index.retrain(self.keys)
+            self.index.retrain(self.tokens.read(length)[0])
             self.trained_length = length
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -219,6 +287,7 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
     def _truncate(self, length: int) -> None:
         if self.index is not None:
             self.index.crop(length)
+            self.tokens.crop(int(self.length), length)
             self._set_length(length)
             self.trained_length = min(self.trained_length, length)
 
@@ -226,25 +295,22 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         """Forget every token. A static layer keeps its memory, and so its compiled graphs."""
         self._truncate(0)
         if not self.options.static:
-            self.keys = self.values = self.index = self._graph = None
-            self.is_initialized = False
+            self.tokens = self.index = self._graph = None
+            self.is_initialized, self.expected_length = False, 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.index is None:
             return
-        rows, length = beam_idx.to(self.device), int(self.length)
-        self.index.reorder(rows)
-        keys, values = self.keys[:, :, :length][rows], self.values[:, :, :length][rows]
-        if len(rows) == len(self.keys):
-            self.keys[:, :, :length], self.values[:, :, :length] = keys, values
-        else:
-            self._hold(keys, values, self.keys.shape[2])
+        self.index.reorder(rows := beam_idx.to(self.device))
+        self.tokens.take_rows(rows, int(self.length))
+        if len(rows) != self.batch_size:
+            self.batch_size, self._graph = len(rows), None
             self._pin_addresses()
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.index is not None:
-            self.reorder_cache(torch.arange(len(self.keys), device=self.device).repeat_interleave(repeats))
+            self.reorder_cache(torch.arange(self.batch_size, device=self.device).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.index is not None:
-            self.reorder_cache(torch.arange(len(self.keys), device=self.device)[indices])
+            self.reorder_cache(torch.arange(self.batch_size, device=self.device)[indices])

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._core.checks import checked_seed
+from .._core.checks import checked_count, checked_seed
 from .._runtime import Backend, check_backend
 from ..attention._internal import checked_codec, checked_tokens
 
@@ -12,40 +12,39 @@ if TYPE_CHECKING:
 # Settings of a config that, unless unset, ask for attention of another kind.
 _UNSUPPORTED = {
     "is_encoder_decoder": "an encoder",
-    "attn_logit_softcapping": "soft-capping of attention logits",
     "kv_lora_rank": "latent attention",
     "alibi": "ALiBi biases",
     "num_kv_shared_layers": "keys shared between layers",
 }
-_UNSUPPORTED_WITHOUT_LAYER_TYPES = {
-    "sliding_window": "sliding-window attention",
-    "attention_chunk_size": "chunked attention",
-}
 
 
 def _check_model(model: Any) -> None:
+    from ._cache import full_attention_layers, refusal
+
     if not hasattr(model, "set_attn_implementation"):
         raise TypeError(f"model must be a Transformers model; got {type(model).__name__}.")
     config = model.config.get_text_config(decoder=True)
-    kinds = set(getattr(config, "layer_types", None) or ())
-    settings = _UNSUPPORTED | ({} if kinds else _UNSUPPORTED_WITHOUT_LAYER_TYPES)
     reasons = [
         f"{feature} ({name})"
-        for name, feature in settings.items()
+        for name, feature in _UNSUPPORTED.items()
         if getattr(config, name, None) or getattr(model.config, name, None)
     ]
-    for kind in sorted(kinds - {"full_attention"}):
-        reasons.append("sliding-window attention" if kind == "sliding_attention" else f"{kind} layers")
     # Some causal models have this flag too, and ignore it.
     if not getattr(config, "is_decoder", True) and not any(
         getattr(part, "is_causal", 0) for part in model.modules()
     ):
         reasons.append("attention in both directions (is_decoder=False)")
-    if not reasons and not model.is_backend_compatible():
+    # Some that call the attention interface do not say so, and the second test reads their source.
+    if not reasons and not (model.is_backend_compatible() or model._can_set_attn_implementation()):
         reasons.append("attention code that Transformers cannot replace")
+    if not (hasattr(config, "num_hidden_layers") and hasattr(config, "num_attention_heads")):
+        reasons.append("no single stack of attention layers")
+    if not reasons and not full_attention_layers(config):
+        kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+        reasons.append(
+            f"only {' and '.join(sorted(kinds))} layers".replace("sliding_attention", "sliding-window")
+        )
     if reasons:
-        from ._cache import refusal
-
         raise refusal(type(model).__name__, " and ".join(reasons))
 
 
@@ -63,10 +62,13 @@ def sparse_cache(
     seed: int = 0,
     capacity: int | None = None,
     max_cache_len: int | None = None,
+    kv_bits: int | None = None,
+    offload: bool = False,
     backend: Backend | None = None,
 ) -> "SparseCache":
     """Return a cache with which ``model.generate`` attends to few tokens at each decoding step.
 
+    Layers of full attention are decoded so, and the others keep Transformers' own cache.
     The prompt is attended to densely, and no token is ever dropped. The options are those of
     ``PQIndex.build`` and ``PQIndex.select``, with ``rerank_keys`` a flag. It is for inference only.
 
@@ -76,12 +78,16 @@ def sparse_cache(
     Args:
         capacity: The tokens that it holds before it first grows.
         max_cache_len: Makes it static, so that ``generate`` can compile the decoding step.
+        kv_bits: Keeps keys and values as lattice codes of 2, 3 or 4 bits, but for the sink and the window.
+        offload: Keeps them in pinned host memory, from which a GPU reads the tokens that it selects.
 
     Raises:
-        ValueError: The model has sliding-window attention, soft-capping or another unsupported feature.
+        ValueError: The model has no layer of full attention, or has latent attention, an encoder or the like.
             One that shows only in the model's code, such as attending twice, is refused by the first step.
+        MemoryError: From a step, if the host has no room for what it offloads.
     """
-    from . import _attention, _cache, _cache_layer, _longrope
+    from .._kv import check_codable
+    from . import _attention, _cache, _cache_layer, _chunks, _longrope
 
     _check_model(model)
     config = model.config.get_text_config(decoder=True)
@@ -95,6 +101,15 @@ def sparse_cache(
         capacity is not None or not checked_tokens("max_cache_len", max_cache_len)
     ):
         raise ValueError("max_cache_len must be positive, and is the capacity: give only one of the two.")
+    if kv_bits is not None:
+        kv_bits = checked_count("kv_bits", kv_bits, "2, 3, 4 or None", 2, 4)
+        check_codable(dimensions)
+        if rerank_keys:
+            raise ValueError(
+                "rerank_keys needs the true keys, which kv_bits does not keep: give only one of the two."
+            )
+    if not isinstance(offload, bool):
+        raise TypeError(f"offload must be True or False; got {type(offload).__name__}.")
     check_backend(backend)
     options = _cache_layer.Options(
         top_k=checked_tokens("top_k", top_k),
@@ -106,10 +121,14 @@ def sparse_cache(
         backend=backend,
         capacity=checked_tokens("capacity", max_cache_len or capacity or 0),
         static=max_cache_len is not None,
+        kv_bits=kv_bits,
+        offload=offload,
     )
     if not options.budget:
         raise ValueError("top_k, sink and window must not all be 0.")
     _attention.install(model)
     cache = _cache.SparseCache(config, options, type(model).__name__)
     _longrope.keep_cache(model, cache)
+    if options.saves_memory:
+        _chunks.Chunking.wrap(model, model)
     return cache

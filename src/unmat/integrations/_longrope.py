@@ -4,24 +4,16 @@ Past ``original_max_position_embeddings``, their ``prepare_inputs_for_generation
 not yet that long, so as to compute its keys again, and ``generate`` would go on with a dense one.
 """
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 from ._cache import SparseCache
+from ._wrapping import Preparing, cache_among
 
 
-class _KeepingCache:
-    def __init__(self, prepare: Callable[..., Any]) -> None:
-        self._prepare = prepare
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self._prepare)  # generate reads it.
-
+class _KeepingCache(Preparing):
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         inputs = self._prepare(*arguments, **options)
-        cache = next((value for value in options.values() if isinstance(value, SparseCache)), None)
+        cache = cache_among(options)
         if cache is None or any(value is cache for value in inputs.values()):
             return inputs
         cache.reset()  # An empty one is false, and is kept.
@@ -33,7 +25,4 @@ def keep_cache(model: Any, cache: SparseCache) -> None:
     if not hasattr(model.config, "original_max_position_embeddings"):
         return
     cache.is_false_when_empty = True
-    name = "prepare_inputs_for_generation"
-    name = f"base_model_{name}" if hasattr(model, f"base_model_{name}") else name  # where PEFT keeps it
-    if hasattr(model, name) and not isinstance(getattr(model, name), _KeepingCache):
-        setattr(model, name, _KeepingCache(getattr(model, name)))
+    _KeepingCache.wrap(model)

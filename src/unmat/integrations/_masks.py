@@ -1,9 +1,11 @@
 """Keeps a layer's index to the tokens that the attention mask shows, which can change at any step."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ._cache_layer import SparseLayer
+from ._cache_layer import FEW_TOKENS, SparseLayer
 
 _HIDDEN = -1e4  # the mildest of the numbers that additive masks use for it
 
@@ -46,10 +48,42 @@ def compare(mask: Tensor | None, layer: SparseLayer) -> Tensor:
     return torch.stack([plain.all(), ((shown[:, 0] & cached) == indexed).all()])
 
 
+def _is_causal(mask: Tensor, length: int) -> Tensor:
+    """Say whether each of several queries is shown what the last is, up to its own token, and no more."""
+    tokens = mask.shape[2]
+    shown = _shown(entries := mask[..., : length + tokens])
+    last = shown[:, :1, -1:]
+    is_causal = (shown[..., :length] == last[..., :length]).all()
+    is_causal &= (shown[..., length:] == last[..., length:].expand(-1, -1, tokens, -1).tril()).all()
+    return is_causal if mask.dtype is torch.bool else is_causal & (shown == (entries == 0)).all()
+
+
+class Verdict(NamedTuple):
+    """What a step's mask is like."""
+
+    is_listable: bool  # Lists of the index's tokens can express it.
+    paddings: list[int] | None = None  # of each row, if it is also long, and hides only tokens at the start
+
+
+def follow(mask: Tensor | None, layer: SparseLayer, tokens: int) -> tuple[Verdict, bool]:
+    """Fit the layer's index to the mask. Also says whether it did fit, as the other layers' then do."""
+    is_plain, agrees = compare(mask, layer).tolist()
+    if not agrees:
+        reindex(mask, layer)
+    if tokens == 1 or not is_plain:
+        return Verdict(is_plain), agrees
+    length = int(layer.length)
+    if mask is None or not _is_causal(mask, length):
+        return Verdict(False), agrees
+    shown = _shown(mask[:, 0, -1, : length + tokens])
+    is_left_padded = tokens > FEW_TOKENS and bool((shown[:, 1:] >= shown[:, :-1]).all())
+    return Verdict(True, (~shown).sum(1).tolist() if is_left_padded else None), agrees
+
+
 def reindex(mask: Tensor | None, layer: SparseLayer) -> None:
     """Code the cached tokens that the last query may attend to, and no others."""
     assert layer.index is not None
     length = int(layer.length)
     layer.index.crop(0)
     shown = None if mask is None else _shown(mask[:, 0, -1, :length])
-    layer.index.append(layer.keys[:, :, :length], mask=shown)
+    layer.index.append(layer.tokens.read(length)[0], mask=shown)

@@ -13,7 +13,7 @@ from ._feedback import Feedback, feedback_for
 from ._format import BLOCK, FINENESS, WIDTH_MULTIPLE, Rotation
 
 # The lattice's unit over a row's deviation, by the number of levels: the best for Gaussian weights.
-_UNITS = {1: 1.55, 2: 0.94, 3: 0.53, 4: 0.29}
+UNITS = {1: 1.55, 2: 0.94, 3: 0.53, 4: 0.29}
 _FED_FORWARD = 1.03  # Errors from earlier blocks widen the later ones.
 _PIECE_VALUES = 2**24
 # A rotation can gather a row's whole length in one float32 number. The other half of the range is for the
@@ -37,7 +37,7 @@ def _encode_rows(
     # Over its largest weight, a row of any size has squares that are in range.
     peaks = weight.abs().amax(1, keepdim=True).double()
     rows = implementation.rotate(weight / peaks.masked_fill(peaks == 0, 1), rotation)
-    units = _deviations(rows) * (_UNITS[bits] / FINENESS * (_FED_FORWARD if feedback else 1))
+    units = _deviations(rows) * (UNITS[bits] / FINENESS * (_FED_FORWARD if feedback else 1))
     rows /= units.masked_fill(units == 0, 1)
     if feedback:
         codes = torch.cat([part.encode(rows, bits, implementation) for part in feedback], 1)

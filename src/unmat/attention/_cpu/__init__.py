@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._runtime.cpu import run_in_threads
 from .. import reference
 from .._codec import Codec
-from .._state import Selection
+from .._state import Logits, Selection
 from . import loops
 
 
@@ -55,14 +55,16 @@ def _every_half(dtype: torch.dtype) -> NDArray[Any]:
 
 
 def attend(
-    query: Tensor, keys: Tensor, values: Tensor, selection: Selection, weights: Tensor | None, scale: float
+    query: Tensor, keys: Tensor, values: Tensor, selection: Selection, weights: Tensor | None, logits: Logits
 ) -> Tensor:
     halves = None if keys.dtype is torch.float32 else _every_half(keys.dtype)
     cache = [(part if halves is None else part.view(torch.uint16)).numpy() for part in (keys, values)]
     tokens = selection.indices.contiguous().numpy()
     factors = reference.factors(selection, weights, keys.shape[2])
     output = query.new_empty(query.shape, dtype=torch.float32)
-    arguments = _floats(query), *cache, halves, tokens, _floats(factors), scale, output.numpy()
+    sinks = np.full(query.shape[1], -np.inf, np.float32) if logits.sinks is None else _floats(logits.sinks)
+    rule = logits.scale, logits.softcap or 0.0, sinks
+    arguments = _floats(query), *cache, halves, tokens, _floats(factors), *rule, output.numpy()
     lines, work = query.shape[0] * query.shape[1], tokens.shape[2] * query.shape[2] // 4
     run_in_threads(functools.partial(loops.attend, *arguments), lines, work)
     return output.to(query.dtype)

@@ -84,6 +84,8 @@ def attend(
     tokens: NDArray[np.int64],
     weights: Floats,
     scale: float,
+    softcap: float,
+    sinks: Floats,
     output: Floats,
     start: int,
     stop: int,
@@ -103,7 +105,7 @@ def attend(
                 for d in range(dimensions):
                     x = keys[row, kv_head, token, d]
                     dot += query[row, head, d] * (x if halves is None else halves[x])
-                logits[at] = scale * dot
+                logits[at] = softcap * np.tanh(scale * dot / softcap) if softcap else scale * dot
                 peak = logits[at] if logits[at] > peak else peak
         sums[:] = 0
         for at in range(tokens.shape[2]):
@@ -114,5 +116,6 @@ def attend(
                     x = values[row, kv_head, token, d]
                     sums[d] += share * (x if halves is None else halves[x])
             mass += share
+        mass += np.exp(np.float64(sinks[head]) - peak)
         for d in range(dimensions):
             output[row, head, d] = sums[d] / mass if mass != 0 else 0

@@ -1,128 +1,29 @@
-// Attention of one query over listed tokens. A block takes a share of a head's list, each crew of lanes keeps
-// a running softmax of its own tokens, and the parts are merged in a fixed order.
-#include "attention/_cuda/vectors.cuh"
-
-// A part is the greatest logit so far (in powers of two), the sum of the weights under it, and of the values.
-enum Part { PEAK, MASS, SUMS };
-constexpr int PART_SIZE = SUMS + DIMENSIONS;
-constexpr float NO_PEAK = -3.4e38f;  // finite, so that differences from it are numbers
+// Attention over listed tokens whose keys and values are stored as they are.
+#include "attention/_cuda/attending.cuh"
 
 struct AttendArgs {
   VectorsArgs keys;
   VectorsArgs values;
-  i64 tokens;
-  const Element* query;
-  i64 query_batch_stride;
-  i64 query_head_stride;
-  i64 query_column_stride;
-  const WEIGHT* weights;
-  i64 weights_batch_stride;
-  i64 weights_head_stride;
-  i64 weights_token_stride;
-  const i64* indices;
-  const i64* lengths;
-  i64 list_size;
-  i64 heads;
-  i64 group;
-  i64 splits;
-  double scale;
-  float* parts;  // for merge_parts, if a head has several blocks
-  Element* output;
+  ListArgs list;
 };
 
-struct MergeArgs {
-  const float* parts;
-  i64 splits;
-  Element* output;
-};
+struct PlainSource {
+  struct Token { Vector key, value; };
+  const Vectors keys, values;
+  const Probe probe;
 
-DEVICE void store(float& to, float x) { to = x; }
-DEVICE void store(Half& to, float x) { to = to_half(x); }
-DEVICE void store(BFloat16& to, float x) {
-  const u32 bits = __float_as_int(x);
-  to.bits = x != x ? 0x7fc0 : bits + 0x7fff + (bits >> 16 & 1) >> 16;
-}
+  DEVICE PlainSource(const AttendArgs& args, u32 batch, u32 kv_head, const Probe& probe)
+      : keys(args.keys, batch, kv_head), values(args.values, batch, kv_head), probe(probe) {}
 
-// The block merges them into one part or, if there is no place for that, into the output.
-DEVICE void merge(const float* parts, int count, float* merged, Element* output) {
-  for (int d = threadIdx.x; d < DIMENSIONS; d += blockDim.x) {
-    float peak = NO_PEAK, mass = 0, sum = 0;
-#pragma unroll 8
-    for (int part = 0; part < count; ++part) peak = fmaxf(peak, parts[part * PART_SIZE + PEAK]);
-#pragma unroll 8
-    for (int part = 0; part < count; ++part) {
-      const float* own = parts + part * PART_SIZE;
-      const float share = power_of_two(own[PEAK] - peak);
-      mass = fmaf(share, own[MASS], mass);
-      sum = fmaf(share, own[SUMS + d], sum);
-    }
-    if (!merged) store(output[d], mass == 0 ? 0 : sum / mass);
-    else merged[SUMS + d] = sum;
-    if (merged && d == 0) merged[PEAK] = peak, merged[MASS] = mass;
+  DEVICE Token load(i64 token, i64, bool exists) const {
+    return {keys.load(token, exists), values.load(token, exists)};
   }
-}
+
+  DEVICE float dot(const Token& token) const { return probe.dot(token.key); }
+  DEVICE Vector value(const Token& token) const { return token.value; }
+  DEVICE void restore(float (&)[OWN_SIZE]) const {}
+};
 
 extern "C" __global__ __launch_bounds__(256, 2) void attend_to_tokens(const __grid_constant__ AttendArgs args) {
-  const u32 splits = args.splits, heads = args.heads, row = blockIdx.x / splits;
-  const u32 batch = row / heads, head = row % heads, kv_head = head / u32(args.group);
-  const Vectors all_keys(args.keys, batch, kv_head), all_values(args.values, batch, kv_head);
-  const int crews = blockDim.x / CREW, crew = threadIdx.x / CREW, stride = crews * VECTORS_AT_ONCE;
-  const i64* list = args.indices + row * args.list_size;
-  const i64 length = min(args.lengths[row], args.list_size), first = blockIdx.x % splits * stride;
-  const Element* query = args.query + batch * args.query_batch_stride + head * args.query_head_stride;
-  const WEIGHT* weights = args.weights + batch * args.weights_batch_stride + head * args.weights_head_stride;
-  const float scale = args.scale * 1.4426950408889634;
-
-  i64 coming[VECTORS_AT_ONCE];
-#pragma unroll
-  for (int k = 0; k < VECTORS_AT_ONCE; ++k) coming[k] = list[min(first + k * crews + crew, args.list_size - 1)];
-  const Probe probe(query, args.query_column_stride);
-  float peak = NO_PEAK, mass = 0, sums[OWN_SIZE] = {};
-  for (i64 done = first; done < length; done += splits * stride) {
-    Vector keys[VECTORS_AT_ONCE], values[VECTORS_AT_ONCE];
-    float weight[VECTORS_AT_ONCE], logit[VECTORS_AT_ONCE];
-#pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k) {
-      const i64 at = done + k * crews + crew, token = coming[k];
-      const bool listed = at < length && token >= 0, exists = listed && token < args.tokens;
-      keys[k] = all_keys.load(token, exists);
-      values[k] = all_values.load(token, exists);
-      weight[k] = WEIGHTED && exists ? widened(weights[token * args.weights_token_stride]) : exists;
-      if (listed && !exists) weight[k] = __int_as_float(0x7fc00000);
-      coming[k] = list[min(at + splits * stride, args.list_size - 1)];
-    }
-    const float old_peak = peak;
-#pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k) {
-      logit[k] = probe.dot(keys[k]) * scale;
-      if (weight[k] != 0) peak = fmaxf(peak, logit[k]);
-    }
-    const float kept = power_of_two(old_peak - peak);
-    mass *= kept;
-#pragma unroll
-    for (int d = 0; d < OWN_SIZE; ++d) sums[d] *= kept;
-#pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k) {
-      if (weight[k] == 0) continue;
-      const float share = weight[k] * power_of_two(logit[k] - peak);
-      mass += share;
-#pragma unroll
-      for (int d = 0; d < OWN_SIZE; ++d) sums[d] = fmaf(share, values[k][d], sums[d]);
-    }
-  }
-
-  float* const parts = reinterpret_cast<float*>(shared_memory());
-  float* const own = parts + crew * PART_SIZE;
-  if (lane() % CREW == 0) own[PEAK] = peak, own[MASS] = mass;
-#pragma unroll
-  for (int k = 0; k < OWN_SIZE; ++k)
-    if (own_dimension(k) < DIMENSIONS) own[SUMS + own_dimension(k)] = sums[k];
-  __syncthreads();
-  float* const merged = splits > 1 ? args.parts + i64(blockIdx.x) * PART_SIZE : nullptr;
-  merge(parts, crews, merged, args.output + i64(row) * DIMENSIONS);
-}
-
-extern "C" __global__ __launch_bounds__(256) void merge_parts(const __grid_constant__ MergeArgs args) {
-  const i64 row = blockIdx.x;
-  merge(args.parts + row * args.splits * PART_SIZE, args.splits, nullptr, args.output + row * DIMENSIONS);
+  attend_to_list<PlainSource>(args.list, args);
 }

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..._runtime import Kernel, Launch, address, gpu, kernel_variants, next_power_of_two, per_shape
-from .._state import Selection
+from ..._runtime import Fields, Kernel, Launch, address, gpu, kernel_variants, next_power_of_two, per_shape
+from .._state import Logits, Selection
 from . import codes
-from .vectors import Vectors
+from .vectors import Vectors, vectors_fields
 
 THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 2
 _NAMES = ("attend_to_tokens", "merge_parts")
@@ -23,39 +23,51 @@ def kernel(name: str, vectors: Vectors, weight: torch.dtype | None) -> Kernel:
 
 @per_shape
 def _bind(
-    vectors: Vectors, weight: torch.dtype | None, batch: int, heads: int, size: int, device: torch.device
-) -> tuple[Launch, Launch, int]:
+    attend: Kernel, merge: Kernel, vectors: Vectors, batch: int, heads: int, size: int, own_bytes: int,
+    device: torch.device,
+) -> tuple[Launch, Launch, int]:  # fmt: skip
     crews = THREADS // min(32, next_power_of_two(vectors.dimensions // vectors.piece))
     blocks, lists = _BLOCKS_PER_MULTIPROCESSOR * gpu.limits(device).multiprocessors, batch * heads
     splits, width = max(1, min(blocks // lists, size // (8 * crews), 32)), vectors.dimensions
-    attend, merge = (kernel(name, vectors, weight) for name in _NAMES)
-    shape = lists * splits, THREADS, 4 * crews * (width + 2)
+    shape = lists * splits, THREADS, 4 * crews * (width + 2) + own_bytes
     first = attend.bind(device, *shape, list_size=size, heads=heads, splits=splits)
-    second = merge.bind(device, lists, min(width + -width % 32, THREADS), splits=splits)
+    second = merge.bind(device, lists, min(width + -width % 32, THREADS), splits=splits, heads=heads)
     return first, second, lists * splits * (width + 2) if splits > 1 else 0
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, selection: Selection, weights: Tensor | None, scale: float
-) -> Tensor:
-    (batch, heads, dimensions), (_, kv_heads, tokens, _) = q.shape, k.shape
+def attend_to_list(
+    attend: Kernel, merge_parts: Kernel, vectors: Vectors, own_bytes: int, source: Fields,
+    q: Tensor, selection: Selection, weights: Tensor | None, logits: Logits,
+) -> Tensor:  # fmt: skip
+    """Launch any kernel of ``attending.cuh``. Its ``source`` has ``own_bytes`` of shared memory."""
+    (batch, heads, dimensions), by_query = q.shape, q.stride()
     indices, lengths = selection.indices.contiguous(), selection.lengths.contiguous()
-    weight, by_weight = (None, (0, 0, 0)) if weights is None else (weights.dtype, weights.stride())
-    launch, merge, part_numbers = _bind(Vectors.of(k, v), weight, batch, heads, indices.shape[2], q.device)
-    output, by_query, by_key = q.new_empty(batch, heads, dimensions), q.stride(), k.stride()
-    by_value = v.stride()
+    launch, merge, part_numbers = _bind(
+        attend, merge_parts, vectors, batch, heads, indices.shape[2], own_bytes, q.device
+    )
+    output, by_weight = (
+        q.new_empty(batch, heads, dimensions),
+        (0, 0, 0) if weights is None else weights.stride(),
+    )
     parts = q.new_empty(part_numbers, dtype=torch.float32) if part_numbers else None
+    sinks = None if logits.sinks is None else logits.sinks.float().contiguous()
     launch(
-        query=q.data_ptr(), query_batch_stride=by_query[0], query_head_stride=by_query[1],
-        query_column_stride=by_query[2], tokens=tokens, group=heads // kv_heads, scale=scale,
-        keys_vectors=k.data_ptr(), keys_batch_stride=by_key[0], keys_head_stride=by_key[1],
-        keys_token_stride=by_key[2], keys_column_stride=by_key[3],
-        values_vectors=v.data_ptr(), values_batch_stride=by_value[0], values_head_stride=by_value[1],
-        values_token_stride=by_value[2], values_column_stride=by_value[3],
+        **source, query=q.data_ptr(), query_batch_stride=by_query[0], query_head_stride=by_query[1],
+        query_column_stride=by_query[2], scale=logits.scale, softcap=logits.softcap or 0.0,
         weights=address(weights), weights_batch_stride=by_weight[0], weights_head_stride=by_weight[1],
         weights_token_stride=by_weight[2], indices=indices.data_ptr(), lengths=lengths.data_ptr(),
-        parts=address(parts), output=output.data_ptr(),
+        sinks=address(sinks), parts=address(parts), output=output.data_ptr(),
     )  # fmt: skip
     if parts is not None:
-        merge(parts=parts.data_ptr(), output=output.data_ptr())
+        merge(parts=parts.data_ptr(), sinks=address(sinks), output=output.data_ptr())
     return output
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, selection: Selection, weights: Tensor | None, logits: Logits
+) -> Tensor:
+    vectors, weight = Vectors.of(k, v), None if weights is None else weights.dtype
+    source = vectors_fields("keys", k) | vectors_fields("values", v)
+    source["tokens"], source["group"] = k.shape[2], q.shape[1] // k.shape[1]
+    first, second = kernel(_NAMES[0], vectors, weight), kernel(_NAMES[1], vectors, weight)
+    return attend_to_list(first, second, vectors, 0, source, q, selection, weights, logits)

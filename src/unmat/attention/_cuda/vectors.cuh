@@ -16,6 +16,13 @@ struct VectorsArgs {
   i64 column_stride;
 };
 
+DEVICE void store(float& to, float x) { to = x; }
+DEVICE void store(Half& to, float x) { to = to_half(x); }
+DEVICE void store(BFloat16& to, float x) {
+  const u32 bits = __float_as_int(x);
+  to.bits = x != x ? 0x7fc0 : bits + 0x7fff + (bits >> 16 & 1) >> 16;
+}
+
 // The dimension of this lane's k-th element, which may be past the last.
 DEVICE int own_dimension(int k) { return (k / PIECE_SIZE * CREW + lane() % CREW) * PIECE_SIZE + k % PIECE_SIZE; }
 

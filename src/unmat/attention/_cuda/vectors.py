@@ -1,10 +1,12 @@
 """How ``vectors.cuh`` reads keys or values."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._runtime import Fields
 from .._codec import Codec
 
 
@@ -34,3 +36,16 @@ class Vectors(NamedTuple):
     def defines(self) -> dict[str, Any]:
         """Return its macros."""
         return dict(ELEMENT=self.dtype, DIMENSIONS=self.dimensions, PIECE_SIZE=self.piece)
+
+
+@functools.cache
+def _field_names(member: str) -> list[str]:
+    return [
+        f"{member}_{name}"
+        for name in ("vectors", "batch_stride", "head_stride", "token_stride", "column_stride")
+    ]
+
+
+def vectors_fields(member: str, vectors: Tensor) -> Fields:
+    """Return the ``VectorsArgs`` of [B, Hkv, N, D]."""
+    return dict(zip(_field_names(member), (vectors.data_ptr(), *vectors.stride()), strict=True))
