@@ -15,7 +15,7 @@ from unmat.lattice._format import Rotation, centre, codewords
 from .oracle import softmax_attention
 
 SINK, WINDOW = 3, 10
-KINDS = [(torch.bfloat16, 128, 4), (torch.float32, 24, 3), (torch.float16, 16, 2)]
+KINDS = [(torch.bfloat16, 128, 4), (torch.float32, 48, 3), (torch.float16, 16, 2)]
 ERRORS = {4: 0.1, 3: 0.19, 2: 0.37}  # of Gaussian vectors, over their size
 
 

@@ -195,7 +195,7 @@ def test_more_than_the_host_has_is_refused_at_once(device):
         ({}, {"kv_bits": True}, TypeError, "kv_bits"),
         ({}, {"kv_bits": 4, "rerank_keys": True}, ValueError, "only one of the two"),
         ({}, {"offload": "cpu"}, TypeError, "offload"),
-        ({"head_dim": 20}, {"kv_bits": 4}, ValueError, "8 divides, up to 256; got 20"),
+        ({"head_dim": 20}, {"kv_bits": 4}, ValueError, "16 divides, up to 256; got 20"),
     ],
 )
 def test_a_bad_option_is_named(settings, options, error, message):

@@ -11,15 +11,16 @@ from ..attention._internal import COUNTS, Logits
 from ..lattice._internal import BLOCK
 from . import _ops
 from ._backend import backend_for
-from ._format import MAX_DIMENSIONS, RECENT_SLACK, SEGMENT, Coded, coded_tokens
+from ._format import DIMENSIONS_MULTIPLE, MAX_DIMENSIONS, RECENT_SLACK, SEGMENT, Coded, coded_tokens
 from ._tokens import Tokens
 
 
 def check_codable(dimensions: int, dtype: torch.dtype | None = None) -> None:
     """Refuse heads that have no codes."""
-    if dimensions % BLOCK or dimensions > MAX_DIMENSIONS:
+    if dimensions % DIMENSIONS_MULTIPLE or dimensions > MAX_DIMENSIONS:
         raise ValueError(
-            f"kv_bits needs heads whose size {BLOCK} divides, up to {MAX_DIMENSIONS}; got {dimensions}."
+            f"kv_bits needs heads whose size {DIMENSIONS_MULTIPLE} divides, up to {MAX_DIMENSIONS}; "
+            f"got {dimensions}."
         )
     if dtype is torch.float64:
         raise TypeError("kv_bits needs a model in float16, bfloat16 or float32; got float64.")

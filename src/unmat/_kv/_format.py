@@ -10,7 +10,7 @@ from ..lattice._internal import Rotation
 
 SEGMENT = 64  # tokens that are coded together, and whose keys share a mean
 RECENT_SLACK = 32  # So many can be cropped, and leave the window exact.
-MAX_DIMENSIONS = 256
+DIMENSIONS_MULTIPLE, MAX_DIMENSIONS = 16, 256  # A GPU's lane takes two blocks.
 
 
 class Coded(NamedTuple):

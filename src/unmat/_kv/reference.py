@@ -6,7 +6,7 @@ from torch import Tensor
 from .._core.hadamard import transform
 from ..attention import Selection
 from ..attention._internal import COUNTS, LENGTH, Logits, factors, weighted_mean
-from ..lattice._internal import BLOCK, FINENESS, UNITS, backend_for, beam
+from ..lattice._internal import BLOCK, FINENESS, UNITS, backend_for, round_to_codes
 from ._format import SEGMENT, Coded, coded_tokens, signs, transform_lengths
 
 _PIECE_VALUES = 2**22
@@ -25,8 +25,8 @@ def _codes_of(vectors: Tensor, bits: int, backend: str | None) -> tuple[Tensor, 
     x = _rotated(vectors / peaks.masked_fill(peaks == 0, 1), backend)
     squares = x.square().sum(1, keepdim=True)
     units = (squares / x.shape[1]).sqrt() * (UNITS[bits] / FINENESS)
-    targets = beam.targets((x / units).nan_to_num(0).view(-1, BLOCK), beam.shift(bits, x.device))
-    codes = lattice.encode(targets, bits).view(len(x), -1, bits)
+    blocks = (x / units).nan_to_num(0).view(-1, BLOCK)
+    codes = round_to_codes(blocks, bits, lattice.encode).view(len(x), -1, bits)
     # The least squares' scale would shrink every value a little, which does not average out over tokens.
     scales = peaks * squares / (lattice.decode(codes, None, x.dtype) * x).sum(1, keepdim=True)
     return codes, scales.masked_fill(squares == 0, 0)[:, 0]

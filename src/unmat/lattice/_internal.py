@@ -1,25 +1,26 @@
 """What lattice offers the packages above it, beside its public names."""
 
-from . import _beam as beam
 from ._backend import Matrix, backend_for, pairs_by_expert
 from ._cuda.codebook import code_defines
-from ._cuda.encode_blocks import SEARCH_BYTES, search_defines
+from ._cuda.encode_blocks import SEARCH_BYTES
+from ._cuda.rounding import PACKED_WORDS_BYTES, rounding_defines
 from ._encoding import UNITS, encode
 from ._expert_ops import combine_experts, fixed_experts, multiply_experts, swiglu
 from ._format import BLOCK, FINENESS, Rotation
 from ._functions import checked_bits
 from ._layer_ops import coded_linears, fixed_linears
 from ._matrix import check_matrix
+from ._rounding import round_to_codes
 
 __all__ = [
     "BLOCK",
     "FINENESS",
+    "PACKED_WORDS_BYTES",
     "SEARCH_BYTES",
     "UNITS",
     "Matrix",
     "Rotation",
     "backend_for",
-    "beam",
     "check_matrix",
     "checked_bits",
     "code_defines",
@@ -30,6 +31,7 @@ __all__ = [
     "fixed_linears",
     "multiply_experts",
     "pairs_by_expert",
-    "search_defines",
+    "round_to_codes",
+    "rounding_defines",
     "swiglu",
 ]

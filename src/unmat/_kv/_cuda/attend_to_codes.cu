@@ -11,9 +11,12 @@ struct AttendArgs {
 };
 
 struct CodedSource {
+  static constexpr int AT_ONCE = sizeof(Element) == 2 ? 3 : 2, TALLY = OWN_SIZE;
+  using Sums = float[OWN_SIZE + 1];  // and the tally of the scales by which `excess` has gone into them
+
   struct Token {
-    Piece base;
-    Codes codes;
+    Elements base;
+    Piece codes;
     Scales scales;
     int slot;  // among the exact ones, or -1
   };
@@ -24,14 +27,17 @@ struct CodedSource {
   const u32 coded;
   const Probe probe;
   const Rotator rotator;
-  const Decoder decoder{shared_memory() + blockDim.x / CREW * PART_SIZE * sizeof(float)};
   Probe rotated;
+  float of_excess = 0;
 
   DEVICE CodedSource(const AttendArgs& all, u32 batch, u32 kv_head, const Probe& probe)
       : args(all.coded), head(args, batch * args.kv_heads + kv_head),
         sink_positions(args.sink_positions + batch * args.sink), coded(coded_tokens(*all.length, all.window)),
         probe(probe), rotated(probe) {
     rotator.forward(rotated.at);
+#pragma unroll
+    for (int k = 0; k < OWN_SIZE; ++k) of_excess = fmaf(rotated.at[k], excess(k), of_excess);
+    share_codebook();
   }
 
   DEVICE Token load(u32 position, i64 place, bool exists) const {
@@ -41,41 +47,49 @@ struct CodedSource {
       if (place < args.sink && sink_positions[place] == position) token.slot = place;
     }
     const bool is_coded = exists && token.slot < 0;
-    const Piece* base = is_coded ? head.means : head.exact;
+    const Elements* base = is_coded ? head.means : head.exact;
     if (is_coded) token.scales = head.scales[position];
-    if (is_coded && has_block()) token.codes = head.codes[u64(position) * BLOCKS];
-    if (exists && has_block()) token.base = base[(is_coded ? position / SEGMENT : 2 * token.slot) * BLOCKS];
+    if (is_coded && has_piece()) token.codes = head.codes[u64(position) * ALL_PIECES];
+    if (exists && has_piece()) token.base = base[(is_coded ? position / SEGMENT : 2 * token.slot) * ALL_PIECES];
     return token;
   }
 
   DEVICE float dot(const Token& token) const {
-    const Coordinates key = decoder(token.codes, 0);
-    float of_base = 0, of_codes = 0;
+    const Coordinates key = raised(token.codes, 0);
+    float of_base = 0, of_codes = -of_excess;
 #pragma unroll
-    for (int k = 0; k < 8; ++k)
+    for (int k = 0; k < OWN_SIZE; ++k)
       of_base = fmaf(probe.at[k], token.base[k], of_base), of_codes = fmaf(rotated.at[k], key[k], of_codes);
     return sum_of_crew(fmaf(of_codes, 4 * token.scales.of(0), of_base));
   }
 
-  DEVICE Coordinates value(const Token& token) const {
-    Coordinates value = decoder(token.codes, 1);
+  DEVICE void add(const Token& token, bool, float share, Sums& sums) const {
+    Coordinates value = raised(token.codes, 1);
+    const float scale = 4 * share * token.scales.of(1);
+    sums[TALLY] += scale;
 #pragma unroll
-    for (float& own : value.at) own *= 4 * token.scales.of(1);
-    if (!__ballot_sync(ALL_LANES, token.slot >= 0)) return value;
-    Piece stored = {};
-    if (token.slot >= 0 && has_block()) stored = head.exact[(token.slot * 2 + 1) * BLOCKS];
-    Coordinates exact;
+    for (int k = 0; k < OWN_SIZE; ++k) sums[k] = fmaf(scale, value[k], sums[k]);
+    if (!__ballot_sync(ALL_LANES, token.slot >= 0)) return;
+    Elements stored = {};
+    if (token.slot >= 0 && has_piece()) stored = head.exact[(token.slot * 2 + 1) * ALL_PIECES];
 #pragma unroll
-    for (int k = 0; k < 8; ++k) exact.at[k] = stored[k];
-    rotator.forward(exact.at);
+    for (int k = 0; k < OWN_SIZE; ++k) value.at[k] = stored[k];
+    rotator.forward(value.at);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) value.at[k] += exact[k];
-    return value;
+    for (int k = 0; k < OWN_SIZE; ++k) sums[k] = fmaf(share, value[k], sums[k]);
   }
 
-  DEVICE void restore(float (&sums)[8]) const { rotator.back(sums); }
+  DEVICE void restore(Sums& sums) const {
+    Coordinates x;
+#pragma unroll
+    for (int k = 0; k < OWN_SIZE; ++k) x.at[k] = fmaf(-excess(k), sums[TALLY], sums[k]);
+    rotator.back(x.at);
+#pragma unroll
+    for (int k = 0; k < OWN_SIZE; ++k) sums[k] = x[k];
+    __syncthreads();  // The parts take the codebook's place.
+  }
 };
 
-extern "C" __global__ __launch_bounds__(256, 2) void attend_to_codes(const __grid_constant__ AttendArgs args) {
+extern "C" __global__ __launch_bounds__(THREADS, 2) void attend_to_codes(const __grid_constant__ AttendArgs args) {
   attend_to_list<CodedSource>(args.list, args);
 }

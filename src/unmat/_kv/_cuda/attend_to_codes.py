@@ -6,8 +6,7 @@ from torch import Tensor
 from ..._runtime import Kernel, kernel_variants
 from ...attention import Selection
 from ...attention._internal import LENGTH, Logits, Vectors, attend_to_list
-from ...lattice._internal import BLOCK, code_defines
-from .._format import Coded
+from .._format import DIMENSIONS_MULTIPLE, Coded
 from .coded import RARE, USUAL, coded_defines, state_fields, variant_of
 from .decode_tokens import CODEBOOK_BYTES
 
@@ -16,7 +15,7 @@ _NAMES = ("attend_to_codes", "merge_parts")
 
 @kernel_variants([(name, *one) for one in USUAL for name in _NAMES], [(_NAMES[0], *one) for one in RARE])
 def kernel(name: str, dtype: torch.dtype, dimensions: int, bits: int) -> Kernel:
-    defines = coded_defines(dtype, dimensions) | code_defines(bits)
+    defines = coded_defines(dtype, dimensions, bits)
     return Kernel(__file__, name, WEIGHT=torch.float32, WEIGHTED=False, **defines)
 
 
@@ -34,9 +33,6 @@ def attend(
         length=counters.data_ptr() + 8 * LENGTH, window=window, tokens=source["capacity"],
         group=query.shape[1] // source["kv_heads"],
     )  # fmt: skip
-    first, second, vectors = (
-        kernel(_NAMES[0], *variant),
-        kernel(_NAMES[1], *variant),
-        Vectors(*variant[:2], BLOCK),
-    )
-    return attend_to_list(first, second, vectors, CODEBOOK_BYTES, source, query, selection, None, logits)
+    first, second = kernel(_NAMES[0], *variant), kernel(_NAMES[1], *variant)
+    block = Vectors(*variant[:2], DIMENSIONS_MULTIPLE), first.constants.THREADS, CODEBOOK_BYTES
+    return attend_to_list(first, second, *block, source, query, selection, None, logits)

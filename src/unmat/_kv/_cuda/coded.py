@@ -6,11 +6,11 @@ import torch
 
 from ..._runtime import Fields
 from ...attention._internal import Vectors
-from ...lattice._internal import BLOCK
-from .._format import SEGMENT, Coded, signs
+from ...lattice._internal import code_defines
+from .._format import DIMENSIONS_MULTIPLE, SEGMENT, Coded, signs
 
 USUAL = [(dtype, size, 4) for dtype in (torch.bfloat16, torch.half) for size in (64, 128)]
-RARE = [(torch.float32, 24, 3), (torch.half, 256, 2)]
+RARE = [(torch.float32, 48, 3), (torch.half, 256, 2)]
 
 
 def variant_of(state: Coded) -> tuple[torch.dtype, int, int]:
@@ -18,11 +18,12 @@ def variant_of(state: Coded) -> tuple[torch.dtype, int, int]:
     return state.exact.dtype, state.exact.shape[4], state.codes.shape[5]
 
 
-def coded_defines(dtype: torch.dtype, dimensions: int) -> dict[str, Any]:
-    """A lane has one block of a vector."""
-    flips = ((signs() < 0).view(-1, BLOCK).long() << torch.arange(BLOCK, device="cpu")).sum(1)
+def coded_defines(dtype: torch.dtype, dimensions: int, bits: int) -> dict[str, Any]:
+    """Return those that all its kernels need."""
+    is_flipped = (signs() < 0).view(-1, DIMENSIONS_MULTIPLE).long()
+    flips = (is_flipped << torch.arange(DIMENSIONS_MULTIPLE, device="cpu")).sum(1)
     own = {"FLIPS": ",".join(map(str, flips.tolist())), "SEGMENT": SEGMENT}
-    return Vectors(dtype, dimensions, BLOCK).defines() | own
+    return Vectors(dtype, dimensions, DIMENSIONS_MULTIPLE).defines() | code_defines(bits) | own
 
 
 def state_fields(state: Coded) -> Fields:

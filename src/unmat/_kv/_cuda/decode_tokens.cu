@@ -1,7 +1,7 @@
 // Writes out coded keys and values, for a dense step. A crew takes a token.
 #include "_kv/_cuda/decoding.cuh"
 
-constexpr int THREADS = 256, TILE_TOKENS = 256;
+constexpr int TILE_TOKENS = 1024;
 
 struct DecodeArgs {
   CodedArgs coded;
@@ -16,23 +16,25 @@ extern "C" __global__ __launch_bounds__(THREADS) void decode_tokens(const __grid
   const u32 row = blockIdx.x / u32(args.tiles), kv_heads = args.coded.kv_heads;
   const i64 start = blockIdx.x % u32(args.tiles) * i64(TILE_TOKENS), stop = min(start + TILE_TOKENS, args.tokens);
   const Head head(args.coded, row);
-  const Decoder decoder(shared_memory());
   const Rotator rotator;
+  share_codebook();
   for (i64 token = start + threadIdx.x / CREW; token < stop; token += THREADS / CREW) {
     const i64 position = args.first + token;
     const Scales scales = head.scales[position];
-    Codes codes = {};
-    Piece mean = {};
-    if (has_block()) codes = head.codes[position * BLOCKS], mean = head.means[position / SEGMENT * BLOCKS];
+    Piece codes = {};
+    Elements mean = {};
+    if (has_piece()) codes = head.codes[position * ALL_PIECES], mean = head.means[position / SEGMENT * ALL_PIECES];
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      Coordinates block = decoder(codes, which);
-      rotator.back(block.at);
+      Coordinates x = raised(codes, which);
 #pragma unroll
-      for (int k = 0; k < 8; ++k) block.at[k] = 4 * block[k] * scales.of(which) + (which ? 0 : mean[k]);
+      for (int k = 0; k < OWN_SIZE; ++k) x.at[k] -= excess(k);
+      rotator.back(x.at);
+#pragma unroll
+      for (int k = 0; k < OWN_SIZE; ++k) x.at[k] = 4 * x[k] * scales.of(which) + (which ? 0 : mean[k]);
       const Vectors output(which ? args.values : args.keys, row / kv_heads, row % kv_heads);
       Element* place = const_cast<Element*>(output.start) + token * output.token_stride;
-      if (has_block()) *reinterpret_cast<Piece*>(place) = piece_of(block.at);
+      if (has_piece()) *reinterpret_cast<Elements*>(place) = rounded(x);
     }
   }
 }

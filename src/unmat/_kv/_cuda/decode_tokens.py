@@ -5,16 +5,15 @@ from torch import Tensor
 
 from ..._runtime import Kernel, cdiv, kernel_variants
 from ...attention._internal import vectors_fields
-from ...lattice._internal import code_defines
 from .._format import Coded
 from .coded import RARE, USUAL, coded_defines, state_fields, variant_of
 
-CODEBOOK_BYTES = 4 * 256
+CODEBOOK_BYTES = 4 * 32 * 256
 
 
 @kernel_variants(USUAL, RARE)
 def kernel(dtype: torch.dtype, dimensions: int, bits: int) -> Kernel:
-    return Kernel(__file__, "decode_tokens", **coded_defines(dtype, dimensions), **code_defines(bits))
+    return Kernel(__file__, "decode_tokens", **coded_defines(dtype, dimensions, bits))
 
 
 def decode(state: Coded, keys: Tensor, values: Tensor, first: int, _: object) -> None:

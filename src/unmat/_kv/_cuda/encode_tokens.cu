@@ -1,7 +1,7 @@
-// Codes whole segments of keys and values, as reference.py does. A warp takes a vector, and searches block by block.
+// Codes whole segments of keys and values, as reference.py does. A crew takes a vector.
 // In a decoding step it keeps the new token, and in one step of SEGMENT codes the segment that leaves the window.
 #include "_kv/_cuda/coded.cuh"
-#include "lattice/_cuda/beam.cuh"
+#include "lattice/_cuda/rounding.cuh"
 
 constexpr int WARPS = 4;
 
@@ -19,11 +19,13 @@ struct EncodeArgs {
   i64 window;
 };
 
+DEVICE int own_crew() { return lane() / CREW; }
+
 DEVICE void keep_token(const EncodeArgs& args, i64 row, i64 position) {
   const CodedArgs& coded = args.coded;
   const i64 batch = row / coded.kv_heads, head = row % coded.kv_heads, rank = args.counts[batch];
   const bool is_sink = rank < coded.sink && (!args.real || args.real[batch]);
-  Element* exact = coded.exact + row * (coded.sink + coded.ring) * 2 * DIMENSIONS;
+  Element* exact = reinterpret_cast<Element*>(coded.exact) + row * (coded.sink + coded.ring) * 2 * DIMENSIONS;
   for (int at = lane(); at < 2 * DIMENSIONS; at += 32) {
     const VectorsArgs& from = at < DIMENSIONS ? args.keys : args.values;
     const Element number =
@@ -34,37 +36,35 @@ DEVICE void keep_token(const EncodeArgs& args, i64 row, i64 position) {
   if (is_sink && head == 0 && lane() == 0) coded.sink_positions[batch * coded.sink + rank] = position;
 }
 
-// Every crew of the warp has the same vector.
-DEVICE Piece vector_at(const EncodeArgs& args, i64 row, i64 position, int which) {
+DEVICE Elements vector_at(const EncodeArgs& args, i64 row, i64 position, int which) {
   const u32 kv_heads = args.coded.kv_heads;
-  if (!has_block()) return {};
+  if (!has_piece()) return {};
   if (!args.length) {
     const Vectors given(which ? args.values : args.keys, u32(row) / kv_heads, u32(row) % kv_heads);
-    return *reinterpret_cast<const Piece*>(given.start + (position - args.first) * given.token_stride);
+    return *reinterpret_cast<const Elements*>(given.start + (position - args.first) * given.token_stride);
   }
   const i64 slot = args.coded.sink + u32(position) % u32(args.coded.ring);
-  return Head(args.coded, row).exact[(2 * slot + which) * BLOCKS];
+  return Head(args.coded, row).exact[(2 * slot + which) * ALL_PIECES];
 }
 
-DEVICE Piece mean_of_keys(const EncodeArgs& args, i64 row, i64 start) {
-  float sums[8] = {};
-#pragma unroll 4
-  for (int token = 0; token < SEGMENT; ++token) {
-    const Piece key = vector_at(args, row, start + token, 0);
+DEVICE Elements mean_of_keys(const EncodeArgs& args, i64 row, i64 start) {
+  Coordinates sums = {};
+#pragma unroll 2
+  for (int token = own_crew(); token < SEGMENT; token += 32 / CREW) {
+    const Elements key = vector_at(args, row, start + token, 0);
 #pragma unroll
-    for (int k = 0; k < 8; ++k) sums[k] += key[k] - key[k] == 0 ? key[k] / SEGMENT : 0;
+    for (int k = 0; k < OWN_SIZE; ++k) sums.at[k] += key[k] - key[k] == 0 ? key[k] / SEGMENT : 0;
   }
-  return piece_of(sums);
+#pragma unroll
+  for (int gap = CREW; gap < 32; gap *= 2)
+#pragma unroll
+    for (float& sum : sums.at) sum += __shfl_xor_sync(ALL_LANES, sum, gap);
+  return rounded(sums);
 }
 
-struct Code {
-  u32 path;  // of the lane's block
-  float scale;
-};
-
-DEVICE Code code_of(Coordinates x, const BeamSearch& search) {
-  constexpr float shift[8] = {SHIFT};
-  float peak = 0, squares = 0, targets[8];
+// Writes the codes of the lane's two blocks, between those of the token's other vector, and returns the scale.
+DEVICE float encode(Coordinates x, const Rounding& rounding, u8* codes) {
+  float peak = 0, squares = 0, product = 0;
 #pragma unroll
   for (float own : x.at) peak = fmaxf(peak, fabsf(own));
 #pragma unroll
@@ -75,48 +75,43 @@ DEVICE Code code_of(Coordinates x, const BeamSearch& search) {
 #pragma unroll
   for (float own : x.at) squares = fmaf(own, own, squares);
   squares = sum_of_crew(squares);
-  const float factor = squares > 0 ? float(STEPS_PER_DEVIATION) / sqrtf(squares / DIMENSIONS) : 0;
-#pragma unroll
-  for (int k = 0; k < 8; ++k) targets[k] = fminf(fmaxf(rintf(x[k] * factor), -REACH), REACH);
+  const float factor = float(UNITS_PER_DEVIATION) / sqrtf(squares / DIMENSIONS);
 
-  u32 path = 0;
-  float product = 0;
 #pragma unroll 1
-  for (int block = 0; block < BLOCKS; ++block) {
-    Point target;
+  for (int block = 0; block < 2; ++block) {
+    Point own, target;
 #pragma unroll
-    for (int k = 0; k < 8; ++k) target.at[k] = __shfl_sync(ALL_LANES, targets[k], block) + shift[k];
-    const Survivor best = search(target, BITS);
-    const u32 best_path = __shfl_sync(ALL_LANES, best.path, 0);
-    if (own_block() == block) path = best_path;
+    for (int k = 0; k < 8; ++k) own.at[k] = x[k], target.at[k] = squares > 0 ? x[k] * factor : 0, x.at[k] = x[8 + k];
+    const u32 path = rounding(target, has_piece());
+    if (!has_piece()) continue;
+    const Octet bytes = bytes_of([&](int level) { return CODEWORDS[path >> 8 * level & 255]; });
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
-      const float residual = __shfl_sync(ALL_LANES, best.residual.at[k], 0);
-      if (own_block() == block) product = fmaf((targets[k] - residual) / RESOLUTION, x[k], product);
+      const int integer = 4 * ((k < 4 ? bytes.first : bytes.second) >> k % 4 * 8 & 255) - offset_of(k);
+      product = fmaf(integer, own.at[k], product);
     }
+    struct alignas(BITS == 3 ? 1 : BITS) Bytes { u8 at[BITS]; } levels;
+#pragma unroll
+    for (int level = 0; level < BITS; ++level) levels.at[level] = path >> 8 * level;
+    reinterpret_cast<Bytes*>(codes)[2 * block] = levels;
   }
   product = sum_of_crew(product);
-  return {path, squares == 0 ? 0 : squares / product * peak};
+  return squares == 0 ? 0 : squares / product * peak;
 }
 
-DEVICE void encode_vector(const EncodeArgs& args, i64 row, i64 position, int which, const BeamSearch& search) {
-  const Piece stored = vector_at(args, row, position, which);
-  const Piece mean = which ? Piece{} : mean_of_keys(args, row, position & -SEGMENT);
+DEVICE void encode_vector(const EncodeArgs& args, i64 row, i64 position, int which, const Rounding& rounding) {
+  const Head head(args.coded, row);
+  const Elements stored = vector_at(args, row, position, which);
+  const Elements mean = which ? Elements{} : mean_of_keys(args, row, position & -SEGMENT);
+  if (!which && position % SEGMENT == 0 && has_piece()) head.means[position / SEGMENT * ALL_PIECES] = mean;
   Coordinates x;
 #pragma unroll
-  for (int k = 0; k < 8; ++k) x.at[k] = stored[k] - mean[k];
-  const Code code = code_of(x, search);
-  if (lane() >= BLOCKS) return;
-  const Head head(args.coded, row);
-  struct alignas(BITS == 3 ? 1 : BITS) Bytes { u8 at[BITS]; } bytes;
-#pragma unroll
-  for (int level = 0; level < BITS; ++level) bytes.at[level] = code.path >> 8 * level;
-  reinterpret_cast<Bytes*>(head.codes + position * BLOCKS)[which] = bytes;
-  if (lane() == 0) store(reinterpret_cast<BFloat16*>(head.scales + position)[which], code.scale);
-  if (!which && position % SEGMENT == 0) head.means[position / SEGMENT * BLOCKS] = mean;
+  for (int k = 0; k < OWN_SIZE; ++k) x.at[k] = stored[k] - mean[k];
+  const float scale = encode(x, rounding, reinterpret_cast<u8*>(head.codes + position * ALL_PIECES) + BITS * which);
+  if (own_piece() == 0) store(reinterpret_cast<BFloat16*>(head.scales + position)[which], scale);
 }
 
-extern "C" __global__ __launch_bounds__(32 * WARPS) void encode_tokens(const __grid_constant__ EncodeArgs args) {
+extern "C" __global__ __launch_bounds__(32 * WARPS, 3) void encode_tokens(const __grid_constant__ EncodeArgs args) {
   const i64 warp = i64(blockIdx.x) * WARPS + threadIdx.x / 32;
   i64 first = args.first, tokens = args.tokens;
   if (args.length) {
@@ -125,7 +120,9 @@ extern "C" __global__ __launch_bounds__(32 * WARPS) void encode_tokens(const __g
     first = coded_tokens(position, args.window), tokens = coded_tokens(position + 1, args.window) - first;
     if (!tokens || first + tokens > args.coded.capacity) return;
   }
-  const BeamSearch search;
-  for (i64 item = warp; item < 2 * tokens * args.rows; item += args.warps)
-    encode_vector(args, item / 2 / tokens, first + item / 2 % tokens, item % 2, search);
+  const Rounding rounding;
+  // A warp takes neighbouring keys of one segment, or their values.
+  const i64 runs = tokens * CREW / 32;
+  for (i64 item = warp; item < 2 * runs * args.rows; item += args.warps)
+    encode_vector(args, item / 2 / runs, first + item / 2 % runs * (32 / CREW) + own_crew(), item % 2, rounding);
 }

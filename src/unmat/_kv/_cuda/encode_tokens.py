@@ -5,25 +5,23 @@ from torch import Tensor
 
 from ..._runtime import Fields, Kernel, address, cdiv, contiguous, gpu, kernel_variants
 from ...attention._internal import COUNTS, LENGTH, vectors_fields
-from ...lattice._internal import FINENESS, SEARCH_BYTES, UNITS, beam, search_defines
-from .._format import SEGMENT, Coded
+from ...lattice._internal import FINENESS, PACKED_WORDS_BYTES, SEARCH_BYTES, UNITS, rounding_defines
+from .._format import DIMENSIONS_MULTIPLE, SEGMENT, Coded
 from .coded import RARE, USUAL, coded_defines, state_fields, variant_of
 
 
 @kernel_variants(USUAL, RARE)
 def kernel(dtype: torch.dtype, dimensions: int, bits: int) -> Kernel:
-    return Kernel(
-        __file__, "encode_tokens", **coded_defines(dtype, dimensions), **search_defines(), BITS=bits,
-        SHIFT=",".join(map(str, beam.shift(bits, torch.device("cpu")).tolist())), REACH=beam.REACH,
-        RESOLUTION=beam.RESOLUTION, STEPS_PER_DEVIATION=beam.RESOLUTION * FINENESS / UNITS[bits],
-    )  # fmt: skip
+    defines = coded_defines(dtype, dimensions, bits) | rounding_defines(bits)
+    return Kernel(__file__, "encode_tokens", **defines, UNITS_PER_DEVIATION=FINENESS / UNITS[bits])
 
 
 def _launch(state: Coded, keys: Tensor, values: Tensor, tokens: int, waves: int, fields: Fields) -> None:
     built, rows = kernel(*variant_of(state)), keys.shape[0] * keys.shape[1]
     warps = built.constants.WARPS
-    blocks = min(cdiv(2 * tokens * rows, warps), waves * gpu.limits(keys.device).multiprocessors)
-    built.bind(keys.device, blocks, 32 * warps, warps * SEARCH_BYTES)(
+    lanes = 2 * tokens * rows * keys.shape[3] // DIMENSIONS_MULTIPLE
+    blocks = min(cdiv(lanes, 32 * warps), waves * gpu.limits(keys.device).multiprocessors)
+    built.bind(keys.device, blocks, 32 * warps, warps * SEARCH_BYTES + PACKED_WORDS_BYTES)(
         **state_fields(state), **vectors_fields("keys", keys), **vectors_fields("values", values), **fields,
         rows=rows, warps=blocks * warps, tokens=tokens,
     )  # fmt: skip

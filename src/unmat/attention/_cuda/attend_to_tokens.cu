@@ -8,6 +8,8 @@ struct AttendArgs {
 };
 
 struct PlainSource {
+  static constexpr int AT_ONCE = VECTORS_AT_ONCE;
+  using Sums = float[OWN_SIZE];
   struct Token { Vector key, value; };
   const Vectors keys, values;
   const Probe probe;
@@ -20,8 +22,14 @@ struct PlainSource {
   }
 
   DEVICE float dot(const Token& token) const { return probe.dot(token.key); }
-  DEVICE Vector value(const Token& token) const { return token.value; }
-  DEVICE void restore(float (&)[OWN_SIZE]) const {}
+
+  DEVICE void add(const Token& token, bool counts, float share, Sums& sums) const {
+    if (!counts) return;  // It may hold anything.
+#pragma unroll
+    for (int k = 0; k < OWN_SIZE; ++k) sums[k] = fmaf(share, token.value[k], sums[k]);
+  }
+
+  DEVICE void restore(Sums&) const {}
 };
 
 extern "C" __global__ __launch_bounds__(256, 2) void attend_to_tokens(const __grid_constant__ AttendArgs args) {

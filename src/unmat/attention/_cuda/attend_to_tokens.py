@@ -3,12 +3,22 @@
 import torch
 from torch import Tensor
 
-from ..._runtime import Fields, Kernel, Launch, address, gpu, kernel_variants, next_power_of_two, per_shape
+from ..._runtime import (
+    Fields,
+    Kernel,
+    Launch,
+    address,
+    cdiv,
+    gpu,
+    kernel_variants,
+    next_power_of_two,
+    per_shape,
+)
 from .._state import Logits, Selection
 from . import codes
 from .vectors import Vectors, vectors_fields
 
-THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 2
+THREADS, _BLOCKS_PER_MULTIPROCESSOR, _TURNS_TO_START = 256, 2, 6
 _NAMES = ("attend_to_tokens", "merge_parts")
 
 
@@ -21,29 +31,35 @@ def kernel(name: str, vectors: Vectors, weight: torch.dtype | None) -> Kernel:
     return Kernel(__file__, name, **weights, **vectors.defines())
 
 
+def _splits(lists: int, turns: int, blocks: int) -> int:
+    """Return how many blocks to give a list, if ``blocks`` run at once. A crew takes a token a turn."""
+    choices = range(1, min(max(turns // 8, 1), 32) + 1)
+    return min(choices, key=lambda splits: cdiv(lists * splits, blocks) * (turns / splits + _TURNS_TO_START))
+
+
 @per_shape
 def _bind(
-    attend: Kernel, merge: Kernel, vectors: Vectors, batch: int, heads: int, size: int, own_bytes: int,
-    device: torch.device,
+    attend: Kernel, merge: Kernel, vectors: Vectors, batch: int, heads: int, size: int, threads: int,
+    own_bytes: int, device: torch.device,
 ) -> tuple[Launch, Launch, int]:  # fmt: skip
-    crews = THREADS // min(32, next_power_of_two(vectors.dimensions // vectors.piece))
+    crews = threads // min(32, next_power_of_two(vectors.dimensions // vectors.piece))
     blocks, lists = _BLOCKS_PER_MULTIPROCESSOR * gpu.limits(device).multiprocessors, batch * heads
-    splits, width = max(1, min(blocks // lists, size // (8 * crews), 32)), vectors.dimensions
-    shape = lists * splits, THREADS, 4 * crews * (width + 2) + own_bytes
+    splits, width = _splits(lists, size // crews, blocks), vectors.dimensions
+    shape = lists * splits, threads, max(4 * crews * (width + 2), own_bytes)
     first = attend.bind(device, *shape, list_size=size, heads=heads, splits=splits)
-    second = merge.bind(device, lists, min(width + -width % 32, THREADS), splits=splits, heads=heads)
+    second = merge.bind(device, lists, min(width + -width % 32, threads), splits=splits, heads=heads)
     return first, second, lists * splits * (width + 2) if splits > 1 else 0
 
 
 def attend_to_list(
-    attend: Kernel, merge_parts: Kernel, vectors: Vectors, own_bytes: int, source: Fields,
+    attend: Kernel, merge_parts: Kernel, vectors: Vectors, threads: int, own_bytes: int, source: Fields,
     q: Tensor, selection: Selection, weights: Tensor | None, logits: Logits,
 ) -> Tensor:  # fmt: skip
-    """Launch any kernel of ``attending.cuh``. Its ``source`` has ``own_bytes`` of shared memory."""
+    """Launch any kernel of ``attending.cuh``. Its ``source`` first uses ``own_bytes`` of shared memory."""
     (batch, heads, dimensions), by_query = q.shape, q.stride()
     indices, lengths = selection.indices.contiguous(), selection.lengths.contiguous()
     launch, merge, part_numbers = _bind(
-        attend, merge_parts, vectors, batch, heads, indices.shape[2], own_bytes, q.device
+        attend, merge_parts, vectors, batch, heads, indices.shape[2], threads, own_bytes, q.device
     )
     output, by_weight = (
         q.new_empty(batch, heads, dimensions),
@@ -70,4 +86,4 @@ def attend(
     source = vectors_fields("keys", k) | vectors_fields("values", v)
     source["tokens"], source["group"] = k.shape[2], q.shape[1] // k.shape[1]
     first, second = kernel(_NAMES[0], vectors, weight), kernel(_NAMES[1], vectors, weight)
-    return attend_to_list(first, second, vectors, 0, source, q, selection, weights, logits)
+    return attend_to_list(first, second, vectors, THREADS, 0, source, q, selection, weights, logits)

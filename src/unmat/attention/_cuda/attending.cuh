@@ -59,28 +59,30 @@ DEVICE void merge(const float* parts, int count, float* merged, const float* sin
   }
 }
 
-// A Source loads a Token, and gives its logit and its value. It may sum values in a basis of its own.
+// A Source loads a Token, gives its logit, and adds up its value, which it may do in a basis of its own.
 template <class Source, class SourceArgs>
 DEVICE void attend_to_list(const ListArgs& args, const SourceArgs& of_source) {
+  constexpr int AT_ONCE = Source::AT_ONCE;
   const u32 splits = args.splits, heads = args.heads, row = blockIdx.x / splits;
   const u32 batch = row / heads, head = row % heads, kv_head = head / u32(args.group);
-  const int crews = blockDim.x / CREW, crew = threadIdx.x / CREW, stride = crews * VECTORS_AT_ONCE;
+  const int crews = blockDim.x / CREW, crew = threadIdx.x / CREW, stride = crews * AT_ONCE;
   const i64* list = args.indices + row * args.list_size;
   const i64 length = min(args.lengths[row], args.list_size), first = blockIdx.x % splits * stride;
   const Element* query = args.query + batch * args.query_batch_stride + head * args.query_head_stride;
   const WEIGHT* weights = args.weights + batch * args.weights_batch_stride + head * args.weights_head_stride;
   const float cap = args.softcap * LOG2_E, scale = args.scale * 1.4426950408889634;
 
-  i64 coming[VECTORS_AT_ONCE];
+  i64 coming[AT_ONCE];
 #pragma unroll
-  for (int k = 0; k < VECTORS_AT_ONCE; ++k) coming[k] = list[min(first + k * crews + crew, args.list_size - 1)];
+  for (int k = 0; k < AT_ONCE; ++k) coming[k] = list[min(first + k * crews + crew, args.list_size - 1)];
   const Source source(of_source, batch, kv_head, Probe(query, args.query_column_stride));
-  float peak = NO_PEAK, mass = 0, sums[OWN_SIZE] = {};
+  float peak = NO_PEAK, mass = 0;
+  typename Source::Sums sums = {};
   for (i64 done = first; done < length; done += splits * stride) {
-    typename Source::Token loaded[VECTORS_AT_ONCE];
-    float weight[VECTORS_AT_ONCE], logit[VECTORS_AT_ONCE];
+    typename Source::Token loaded[AT_ONCE];
+    float weight[AT_ONCE], logit[AT_ONCE];
 #pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k) {
+    for (int k = 0; k < AT_ONCE; ++k) {
       const i64 at = done + k * crews + crew, token = coming[k];
       const bool listed = at < length && token >= 0, exists = listed && token < args.tokens;
       loaded[k] = source.load(token, at, exists);
@@ -90,25 +92,21 @@ DEVICE void attend_to_list(const ListArgs& args, const SourceArgs& of_source) {
     }
     const float old_peak = peak;
 #pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k) logit[k] = source.dot(loaded[k]) * scale;
+    for (int k = 0; k < AT_ONCE; ++k) logit[k] = source.dot(loaded[k]) * scale;
     if (cap != 0)
 #pragma unroll
       for (float& own : logit) own = cap * tanhf(own / cap);
 #pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k)
+    for (int k = 0; k < AT_ONCE; ++k)
       if (weight[k] != 0) peak = fmaxf(peak, logit[k]);
     const float kept = power_of_two(old_peak - peak);
     mass *= kept;
 #pragma unroll
-    for (int d = 0; d < OWN_SIZE; ++d) sums[d] *= kept;
+    for (float& sum : sums) sum *= kept;
 #pragma unroll
-    for (int k = 0; k < VECTORS_AT_ONCE; ++k) {
-      const auto value = source.value(loaded[k]);
-      if (weight[k] == 0) continue;
-      const float share = weight[k] * power_of_two(logit[k] - peak);
-      mass += share;
-#pragma unroll
-      for (int d = 0; d < OWN_SIZE; ++d) sums[d] = fmaf(share, value[d], sums[d]);
+    for (int k = 0; k < AT_ONCE; ++k) {
+      const float share = weight[k] == 0 ? 0 : weight[k] * power_of_two(logit[k] - peak);
+      mass += share, source.add(loaded[k], weight[k] != 0, share, sums);
     }
   }
   source.restore(sums);
