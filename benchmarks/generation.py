@@ -4,10 +4,8 @@ import copy
 import functools
 import gc
 import os
-import statistics
 import time
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -20,7 +18,7 @@ from unmat.integrations.transformers import sparse_cache
 from .harness import Row
 
 PACKAGES = ("transformers",)
-TOP_K, STEPS, WARM_STEPS = 2048, 24, 4
+TOP_K, STEPS, WARM_STEPS = 2048, 64, 6  # Codes are written in one step of 64.
 LONG, LONGEST = 131_072, 1_000_000
 SIZES = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32}
 SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 2**20}
@@ -47,7 +45,7 @@ class Clock:
 
 def filled_cache(model: Any, batch: int, tokens: int, compiled: bool, sparse: dict[str, Any] | None) -> Any:
     """Return one of random keys and values, the same in every layer."""
-    config, length = model.config, tokens + 64 if compiled else None
+    config, length = model.config, tokens + 128 if compiled else None
     model.set_attn_implementation("sdpa")
     size = 2, batch, config.num_key_value_heads, tokens, config.head_dim
     if sparse is not None:
@@ -72,12 +70,13 @@ def forget() -> None:
 def step_time(
     model: Any, batch: int, tokens: int, compiled: bool, sparse: dict[str, Any] | None = None
 ) -> tuple[float, int]:
-    """Return the median time of a step, and the bytes that the cache takes on the GPU."""
+    """Return the mean time of a step, and the bytes that the cache takes on the GPU."""
     forget()
     before = torch.cuda.memory_allocated()
     cache = filled_cache(model, batch, tokens, compiled, sparse)
     size = torch.cuda.memory_allocated() - before
     prompt, clock = torch.randint(model.config.vocab_size, (batch, tokens + 1), device=model.device), Clock()
+    gc.disable()  # Collecting the compiler's objects would swamp the mean.
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
@@ -86,8 +85,9 @@ def step_time(
         do_sample=False,
         streamer=clock,
     )
+    gc.enable()
     assert int(cache.get_seq_length()) == tokens + WARM_STEPS + STEPS
-    return statistics.median(later - earlier for earlier, later in pairwise(clock.times[-STEPS - 1 :])), size
+    return (clock.times[-1] - clock.times[-STEPS - 1]) / STEPS, size
 
 
 @functools.cache
@@ -96,9 +96,8 @@ def dense_time(model: Any, batch: int, tokens: int, compiled: bool) -> float:
     if compiled:  # Under a mask, the keys would be repeated for each query head.
         with mock.patch.dict(os.environ, TRANSFORMERS_SDPA_FORCE_GQA="1"):
             return step_time(model, batch, tokens, True)[0]
-    with sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
-    ):  # cuDNN plans each length anew.
+    # cuDNN plans each length anew.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
         return step_time(model, batch, tokens, False)[0]
 
 

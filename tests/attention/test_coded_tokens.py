@@ -10,6 +10,7 @@ from unmat._kv import CodedTokens
 from unmat._runtime import backend
 from unmat.attention import Selection
 from unmat.attention._internal import COUNTS, LENGTH, Logits
+from unmat.lattice import quantize
 from unmat.lattice._format import Rotation, centre, codewords
 
 from .oracle import softmax_attention
@@ -81,6 +82,17 @@ def test_a_token_is_exact_in_the_sink_and_the_window_and_near_elsewhere(place, d
         assert error(defined, given[:, :, :coded]) < ERRORS[bits]
         is_coded = ~is_exact[:, :, :coded]
         torch.testing.assert_close(found[:, :, :coded][is_coded], defined.to(found)[is_coded])
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_the_codes_are_as_near_as_those_that_a_beam_search_finds_for_weights(place, monkeypatch, bits):
+    values = torch.randn(1, 1, 74, 128 if place == "cuda" else 48).to(place)
+    tokens = filled(values, values, torch.ones(1, 74, device=place) > 0, bits, [74])
+    found, given = decoded(tokens.state, 64)[1][0, 0], values[0, 0, :64].double().cpu()
+    found *= (found * given).sum(1, keepdim=True) / found.square().sum(1, keepdim=True)
+    rows = torch.randn(256, 64)
+    monkeypatch.undo()  # The shim and the reference take long to search.
+    assert error(found, given) < 1.05 * error(quantize(rows, bits=bits).dequantize(), rows)
 
 
 @pytest.mark.parametrize("rule", ["plain", "capped, with sinks"])

@@ -47,6 +47,8 @@ def build(kind, device):
 @EACH
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
 def test_a_full_budget_generates_as_dense_does(device, kind, options, length):
+    if kind == "llama4_text" and length and transformers.__version__.startswith("5.17."):
+        pytest.skip("That release cannot make a chunked mask for any static cache.")
     model, inputs = build(kind, device), prompts(device, (30, 17))
     expected = generate(model, inputs, None, 5, **options)
     cache = sparse_cache(model, top_k=32, sink=1, window=1, subvectors=2, bits=1, max_cache_len=length)
