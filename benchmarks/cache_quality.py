@@ -1,4 +1,4 @@
-"""What ``kv_bits`` and a long context cost real models in quality. Prints the tables of docs/transformers.md.
+"""What ``kv_bits`` and a long context cost in quality. Prints the tables of docs/long-contexts.md.
 
 python -m benchmarks.cache_quality tinyshakespeare.txt
 """
@@ -63,7 +63,7 @@ def print_pass_keys(model: Any, tokenizer: Any, text: Tensor) -> None:
 
 
 def long_passage(tokenizer: Any, text: Tensor, number: int) -> tuple[Tensor, list[Tensor]]:
-    """Return one that hides each owner's five digits at another depth, and the questions with their answers."""
+    """Return one that hides five digits for each owner, and the questions with their answers."""
     rng, passage, questions = random.Random(number), text[number * LONG :][:LONG].tolist(), []
     for rank, owner in enumerate(rng.sample(OWNERS, len(OWNERS))):
         sentence = f"The {owner}'s pass key is {rng.randrange(10_000, 100_000)}"

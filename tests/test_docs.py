@@ -47,11 +47,8 @@ def _readers_own(name, monkeypatch):
     )
     return {
         "nn.md": {"model": model, "batches": [inputs], "config": model.config},
-        "transformers.md": {
-            "inputs": inputs,
-            "pixel_values": torch.rand(1, 3, 32, 32),
-            "labels": targets([2]),
-        },
+        "long-contexts.md": {"inputs": inputs},
+        "transformers.md": {"pixel_values": torch.rand(1, 3, 32, 32), "labels": targets([2])},
     }.get(name, {})
 
 

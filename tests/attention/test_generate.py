@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -353,3 +354,15 @@ def test_phi3_keeps_the_cache_past_its_original_length(device, prompt, length):
         cache = sparse_cache(each, top_k=60, max_cache_len=length)
         assert_same(generate(each, inputs, cache), expected)
         assert cache.get_seq_length() == prompt + 11
+
+
+@pytest.mark.parametrize("name", ["filled", "empty"])
+def test_a_cache_that_the_first_release_pickled_goes_on(name):
+    saved = torch.load(Path(__file__).with_name("version_1_caches.pt"), weights_only=False)
+    model, cache, dense = build(), saved[name], transformers.DynamicCache()
+    cache._config = model.config  # The file lacks it, since only its own Transformers could read it.
+    sparse_cache(model, top_k=1)
+    for number in range(2 * (name == "filled")):
+        dense.update(saved["keys"][number], saved["values"][number], number)
+    inputs = prompts("cpu", (9,))
+    assert_same(generate(model, inputs, cache, 4), generate(model, inputs, dense, 4))

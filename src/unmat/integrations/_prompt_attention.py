@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.torch_compat import flash_attention
+from .._runtime.torch_compat import cudnn_attention, flash_attention
 
 _MOST_LOGITS = 2**29
+_LEAST_PAIRS_FOR_CUDNN = 2**26  # of a query and a key: it plans each shape anew.
 
 
 def suits_flash(query: Tensor, keys: Tensor) -> bool:
@@ -25,19 +26,36 @@ def suits_flash(query: Tensor, keys: Tensor) -> bool:
     )
 
 
+def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+    """The public function lines its causal mask up with the first key, and FlashAttention's with the last.
+
+    cuDNN is twice as quick on Hopper, so it takes the keys that need no mask.
+    """
+    tokens, cuda = query.shape[2], torch.backends.cuda
+    past = keys[:, :, :-tokens], values[:, :, :-tokens]
+    if (
+        tokens * past[0].shape[2] < _LEAST_PAIRS_FOR_CUDNN
+        or torch.cuda.get_device_capability(query.device)[0] < 9
+        or not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, *past, None, 0.0, False, True))
+    ):
+        return flash_attention(query, keys, values, 0.0, True, scale=scale)[0]
+    new = keys[:, :, -tokens:], values[:, :, -tokens:]
+    of_new, log_new = flash_attention(query, *new, 0.0, True, scale=scale)[:2]
+    of_past, log_past = cudnn_attention(query, *past, None, True, scale=scale)[:2]
+    share = (log_past.view_as(log_new) - log_new).sigmoid()[..., None]
+    return (of_new * (1 - share)).addcmul_(of_past, share)
+
+
 def by_flash(
     query: Tensor, keys: Tensor, values: Tensor, paddings: Sequence[int], scale: float | None
 ) -> Tensor:
-    """Return causal attention [B, n, H, D] of the last tokens, over all but each row's first ``paddings``.
-
-    The public function lines its causal mask up with the first key, and this one with the last.
-    """
+    """Return causal attention [B, n, H, D] of the last tokens, over all but each row's first ``paddings``."""
     (batch, heads, tokens, dimensions), length = query.shape, keys.shape[2]
     output = query.new_zeros(batch, tokens, heads, dimensions)
     for row, padding in enumerate(list(paddings) * (batch // len(paddings))):
         if real := min(tokens, length - padding):
             own = query[row, None, :, -real:], keys[row, None, :, padding:], values[row, None, :, padding:]
-            output[row, -real:] = flash_attention(*own, 0.0, True, scale=scale)[0][0].transpose(0, 1)
+            output[row, -real:] = _causal(*own, scale)[0].transpose(0, 1)
     return output
 
 
