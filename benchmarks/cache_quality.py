@@ -22,7 +22,7 @@ from unmat.integrations.transformers import sparse_cache
 from .attention_quality import PASS_KEYS, TOP_K, one_by_one, pass_key_prompts
 
 RATES = (None, 4, 3, 2)
-SHORT, LONG, LONG_PASSAGES, SCORED = 1024, 8000, 3, 128
+SHORT, SHORT_PASSAGES, LONG, LONG_PASSAGES, SCORED = 1024, 8, 8000, 3, 128
 OWNERS = ("baker", "sailor", "doctor", "farmer")
 LONG_CACHES = [(512, None), (128, None), (512, 4), (512, 3), (512, 2)]
 
@@ -42,14 +42,19 @@ def recalled(model: Any, cache: Any, questions: Tensor, answer_length: int) -> i
 
 
 def print_perplexities(model: Any, _: Any, text: Tensor) -> None:
-    tokens = text[None, :SHORT]
-    dense = model(tokens[:, :-1]).logits[0].log_softmax(1)
-    print("| `kv_bits` | Perplexity | KL divergence from dense |\n| --- | --- | --- |")
-    print(f"| None | {cross_entropy(dense, tokens[0, 1:]).exp():.2f} | 0 |", flush=True)
+    tokens = text[: SHORT_PASSAGES * SHORT].view(-1, SHORT)
+    dense = model(tokens[:, :-1]).logits.log_softmax(2)
+    least = cross_entropy(dense.mT, tokens[:, 1:], reduction="none").mean(1)
+    print("| `kv_bits` | Perplexity | Rise | Rise in one passage | KL divergence |\n" + "| --- " * 5 + "|")
+    print(f"| None | {least.mean().exp():.2f} | | | |", flush=True)
     for bits in RATES[1:]:
-        found = one_by_one(model, sparse_cache(model, top_k=SHORT, kv_bits=bits), tokens[:, :-1])[0]
-        divergence = kl_div(found.log_softmax(1), dense, reduction="batchmean", log_target=True)
-        print(f"| {bits} | {cross_entropy(found, tokens[0, 1:]).exp():.2f} | {divergence:.4f} |", flush=True)
+        cache = sparse_cache(model, top_k=SHORT, kv_bits=bits)
+        found = one_by_one(model, cache, tokens[:, :-1]).log_softmax(2)
+        divergence = kl_div(found, dense, reduction="batchmean", log_target=True) / (SHORT - 1)
+        losses = cross_entropy(found.mT, tokens[:, 1:], reduction="none").mean(1)
+        rise, (low, high) = (losses - least).mean().expm1(), (losses - least).expm1().aminmax()
+        cells = f"{losses.mean().exp():.2f} | {rise:.2%} | {low:.1%} to {high:.1%} | {divergence:.4f}"
+        print(f"| {bits} | {cells} |", flush=True)
 
 
 def print_pass_keys(model: Any, tokenizer: Any, text: Tensor) -> None:

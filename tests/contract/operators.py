@@ -217,6 +217,17 @@ def lattice_products(device, backend):
     )
 
 
+@case("lattice.LatticeIndex", (B, 70))
+def lattice_index(device, backend):
+    index, allowed = lattice.LatticeIndex(70, metric="cosine"), torch.arange(0, 99, 2, device=device)
+    index.add(torch.randn(40, 70), torch.randperm(40))
+    index.to(device).remove([4, 7])
+    return lambda x: (
+        *index.search(x, 3, backend=backend),
+        *index.search(x, 19, allowed=allowed, backend=backend)[1:],
+    )
+
+
 @case("lattice.nearest_point", (B, 16), stateless=True)
 def nearest_point(x, backend):
     return lattice.nearest_point(x, backend=backend)

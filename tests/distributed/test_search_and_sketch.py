@@ -28,6 +28,35 @@ def test_search_finds_what_one_process_finds(on_ranks, metric, how):
     on_ranks(_search, metric, how)
 
 
+def _search_indexes(here, metric, how):
+    rows, queries = torch.randn(60, 100, device=here.device), torch.randn(2, 3, 100, device=here.device)
+    ids, own = torch.randperm(60, device=here.device), here.cut(60, how)
+    whole, shard, unnamed = (lattice.LatticeIndex(100, metric=metric, device=here.device) for _ in range(3))
+    whole.add(rows[ids], ids), shard.add(rows[ids[own]], ids[own]), unnamed.add(rows)
+    for k, allowed in ((0, None), (20, None), (70, None), (9, ids[:5])):
+        found = distributed.search(queries, shard, k, allowed=allowed, rerank=rows, group=here.group)
+        torch.testing.assert_close(found, whole.search(queries, k, allowed=allowed, rerank=rows))
+    assert distributed.search(rows, shard, 2, group=here.group)[1][:, 0].tolist() == list(range(60))
+    with pytest.raises(ValueError, match="by its own metric"):
+        distributed.search(queries, shard, 1, metric="l2", group=here.group)
+    with pytest.raises(ValueError, match="need w_shard to be a LatticeIndex"):
+        distributed.search(queries, lattice.quantize(rows), 1, allowed=ids, group=here.group)
+    if here.size > 1:
+        with pytest.raises(ValueError, match="Several ranks hold the id 0"):
+            distributed.search(queries, unnamed, 1, group=here.group)
+        with pytest.raises(ValueError, match="must be the same on every rank"):
+            distributed.search(
+                queries, lattice.quantize(rows) if here.is_last else shard, 1, group=here.group
+            )
+
+
+@pytest.mark.parametrize(
+    ("metric", "how"), [("dot", "uneven"), ("sqeuclidean", "empty"), ("cosine", "uneven")]
+)
+def test_a_sharded_index_finds_what_one_index_finds(on_ranks, metric, how):
+    on_ranks(_search_indexes, metric, how)
+
+
 def _sketch_and_gradient(here, kind, how):
     module, own = kind(1001, 40, seed=3, dtype=torch.float64, device=here.device), here.cut(1001, how)
     x, upstream = (torch.randn(2, 3, n, dtype=torch.float64, device=here.device) for n in (1001, 40))

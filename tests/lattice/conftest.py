@@ -1,9 +1,23 @@
 from tests.places import places
+from unmat.lattice import _scoring
+from unmat.lattice._cpu import searches as on_cpu
 from unmat.lattice._cuda import cublas, gemm_sm90
+from unmat.lattice._cuda import searches as on_gpu
 
 
 def _exact_product(a, b, result):
     result.copy_(a.float() @ b.float())  # Only cuBLAS gives a float32 product of bfloat16 matrices.
+
+
+def use_small_pieces(monkeypatch):
+    """Make each backend cut a small search's queries and rows as it would a large one's."""
+    for module, limits in (
+        (_scoring, {"_MERITS_AT_ONCE": 120, "_LEAST_ROWS": 30}),
+        (on_cpu, {"_MOST_QUERIES": 8, "_WORK_PER_PART": 64, "WORK_PER_CALL": 2048}),
+        (on_gpu, {"_MOST_QUERIES": 7, "_MOST_GROUPS": 4}),
+    ):
+        for name, value in limits.items():
+            monkeypatch.setattr(module, name, value)
 
 
 def force(monkeypatch, words):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from unmat.lattice import LatticeMatrix, _search, quantize, search
+from unmat.lattice import LatticeMatrix, quantize, search
 
+from .conftest import use_small_pieces
 from .oracle import dense, random_matrix
 
 METRICS = ["dot", "sqeuclidean", "cosine"]
@@ -34,9 +35,8 @@ def test_it_finds_the_best_rows_in_order(place, metric, shape, k):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("k", [3, 50])
 def test_rows_and_queries_in_several_pieces(place, monkeypatch, metric, k):
-    monkeypatch.setattr(_search, "_SCORES_AT_ONCE", 120)
-    monkeypatch.setattr(_search, "_LEAST_ROWS", 30)
-    assert_best(torch.randn(9, 64, device=place), random_matrix(103, 64, 1, place), k, metric)
+    use_small_pieces(monkeypatch)
+    assert_best(torch.randn(9, 64, device=place), random_matrix(503, 64, 1, place), k, metric)
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -90,11 +90,11 @@ def test_the_nearest_rows_are_found_when_squared_distances_are_out_of_range(plac
 
 
 @pytest.mark.parametrize("metric", METRICS)
-def test_scores_have_the_dense_scores_gradient(fast, monkeypatch, metric):
-    monkeypatch.setattr(_search, "_SCORES_AT_ONCE", 60)
-    monkeypatch.setattr(_search, "_LEAST_ROWS", 20)
+@pytest.mark.parametrize("rows", [50, 300])
+def test_scores_have_the_dense_scores_gradient(fast, monkeypatch, metric, rows):
+    use_small_pieces(monkeypatch)
     w, queries, upstream = (
-        random_matrix(50, 64, 4, fast),
+        random_matrix(rows, 64, 4, fast),
         torch.randn(3, 64, device=fast),
         torch.randn(3, 4, device=fast),
     )
@@ -106,6 +106,75 @@ def test_scores_have_the_dense_scores_gradient(fast, monkeypatch, metric):
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+def assert_same_rows(queries, w, k, metric):
+    """To float64's digits."""
+    rows, wide = dense(w), queries.double()
+    merits = wide @ rows.T - (metric == "sqeuclidean") * rows.square().sum(1) / 2
+    merits = merits / rows.norm(dim=1) if metric == "cosine" else merits
+    found, best = search(queries, w, k, metric=metric)[1], merits.topk(k).values
+    torch.testing.assert_close(merits.gather(1, found), best, rtol=1e-11, atol=1e-300)
+    assert found.sort().values.diff().all()
+
+
+def hard_matrix(kind, rows, features, bits, device):
+    w = random_matrix(rows, features, bits, device)
+    codes, scales = w._codes, w._scales
+    if kind == "near-copies":  # Their scores differ by less than the bounds allow for rounding.
+        codes[:, 1:], scales[:] = codes[0, 1:].clone(), 1 + 1e-6 * torch.rand_like(scales)
+        codes[:, 0, 1:] = 0
+    if kind == "copies":
+        codes[::3], scales[::3] = codes[0].clone(), 1
+    if kind == "rising":
+        codes[:], scales[:] = codes[0].clone(), torch.linspace(-1, 1, rows)
+    if kind == "any-size":
+        scales *= 10.0 ** torch.randint_like(scales, -36, 36) * torch.randn_like(scales).sign()
+    return w
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", ["plain", "near-copies", "copies", "rising", "any-size"])
+@pytest.mark.parametrize(("count", "bits", "k"), [(1, 4, 10), (6, 3, 1), (19, 1, 40)])
+def test_no_bound_rules_out_a_row_that_belongs(place, metric, kind, count, bits, k):
+    w, queries = hard_matrix(kind, 3001, 150, bits, place), torch.randn(count, 150, device=place)
+    queries[0] = dense(w[:1])[0] if kind != "any-size" else 1e20 * queries[0]
+    assert_same_rows(queries, w, k, metric)
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "k"), [(2500, 64, 1024), (2500, 64, 1025), (70, 2100, 3), (70_000, 8, 5)]
+)
+@pytest.mark.parametrize("kind", ["plain", "copies"])
+def test_long_lists_wide_rows_and_many_groups(place, rows, features, k, kind):
+    w = hard_matrix(kind, rows, features, 4, place)
+    assert_same_rows(torch.cat([dense(w[:1]), torch.randn(1, features, device=place)]), w, k, "dot")
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("count", [1, 5, 33, 300])
+@pytest.mark.parametrize("bits", [1, 2, 3, 4])
+def test_many_rows_at_every_rate(fast, metric, count, bits):
+    w = random_matrix(200_003 if fast == "cuda" else 9001, 384, bits, fast)
+    assert_same_rows(torch.randn(count, 384, device=fast), w, 10, metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_query_that_is_not_finite_spoils_only_its_own_scores(place, metric):
+    w, queries = random_matrix(200, 64, 4, place), torch.randn(4, 64, device=place)
+    queries[0, 3], queries[1, 5], queries[2] = torch.nan, torch.inf, 0
+    scores, indices = search(queries, w, 3, metric=metric)
+    assert scores[:2].isnan().all()
+    assert ((indices >= 0) & (indices < 200)).all()
+    torch.testing.assert_close((scores[2:], indices[2:]), search(queries[2:], w, 3, metric=metric))
+    assert_best(queries[2:], w, 3, metric)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_vmap_gives_the_batchs_result(fast, metric):
+    w, queries = random_matrix(50, 64, 4, fast), torch.randn(64, 3, device=fast)
+    found = torch.vmap(lambda query: search(query, w, 4, metric=metric), 1)(queries)
+    torch.testing.assert_close(found, search(queries.T, w, 4, metric=metric))
 
 
 def test_each_row_is_its_own_nearest(fast):

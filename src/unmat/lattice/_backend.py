@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._runtime import Implementation, chooser
 from ._format import Rotation
+from ._scoring import Rows
 
 Matrix = tuple[Tensor, Tensor, Tensor | None]  # codes, scales and a bias
 Product = Callable[[Tensor, Sequence[Matrix], Tensor | None], list[Tensor]]  # of x, matrices and experts
@@ -71,14 +72,13 @@ class LatticeBackend(Protocol):
     def multiply_back(self, y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, /) -> Tensor:
         """Return y W for y [..., rows]."""
 
-    def distances(
-        self, cosines: Tensor, units: Tensor, query_lengths: Tensor, codes: Tensor, scales: Tensor,
-        lengths: Tensor, rotation: Rotation, is_cosine: bool, /,
-    ) -> Tensor:  # fmt: skip
-        """Turn float32 cosines [T, rows] into distances."""
+    def search(
+        self, queries: Tensor, rows: Rows, rotation: Rotation, k: int, metric: str, /
+    ) -> tuple[Tensor, Tensor]:
+        """Return the scores and ids [T, k] of the best rows for queries [T, features], and then ids of −1."""
 
-    def integer_products(self, a: Tensor, b: Tensor, /) -> Tensor:
-        """Return the float32 products [rows of a, rows of b] of two matrices' integers."""
+    def coded_products(self, a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, /) -> Tensor:
+        """Return the float32 products [rows of a, rows of b] of two matrices' rotated weights."""
 
 
 @chooser

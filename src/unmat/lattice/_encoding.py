@@ -31,9 +31,10 @@ def _deviations(rows: Tensor) -> Tensor:
     return (weighted.nan_to_num(0) / (1 + 2 / WIDTH_MULTIPLE)).sqrt()
 
 
-def _encode_rows(
+def encode_rows(
     weight: Tensor, bits: int, rotation: Rotation, feedback: list[Feedback], implementation: LatticeBackend
 ) -> tuple[Tensor, Tensor]:
+    """Return the codes of finite rows, and the scales that fit them best."""
     # Over its largest weight, a row of any size has squares that are in range.
     peaks = weight.abs().amax(1, keepdim=True).double()
     rows = implementation.rotate(weight / peaks.masked_fill(peaks == 0, 1), rotation)
@@ -50,13 +51,16 @@ def _encode_rows(
     return codes, (fit.nan_to_num(0) * units[:, 0] * peaks[:, 0]).float()
 
 
-def _check_range(weight: Tensor, height: int, name: str) -> None:
+def check_range(weight: Tensor, name: str) -> None:
+    """Refuse rows that cannot be coded."""
     least, greatest = torch.stack(weight.aminmax()).float().tolist()
     if not (math.isfinite(least) and math.isfinite(greatest)):
         raise ValueError(f"{name} holds NaN, an infinity, or a number past float32's range.")
     if max(-least, greatest) * math.sqrt(weight.shape[1]) <= _LONGEST_ROW:
         return
-    lengths = torch.cat([rows.double().norm(dim=1) for rows in weight.split(height)])
+    lengths = torch.cat(
+        [rows.double().norm(dim=1) for rows in weight.split(1 + _PIECE_VALUES // weight.shape[1])]
+    )
     if (longest := float(lengths.max())) > _LONGEST_ROW:
         raise ValueError(
             f"Row {int(lengths.argmax())} of {name} has a Euclidean length of {longest:.3g}, "
@@ -77,13 +81,13 @@ def encode(
     if not weight.numel():
         return codes, scales
     height = max(1, _PIECE_VALUES // rotation.width)
-    _check_range(weight, height, name)
+    check_range(weight, name)
     if gram is not None and not gram.isfinite().all():
         raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
     with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
         feedback = [] if gram is None else feedback_for(gram.to(weight.device), rotation, implementation)
         for top in range(0, len(weight), height):
             rows = slice(top, top + height)
-            codes[rows], scales[rows] = _encode_rows(weight[rows], bits, rotation, feedback, implementation)
+            codes[rows], scales[rows] = encode_rows(weight[rows], bits, rotation, feedback, implementation)
             progress.report(min(top + height, len(weight)), len(weight))
     return codes, scales

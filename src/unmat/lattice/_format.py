@@ -62,3 +62,10 @@ def digits_from_zero(bits: int) -> tuple[Tensor, tuple[int, ...]]:
     least = codewords().amin(0)
     offsets = (middle - (2**bits - 1) * low for middle, low in zip(centre(bits), least.tolist(), strict=True))
     return (codewords() - least) // 4, tuple(offsets)
+
+
+@functools.cache
+def largest_integer(bits: int) -> int:
+    """Return a bound on the size of a weight's integer."""
+    offsets = digits_from_zero(bits)[1]
+    return max(*offsets, 16 * (2**bits - 1) - min(offsets))

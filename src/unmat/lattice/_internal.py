@@ -8,9 +8,12 @@ from ._encoding import UNITS, encode
 from ._expert_ops import combine_experts, fixed_experts, multiply_experts, swiglu
 from ._format import BLOCK, FINENESS, Rotation
 from ._functions import checked_bits
+from ._index import Ids, first_id
 from ._layer_ops import coded_linears, fixed_linears
 from ._matrix import check_matrix
+from ._reranking import Rerank
 from ._rounding import round_to_codes
+from ._scoring import best_first
 
 __all__ = [
     "BLOCK",
@@ -18,15 +21,19 @@ __all__ = [
     "PACKED_WORDS_BYTES",
     "SEARCH_BYTES",
     "UNITS",
+    "Ids",
     "Matrix",
+    "Rerank",
     "Rotation",
     "backend_for",
+    "best_first",
     "check_matrix",
     "checked_bits",
     "code_defines",
     "coded_linears",
     "combine_experts",
     "encode",
+    "first_id",
     "fixed_experts",
     "fixed_linears",
     "multiply_experts",

@@ -14,7 +14,6 @@ from .._runtime import (
     per_shape,
     without_autocast,
 )
-from . import reference
 from ._backend import LatticeBackend, Product, Sizes, backend_for
 from ._format import BLOCK, Rotation
 
@@ -91,21 +90,6 @@ def dequantize(codes: Tensor, scales: Tensor, features: int, *options: Any) -> T
     return weight
 
 
-@define_op(
-    "_lattice_distances(Tensor cosines, Tensor units, Tensor query_lengths, Tensor codes, Tensor scales, "
-    "Tensor lengths, SymInt features, SymInt seed, bool mixes, bool is_cosine, str? backend) -> Tensor",
-    lambda cosines, *_: cosines.new_empty(cosines.shape),
-)
-def distances(*arguments: Any) -> Tensor:
-    cosines, units, query_lengths, codes, scales, lengths = (part.contiguous() for part in arguments[:6])
-    features, seed, mixes, is_cosine, backend = arguments[6:]
-    if cosines.dtype == torch.float64 or not cosines.numel() or not features:
-        return reference.from_cosines(cosines, query_lengths, lengths, is_cosine)
-    measure, rotation = backend_for(backend, codes.device).distances, Rotation(features, seed, mixes)
-    with without_autocast(codes.device):
-        return measure(cosines, units, query_lengths, codes, scales, lengths, rotation, is_cosine)
-
-
 def _padding(implementation: LatticeBackend, codes: Tensor, rotation: Rotation) -> Tensor:
     """Return what the rows' integers hold in the padded coordinates, but for a sign that all rows share."""
     length = rotation.transform_lengths()[-1]
@@ -127,13 +111,17 @@ def inner_products(
         return a_scales.new_zeros(len(a), len(b))
     if is_swapped := len(b) < len(a):
         a, b, a_scales, b_scales = b, a, b_scales, a_scales
-    a, b = aligned(a), aligned(b)
+    a, b, a_scales, b_scales = aligned(a), aligned(b), a_scales.contiguous(), b_scales.contiguous()
     with without_autocast(a.device):
-        products = implementation.integer_products(a, b)
-        if features < rotation.width:
+        if features == rotation.width:
+            products = implementation.coded_products(a, a_scales, b, b_scales)
+        else:  # The padding's share goes before the scales come, under which it might overflow.
+            products = implementation.coded_products(
+                a, torch.ones_like(a_scales), b, torch.ones_like(b_scales)
+            )
             left, right = (_padding(implementation, codes, rotation).double() for codes in (a, b))
             height = max(1, _TILE_VALUES // len(b))
             for some, rows in zip(products.split(height), left.split(height), strict=True):
                 some -= rows @ right.T
-    products.mul_(a_scales[:, None]).mul_(b_scales)
+            products.mul_(a_scales[:, None]).mul_(b_scales)
     return products.T.contiguous() if is_swapped else products

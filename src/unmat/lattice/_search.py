@@ -1,73 +1,80 @@
 """``search``."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.checks import checked_count
-from .._runtime import Backend, needs_derivative, without_autocast
+from .._runtime import Backend, aligned, define_op, needs_derivative, without_autocast
 from . import _ops
+from ._backend import backend_for
+from ._format import Rotation
 from ._functions import check_vectors
 from ._matrix import LatticeMatrix
-
-_SCORES_AT_ONCE, _LEAST_ROWS = 2**26, 2**14
-
-# Takes some rows. Returns their scores [queries, rows], and any other such numbers to keep for the best.
-Scores = Callable[[slice], list[Tensor]]
+from ._scoring import Rows, check_metric, dense_scores, score_dtype, units, worst_score
 
 
-def _best(scores_of: Scores, queries: int, rows: int, k: int, largest: bool) -> list[Tensor]:
-    """Return the indices [queries, k] of the best rows, and their part of all that ``scores_of`` gives."""
-    height = max(k, 1, _SCORES_AT_ONCE // max(1, queries))
-    best: list[Tensor] = []
-    for top in range(0, max(rows, 1), height):
-        scores, *others = scores_of(slice(top, top + height))
-        scores, places = scores.topk(min(k, scores.shape[1]), largest=largest)
-        found = [places + top if top else places, scores, *(other.gather(1, places) for other in others)]
-        if best:
-            found = [torch.cat(pair, 1) for pair in zip(best, found, strict=True)]
-            kept = found[1].topk(k, largest=largest).indices
-            found = [part.gather(1, kept) for part in found]
-        best = found
-    return best
+def _fake_best(queries: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    shape = *queries.shape[:-1], arguments[9]
+    return queries.new_empty(shape, dtype=score_dtype(queries.dtype)), queries.new_empty(
+        shape, dtype=torch.int64
+    )
 
 
-def _largest_products(queries: Tensor, w: LatticeMatrix, k: int, backend: Backend | None) -> list[Tensor]:
-    def products(rows: slice) -> list[Tensor]:
-        return [_ops.multiply(queries, w._codes[rows], w._scales[rows], *w._rotation, False, backend)]
+@define_op(
+    "_lattice_search(Tensor queries, Tensor codes, Tensor scales, Tensor? lengths, Tensor? heights, "
+    "Tensor? centre, Tensor? allowed, Tensor? ids, SymInt seed, bool mixes, SymInt k, str metric, "
+    "str? backend) -> (Tensor, Tensor)",
+    _fake_best,
+)
+def best_rows(queries: Tensor, codes: Tensor, scales: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    """The tensors after the queries are ``Rows``."""
+    *others, seed, mixes, k, metric, backend = arguments
+    search_rows, rows = backend_for(backend, codes.device).search, Rows(aligned(codes), scales, *others)
+    if not (k and queries.numel() and codes.numel()):
+        scores, ids = _fake_best(queries, codes, scales, *arguments)
+        if not len(codes):
+            return scores.fill_(worst_score(metric)), ids.fill_(-1)
+        return scores.fill_(metric == "cosine"), ids.copy_(torch.arange(k, device=ids.device))
+    flat = queries if queries.dim() == 2 else queries.reshape(-1, queries.shape[-1])
+    scores, ids = search_rows(flat, rows, Rotation(flat.shape[1], seed, mixes), k, metric)
+    if flat is queries:
+        return scores, ids
+    return scores.view(*queries.shape[:-1], k).clone(), ids.view(*queries.shape[:-1], k).clone()
 
-    return _best(products, len(queries), len(w), k, largest=True)
+
+def _batched(info: Any, dims: tuple[Any, ...], queries: Tensor, *rest: Any) -> tuple[Any, tuple[int, int]]:
+    if all(dim is None for dim in dims[1:]):
+        return best_rows(queries.movedim(dims[0], 0), *rest), (0, 0)
+    members = (  # an ensemble of matrices
+        [
+            one if dim is None else one.select(dim, at).contiguous()
+            for one, dim in zip((queries, *rest), dims, strict=True)
+        ]
+        for at in range(info.batch_size)
+    )
+    scores, ids = zip(*(best_rows(*member) for member in members), strict=True)
+    return (torch.stack(scores), torch.stack(ids)), (0, 0)
 
 
-def _nearest(
-    queries: Tensor, w: LatticeMatrix, k: int, is_cosine: bool, backend: Backend | None
-) -> list[Tensor]:
-    lengths, wide, has_gradient = w._row_lengths(backend), queries.double(), needs_derivative(queries)
-    query_lengths = torch.linalg.vector_norm(wide if is_cosine else wide.detach(), dim=1, keepdim=True)
-    divisors = query_lengths.masked_fill(query_lengths == 0, 1)
-    units = wide / divisors
+torch.library.register_vmap("unmat::_lattice_search", _batched)
 
-    def distances(rows: slice) -> list[Tensor]:
-        codes, scales, own = w._codes[rows], w._scales[rows], lengths[rows]
-        unit_scales = scales / own.masked_fill(own == 0, 1)
-        if queries.dtype == torch.float64:  # A matrix's scales are float32.
-            cosines = _ops.multiply(units, codes, torch.ones_like(scales), *w._rotation, False, backend)
-            cosines = cosines * unit_scales
-        else:
-            cosines = _ops.multiply(units.float(), codes, unit_scales.float(), *w._rotation, False, backend)
-        of_queries = cosines.detach(), units.detach(), query_lengths.detach()
-        found = _ops.distances(*of_queries, codes, scales, own, *w._rotation, is_cosine, backend)
-        return [found, cosines] if has_gradient else [found]
 
-    indices, scores, *cosines = _best(distances, len(queries), len(w), k, largest=False)
-    scores = scores if is_cosine else scores.square()
-    if has_gradient:  # The expanded form has lost the value's digits, but not the gradient's.
-        varying = -cosines[0]
-        if not is_cosine:
-            varying = wide.square().sum(1, keepdim=True) + 2 * divisors * lengths[indices] * varying
-        scores = scores + (varying - varying.detach()).to(scores.dtype)
-    return [indices, scores]
+def _varying_scores(
+    queries: Tensor, w: LatticeMatrix, indices: Tensor, metric: str, backend: Backend | None
+) -> Tensor:
+    """Return the scores [T, k] of those rows again, but for a constant, in a way that has derivatives."""
+    (count, k), features = indices.shape, queries.shape[1]
+    if k * features <= len(w):
+        rows = w[indices.flatten()].dequantize(torch.float64, backend=backend)
+        return dense_scores(queries, rows.view(count, k, features), metric)
+    x = units(queries) if metric == "cosine" else queries
+    products = _ops.multiply(x, w._codes, w._scales, *w._rotation, False, backend).gather(1, indices)
+    if metric == "cosine":
+        lengths = w._row_lengths(backend)[indices]
+        return -products / lengths.masked_fill(lengths == 0, 1)
+    return products if metric == "dot" else queries.square().sum(1, keepdim=True) - 2 * products
 
 
 def search(
@@ -86,18 +93,18 @@ def search(
     """
     check_vectors("queries", queries, w)
     k = checked_count("k", k, f"an integer from 0 to the {len(w)} rows of w", 0, len(w))
-    if metric not in ("dot", "sqeuclidean", "cosine"):
-        raise ValueError(f"metric must be 'dot', 'sqeuclidean' or 'cosine'; got {metric!r}.")
-    shape = *queries.shape[:-1], k
-    with without_autocast(queries.device):
-        flat = queries[None].flatten(0, -2).to(torch.promote_types(queries.dtype, torch.float32))
-        found = [
-            _largest_products(piece, w, k, backend)
-            if metric == "dot"
-            else _nearest(piece, w, k, metric == "cosine", backend)
-            for piece in flat.split(_SCORES_AT_ONCE // max(1, min(len(w), _LEAST_ROWS)))
-        ]
-        indices, scores = (
-            found[0] if len(found) == 1 else (torch.cat(side) for side in zip(*found, strict=True))
-        )
-    return scores.view(shape), indices.view(shape)
+    check_metric(metric)
+    lengths = None if metric == "dot" else w._row_lengths(backend)
+    rows, has_derivative = (
+        Rows(w._codes, w._scales, lengths, None, None, None, None),
+        needs_derivative(queries),
+    )
+    scores, indices = best_rows(
+        queries.detach() if has_derivative else queries, *rows, *w._rotation[1:], k, metric, backend
+    )
+    if has_derivative:
+        with without_autocast(queries.device):
+            flat = queries[None].flatten(0, -2).double()
+            varying = _varying_scores(flat, w, indices.view(len(flat), k), metric, backend).view(scores.shape)
+        scores = scores + (varying - varying.detach()).to(scores.dtype)
+    return scores, indices

@@ -8,11 +8,10 @@ from .._core.hadamard import transform
 from . import _beam
 from ._backend import Product, Sizes, one_by_one
 from ._format import BLOCK, Rotation, centre, codewords
+from ._scoring import Rows, search_by_products
 
 _PIECE_VALUES = 2**22
 
-# A squared distance below this share of the squared lengths has too few digits left in a float32 cosine.
-CANCELLATION = 2.0**-8
 # A rotated coordinate can be 32 times a vector's largest. Past this, float32 and bfloat16 could not hold it.
 NEAR_OVERFLOW = 2.0**121
 
@@ -83,34 +82,12 @@ def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) 
     return rotate(total, rotation, back=True).to(y.dtype)
 
 
-def from_cosines(cosines: Tensor, query_lengths: Tensor, lengths: Tensor, is_cosine: bool) -> Tensor:
-    """Return 1 − cos, or else the Euclidean distance, whose square could leave float32's range."""
-    apart = (1 - cosines).clamp_(min=0)
-    if is_cosine:
-        return apart
-    return apart.mul_(2 * query_lengths).mul_(lengths).add_((query_lengths - lengths).square_()).sqrt_()
+def search(queries: Tensor, rows: Rows, rotation: Rotation, k: int, metric: str) -> tuple[Tensor, Tensor]:
+    return search_by_products(queries, rows, rotation, k, metric, rotate, multiply)
 
 
-def distances(
-    cosines: Tensor,
-    units: Tensor,
-    query_lengths: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    lengths: Tensor,
-    rotation: Rotation,
-    is_cosine: bool,
-) -> Tensor:
-    """Return ``from_cosines`` in float32, to the digits of float64 ``units`` [T, features] and lengths.
-
-    The other backends start from the float32 ``cosines`` [T, rows], and redo only those that cancel.
-    """
-    exact = multiply(units, codes, scales, rotation, None) / lengths.masked_fill(lengths == 0, 1)
-    return from_cosines(exact, query_lengths, lengths, is_cosine).float()
-
-
-def integer_products(a: Tensor, b: Tensor) -> Tensor:
-    """Return float32 products [rows of a, rows of b] of two matrices' integers, by the two-sided table."""
+def coded_products(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Tensor:
+    """Return float32 products [rows of a, rows of b] of the rotated weights, by the two-sided table."""
     words = codewords().to(a.device).double()
     centre_a, centre_b = (words.new_tensor(centre(codes.shape[2])) for codes in (a, b))
     # With a share of its side's centre taken from each level, the pairs of levels sum to the product.
@@ -120,4 +97,4 @@ def integer_products(a: Tensor, b: Tensor) -> Tensor:
         for i in range(a.shape[2]):
             for j in range(b.shape[2]):
                 row += 2 ** (i + j) * table[codes[:, i], b[:, :, j].long()].sum(1)
-    return products.round().float()
+    return products.round().float() * a_scales[:, None] * b_scales

@@ -14,9 +14,14 @@ from ..._runtime import cdiv, product_dtype, without_autocast
 from ..._runtime.cpu import run_in_threads
 from .. import _beam
 from .._backend import Product, Sizes, one_by_one
-from .._format import BLOCK, Rotation, digits_from_zero
-from ..reference import CANCELLATION, NEAR_OVERFLOW
+from .._format import BLOCK, Rotation
+from ..reference import NEAR_OVERFLOW
 from . import dots, loops
+from .coded_products import coded_products
+from .searches import search
+from .tables import decoding_arrays, rotation_arrays
+
+__all__ = ["coded_products", "decode", "encode", "multiply_back", "prepare", "rotate", "search"]
 
 Array = NDArray[Any]
 
@@ -26,21 +31,10 @@ _FEW_VECTORS, _GROUP = 32, 4
 _SEARCH_WORK = 1000
 
 
-@functools.lru_cache(maxsize=64)
-def _rotation_arrays(rotation: Rotation) -> tuple[Array, Array]:
-    return rotation.signs(_CPU).float().numpy(), np.array(rotation.transform_lengths())
-
-
-@functools.lru_cache(maxsize=64)
-def _decoding_arrays(bits: int, blocks: int) -> tuple[Array, Array]:
-    digits, offsets = digits_from_zero(bits)
-    return digits.numpy().astype(np.uint8).view(np.uint64)[:, 0].copy(), np.array(offsets * blocks, np.int32)
-
-
 @functools.cache
 def _summing_arrays(bits: int) -> tuple[Array, Array]:
-    words, offsets = _decoding_arrays(bits, 1)
-    quarters, levels = (offsets + 2) // 4, words << np.arange(bits, dtype=np.uint64)[:, None]
+    words, offsets = decoding_arrays(bits, 1)
+    quarters, levels = (offsets + 2) // 4, words.reshape(bits, 256).copy()
     levels[0] += (128 - quarters).astype(np.uint8).view(np.uint64)
     return levels, (4 * quarters - offsets).astype(np.float64)
 
@@ -56,7 +50,7 @@ def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
     padded = x.new_zeros(len(x), rotation.width)
     padded[:, : x.shape[1]] = x
     if rotation.mixes:
-        task = functools.partial(loops.rotate, padded.numpy(), *_rotation_arrays(rotation), back)
+        task = functools.partial(loops.rotate, padded.numpy(), *rotation_arrays(rotation), back)
         run_in_threads(task, len(x), rotation.width // 2)
     return padded[:, : rotation.features].contiguous() if back else padded
 
@@ -65,7 +59,7 @@ def decode(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     rows, blocks, bits = codes.shape
     tile = codes.new_empty(rows, BLOCK * blocks, dtype=dtype)
     factors = tile.new_ones(rows) if scales is None else scales.to(dtype).contiguous()
-    arrays = codes.flatten(1).contiguous().numpy(), *_decoding_arrays(bits, blocks), factors.numpy()
+    arrays = codes.flatten(1).contiguous().numpy(), *decoding_arrays(bits, blocks), factors.numpy()
     run_in_threads(functools.partial(loops.decode, *arrays, tile.numpy(), (0,) * bits), rows, blocks // 2)
     return tile
 
@@ -91,14 +85,14 @@ def _in_one_loop(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return y
 
 
-def _tiles(codes: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _tiles(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     height = max(_LEAST_TILE_ROWS, _TILE_VALUES // (BLOCK * codes.shape[1]))
     for top in range(0, len(codes), height):
         rows = slice(top, top + height)
-        yield rows, decode(codes[rows], None if scales is None else scales[rows], dtype)
+        yield rows, decode(codes[rows], scales[rows], dtype)
 
 
-def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor | None) -> Tensor:
+def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     y = rotated.new_empty(len(rotated), len(codes))
     with without_autocast(_CPU):
         for rows, tile in _tiles(codes, scales, rotated.dtype):
@@ -127,30 +121,3 @@ def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) 
     for rows, tile in _tiles(codes, scales, total.dtype):
         total.addmm_(y[:, rows].to(total.dtype), tile)
     return rotate(total, rotation, back=True).to(y.dtype)
-
-
-def distances(
-    cosines: Tensor,
-    units: Tensor,
-    query_lengths: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    lengths: Tensor,
-    rotation: Rotation,
-    is_cosine: bool,
-) -> Tensor:
-    """Turn float32 cosines [T, rows] into distances, as the reference does."""
-    (rows, blocks, bits), result = codes.shape, cosines.new_empty(cosines.shape)
-    of_queries = [part.numpy() for part in (cosines, result, rotate(units, rotation), query_lengths[:, 0])]
-    of_rows = codes.flatten(1).numpy(), *_decoding_arrays(bits, blocks), scales.numpy(), lengths.numpy()
-    task = functools.partial(loops.distances, *of_queries, *of_rows, is_cosine, CANCELLATION, (0,) * bits)
-    run_in_threads(task, rows, len(cosines), worst_per_item=len(cosines) * blocks)
-    return result
-
-
-def integer_products(a: Tensor, b: Tensor) -> Tensor:
-    dtype = product_dtype(torch.float32, _CPU)
-    products = a.new_empty(len(a), len(b), dtype=torch.float32)
-    for rows, tile in _tiles(a, None, dtype):
-        products[rows] = _by_tiles(tile, b, None)
-    return products

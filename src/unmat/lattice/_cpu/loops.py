@@ -16,7 +16,6 @@ _WIDTH, _INDEX_MASK = 8, 0xFFF
 assert (_WIDTH, _INDEX_MASK) == (_beam.WIDTH, _beam.INDEX_MASK)
 
 _TAKEN = 2**31 - 1
-_STRIP = 256  # rows, whose scores are read together and which are decoded at most once
 
 
 @jit
@@ -36,78 +35,35 @@ def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop:
 
 
 @jit
+def decode_bytes(codes: Array, row: int, words: Array, packed: Array, place: int, levels: Any) -> None:
+    """Write a row's weights at that place, a byte each. ``levels`` is a tuple, so its length is a constant."""
+    own, to, bits = np.uint64(row), np.uint64(place), np.uint64(len(levels))
+    for block in range(np.uint64(packed.shape[1])):
+        total = np.uint64(0)
+        for level in range(np.uint64(len(levels))):
+            total += words[np.uint64(256) * level + np.uint64(codes[own, block * bits + level])]
+        packed[to, block] = total
+
+
+@jit
 def decode(
     codes: Array, words: Array, offsets: Array, scales: Array, tile: Array, levels: Any, start: int, stop: int
 ) -> None:
-    """``words`` holds a byte for each coordinate. ``levels`` is a tuple, so that its length is a constant."""
-    packed = np.empty(tile.shape[1] // 8, np.uint64)
-    digits, bits = packed.view(np.uint8), np.uint64(len(levels))
+    packed = np.empty((1, tile.shape[1] // 8), np.uint64)
+    digits = packed.view(np.uint8)[0]
     for row in range(start, stop):
-        own, weights, scale = codes[row], tile[row], scales[row]
-        for block in range(len(packed)):
-            total = np.uint64(0)
-            for level in range(len(levels)):
-                total += words[own[np.uint64(block) * bits + np.uint64(level)]] << np.uint64(level)
-            packed[block] = total
+        weights, scale = tile[row], scales[row]
+        decode_bytes(codes, row, words, packed, 0, levels)
         for k in range(len(weights)):
             weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
 
 
-@jit
-def _from_cosines(
-    cosines: Array, length: float, lengths: Array, is_cosine: bool, share: float, result: Array
-) -> int:
-    """Mark with −1, and count, those whose square is below that share of the squared lengths."""
-    cancelled = 0
-    for row in range(len(result)):
-        a, b, apart = 1.0 if is_cosine else length, 1.0 if is_cosine else lengths[row], 1.0 - cosines[row]
-        square = (a - b) * (a - b) + 2 * a * b * apart
-        has_cancelled = square < share * (a * a + b * b)
-        result[row] = -1.0 if has_cancelled else apart if is_cosine else np.sqrt(square)
-        cancelled += has_cancelled
-    return cancelled
-
-
 @jit_with_sums_in_any_order
-def _dot(x: Array, y: Array) -> float:
+def dot(x: Array, y: Array) -> float:
     total = 0.0
     for k in range(len(x)):
         total += x[k] * y[k]
     return total
-
-
-@jit
-def distances(
-    cosines: Array,
-    result: Array,
-    rotated: Array,
-    query_lengths: Array,
-    codes: Array,
-    words: Array,
-    offsets: Array,
-    scales: Array,
-    lengths: Array,
-    is_cosine: bool,
-    cancellation: float,
-    levels: Any,
-    start: int,
-    stop: int,
-) -> None:
-    """The twin of ``_cuda/distances_from_cosines.cu``, for these rows."""
-    tile, units = np.empty((_STRIP, rotated.shape[1])), np.empty(_STRIP)
-    for top in range(start, stop, _STRIP):
-        rows, is_decoded = slice(top, min(top + _STRIP, stop)), np.zeros(_STRIP, np.bool_)
-        for query, length in enumerate(query_lengths):
-            own = result[query, rows]
-            if not _from_cosines(cosines[query, rows], length, lengths[rows], is_cosine, cancellation, own):
-                continue
-            for row in np.flatnonzero(own < 0):
-                other = lengths[top + row]
-                if not is_decoded[row]:
-                    is_decoded[row], units[row] = True, scales[top + row] / other
-                    decode(codes[rows], words, offsets, units, tile, levels, row, row + 1)
-                apart = max(1 - _dot(tile[row], rotated[query]), 0.0)
-                own[row] = apart if is_cosine else np.sqrt((length - other) ** 2 + 2 * length * other * apart)
 
 
 @jit

@@ -1,0 +1,75 @@
+"""An index's rows: how they are coded about a centre, and the columns that hold them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core import progress
+from .._runtime import cdiv
+from . import _encoding
+from ._backend import backend_for
+from ._format import BLOCK, Rotation
+from ._scoring import about_centre, stirred, units
+
+_PIECE_VALUES = 2**22
+_MOST_CENTRE_ROWS, _OUTLYING = 4096, 8
+
+
+class Columns(NamedTuple):
+    """A line of each for every row."""
+
+    codes: Tensor
+    scales: Tensor
+    terms: Tensor  # float64: the lengths of ``Rows`` for "sqeuclidean", and otherwise its heights
+    ids: Tensor
+
+    @classmethod
+    def empty(cls, rows: int, rotation: Rotation, bits: int, device: torch.device) -> "Columns":
+        """Return room for so many rows."""
+        codes = torch.empty(rows, rotation.width // BLOCK, bits, dtype=torch.uint8, device=device)
+        return cls(
+            codes, *(codes.new_empty(rows, dtype=kind) for kind in (torch.float, torch.double, torch.long))
+        )
+
+    def taken(self, rows: slice | Tensor) -> "Columns":
+        """Return those rows."""
+        return Columns(*(column[rows] for column in self))
+
+    def with_room(self, used: int, needed: int) -> "Columns":
+        """Return these, or larger ones that start with the same ``used`` rows."""
+        if needed <= len(self.ids):
+            return self
+        size = max(needed, used + cdiv(used, 4))
+        larger = Columns(*(column.new_empty(size, *column.shape[1:]) for column in self))
+        for column, old in zip(larger, self, strict=True):
+            column[:used] = old[:used]
+        return larger
+
+
+def centre_of(batches: list[Tensor], metric: str) -> Tensor:
+    """Return their mean, or its direction. A few rows far from the rest, which would drag it, are left out."""
+    sample = torch.cat([rows[:: 1 + len(rows) // _MOST_CENTRE_ROWS].double() for rows in batches])
+    sample = units(sample) if metric == "cosine" else sample
+    distances = (sample - sample.sort(0).values[len(sample) // 2]).norm(dim=1)
+    mean = sample[distances <= _OUTLYING * distances.sort().values[len(sample) // 2]].mean(0)
+    return mean if metric == "sqeuclidean" else units(mean)
+
+
+def code_into(target: Columns, vectors: Tensor, centre: Tensor, metric: str, rotation: Rotation) -> None:
+    """Write all but the ids.
+
+    A scale keeps its row's product with itself, so estimates are unbiased. That of least squares shrinks them.
+    """
+    lattice, height = backend_for(None, vectors.device), max(1, _PIECE_VALUES // rotation.width)
+    bits = target.codes.shape[2]
+    with progress.showing_progress("adding", "rows"):
+        for top in range(0, len(vectors), height):
+            own = slice(top, top + height)
+            x, heights = about_centre(vectors[own], centre, metric)
+            lengths, (dealt, following) = x.norm(dim=1), stirred(units(x).float(), rotation, lattice.rotate)
+            codes, fits = _encoding.encode_rows(dealt, bits, following, [], lattice)
+            products = fits * lattice.decode(codes, None, torch.float32).square_().sum(1)
+            target.codes[own], target.scales[own] = codes, (lengths / products).masked_fill_(products == 0, 0)
+            target.terms[own] = lengths if metric == "sqeuclidean" else heights
+            progress.report(min(top + height, len(vectors)), len(vectors))
