@@ -24,6 +24,7 @@ FAMILIES = (
     "generation",
     "sketch",
     "lattice",
+    "search",
     "quantized",
     "distributed",
     "calls",
@@ -45,7 +46,7 @@ def main() -> None:
     )
     parser.add_argument("--output", type=Path, help="default: benchmarks/results/FAMILY-DEVICE.json")
     parser.add_argument(
-        "--files", nargs=2, type=Path, default=(), help="for matching: two .npy files of vectors"
+        "--files", nargs=2, type=Path, default=(), help="for matching or search: two .npy files of vectors"
     )
     arguments = parser.parse_args()
     if arguments.family == "report":

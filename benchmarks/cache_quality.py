@@ -35,10 +35,10 @@ def filled_like(model: Any, dense: Any, top_k: int, kv_bits: int | None) -> Any:
     return cache
 
 
-def recalled(model: Any, cache: Any, questions: Tensor, answer_length: int) -> int:
-    """Return in how many rows greedy decoding would give the last tokens."""
+def recalled(model: Any, cache: Any, questions: Tensor, answer_length: int) -> Tensor:
+    """Return which of the last tokens [rows, length] the model expects, given those before."""
     guesses = one_by_one(model, cache, questions[:, :-1])[:, -answer_length:].argmax(2)
-    return int((guesses == questions[:, -answer_length:]).all(1).sum())
+    return guesses == questions[:, -answer_length:]
 
 
 def print_perplexities(model: Any, _: Any, text: Tensor) -> None:
@@ -63,7 +63,7 @@ def print_pass_keys(model: Any, tokenizer: Any, text: Tensor) -> None:
     dense = model(prompts, logits_to_keep=1).past_key_values
     print("| `kv_bits` | Pass keys found |\n| --- | --- |")
     for bits in RATES:
-        found = recalled(model, filled_like(model, dense, TOP_K, bits), questions, answered)
+        found = recalled(model, filled_like(model, dense, TOP_K, bits), questions, answered).all(1).sum()
         print(f"| {bits} | {found} of {PASS_KEYS} |", flush=True)
 
 
@@ -80,7 +80,7 @@ def long_passage(tokenizer: Any, text: Tensor, number: int) -> tuple[Tensor, lis
 
 
 def print_long_contexts(model: Any, tokenizer: Any, text: Tensor) -> None:
-    losses, keys = defaultdict(list), defaultdict[str, int](int)
+    losses, keys = defaultdict(list), defaultdict(list)
     for number in range(LONG_PASSAGES):
         passage, questions = long_passage(tokenizer, text, number)
         dense = model(passage[:, : -SCORED - 1], logits_to_keep=1).past_key_values
@@ -90,17 +90,19 @@ def print_long_contexts(model: Any, tokenizer: Any, text: Tensor) -> None:
             name = f"{top_k or 'Dense'} | {bits}"
             losses[name].append(float(cross_entropy(logits.mT, passage[:, -SCORED:])))
             for question in questions:
-                keys[name] += recalled(model, cache, question, 5)
+                keys[name].append(recalled(model, cache, question, 5))
                 cache.crop(1 - question.shape[1])
-    print("| `top_k` | `kv_bits` | Perplexity | Pass keys found |\n| --- | --- | --- | --- |")
+    print("| `top_k` | `kv_bits` | Perplexity | Pass keys found | Their digits |\n" + "| --- " * 5 + "|")
     for name, own in losses.items():
-        print(f"| {name} | {math.exp(statistics.mean(own)):.2f} | {keys[name]} of {len(own) * len(OWNERS)} |")
+        digits = torch.cat(keys[name])
+        found = " | ".join(f"{right.sum()} of {right.numel()}" for right in (digits.all(1), digits))
+        print(f"| {name} | {math.exp(statistics.mean(own)):.2f} | {found} |")
 
 
 TABLES = {
     "perplexity": ("135M", print_perplexities),
     "pass-keys": ("135M-Instruct", print_pass_keys),
-    "long": ("360M-Instruct", print_long_contexts),
+    "long": ("360M", print_long_contexts),
 }
 
 

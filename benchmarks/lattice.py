@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from unmat._runtime.sizes import cdiv
-from unmat.lattice import HierarchicalQuantizer, LatticeMatrix, inner_products, matmul, quantize, search
+from unmat.lattice import HierarchicalQuantizer, LatticeMatrix, matmul, quantize
 
 from .harness import Call, Row, best_bandwidth, graph_time, graph_times, optional, wall_time, wall_times
 from .lattice_tables import STEPS, TableProduct
@@ -261,35 +261,8 @@ def _nested(device: torch.device, wanted: Wanted) -> Iterator[Row]:
     yield from beside_dense
 
 
-def _databases(device: torch.device, wanted: Wanted) -> Iterator[Row]:
-    rows, group = 10**6 if device.type == "cuda" else 50_000, "Against dense fp32 data"
-
-    @functools.cache
-    def data() -> tuple[LatticeMatrix, Tensor]:
-        w = quantize(torch.randn(rows, 384, device=device))
-        return w, w.dequantize()
-
-    for count in (1, 64):
-        if wanted(name := f"inner_products, {count}×384 by {rows:,}, 4 bits"):
-            w, dense = data()
-            calls = {
-                "": functools.partial(inner_products, w[:count], w),
-                "dense fp32": functools.partial(linear, dense[:count], dense),
-            }
-            verify(calls[""](), dense[:count].double() @ dense.double().T, 1e-5)
-            yield _compared(name, group, calls, device, False)
-        if wanted(name := f"search, {count}×384 in {rows:,}, 4 bits, k = 10"):
-            (w, dense), queries = data(), torch.randn(count, 384, device=device)
-            calls = {
-                "": functools.partial(search, queries, w, 10),
-                "dense fp32": lambda q=queries, d=dense: linear(q, d).topk(10),
-            }
-            verify(calls[""]()[0], (queries.double() @ dense.double().T).topk(10)[0], 1e-5)
-            yield _compared(name, group, calls, device, False)
-
-
 def run(device: torch.device, wanted: Wanted) -> Iterator[Row]:
     torch.manual_seed(0)
     parts = (_products, _steps) if device.type == "cuda" else ()
-    for part in (*parts, _eager_products, _encoding, _nested, _databases):
+    for part in (*parts, _eager_products, _encoding, _nested):
         yield from part(device, wanted)

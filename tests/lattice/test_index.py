@@ -151,8 +151,13 @@ def test_rerank_may_be_a_function_which_gets_only_real_ids(fast):
     assert (index.search(queries, 4, allowed=[], rerank=fetch)[1] == -1).all()
     assert index.search(queries[:0], 4, rerank=fetch)[1].shape == (0, 3, 4)
     assert index.search(queries, 0, rerank=fetch)[1].shape == (2, 3, 0)
-    with pytest.raises(RuntimeError, match="gradient only with rerank"):
-        index.search(queries, 1)[0].sum().backward()
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_the_estimates_have_their_gradient(fast, metric):
+    index = index_of(torch.randn(50, 9, device=fast) + 1, metric)
+    queries = torch.randn(2, 9, device=fast, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: index.search(x, 4, allowed=[3, 1, 8])[0][:, :3], queries)
 
 
 @pytest.mark.parametrize("metric", METRICS)

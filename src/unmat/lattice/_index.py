@@ -23,15 +23,15 @@ from .._core.checks import (
     checked_seed,
 )
 from .._core.rng import signed
-from .._runtime import Backend, needs_derivative, uncompiled, without_autocast, without_derivative
+from .._runtime import Backend, needs_derivative, uncompiled, without_autocast
 from ._encoding import check_range
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
 from ._index_ids import IdTable
-from ._index_rows import Columns, centre_of, code_into
+from ._index_rows import Columns, centre_of, code_into, varying_scores
 from ._reranking import Rerank, check_rerank, count_candidates, reranked
 from ._scoring import Rows, check_metric
-from ._search import best_rows
+from ._search import best_rows, with_derivative_of
 
 Ids = Tensor | Sequence[int]
 
@@ -266,10 +266,13 @@ class LatticeIndex:
         if rerank is not None:
             with without_autocast(self.device):
                 return reranked(queries, found, k, self._metric, rerank)
-        if has_derivative:
-            scores = without_derivative(
-                "An index's scores have a gradient only with rerank.", scores, [queries]
-            )
+        if has_derivative and len(ids):
+            with without_autocast(self.device):
+                best = contents.used.taken(contents.places_of(found.flatten()))
+                varying = varying_scores(
+                    queries, best, contents.centre, self._metric, self._rotation, backend
+                )
+                scores = with_derivative_of(varying.view(found.shape).masked_fill(found < 0, 0), scores)
         return scores, found
 
     def to(self, device: torch.device | str | int) -> Self:

@@ -29,9 +29,9 @@ class IdTable(NamedTuple):
         if self.ascending:
             counts_up = self.last - self.first + 1 == self.ascending
             at = wanted - self.first if counts_up else torch.searchsorted(ids[: self.ascending], wanted)
-            found = self._if_live(at.clamp_(0, self.ascending - 1), wanted, ids, live)
+            found = self._if_live(at.clamp(0, self.ascending - 1), wanted, ids, live)
         for run in self.runs:
-            at = torch.searchsorted(run.ids, wanted).clamp_(max=len(run.ids) - 1)
+            at = torch.searchsorted(run.ids, wanted).clamp(max=len(run.ids) - 1)
             found = torch.maximum(found, self._if_live(run.places[at], wanted, ids, live))
         return found
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._core import progress
-from .._runtime import cdiv
-from . import _encoding
+from .._runtime import Backend, cdiv
+from . import _encoding, _ops, reference
 from ._backend import backend_for
 from ._format import BLOCK, Rotation
 from ._scoring import about_centre, stirred, units
@@ -73,3 +73,17 @@ def code_into(target: Columns, vectors: Tensor, centre: Tensor, metric: str, rot
             target.codes[own], target.scales[own] = codes, (lengths / products).masked_fill_(products == 0, 0)
             target.terms[own] = lengths if metric == "sqeuclidean" else heights
             progress.report(min(top + height, len(vectors)), len(vectors))
+
+
+def varying_scores(
+    queries: Tensor, best: Columns, centre: Tensor, metric: str, rotation: Rotation, backend: Backend | None
+) -> Tensor:
+    """Return each query's scores with its own share of the ``best`` rows, for ``with_derivative_of``."""
+    x, weights = about_centre(queries[None].flatten(0, -2), centre, metric)
+    shape, (x, following) = (len(x), len(best.ids) // max(1, len(x))), stirred(x, rotation, reference.rotate)
+    rows = _ops.dequantize(best.codes, best.scales, *following, x.dtype, backend)
+    products = torch.linalg.vecdot(x[:, None], rows.view(*shape, rotation.width))
+    if metric == "sqeuclidean":
+        return x.square().sum(1, keepdim=True) - 2 * products
+    merits = products + weights[:, None] * best.terms.view(shape)
+    return merits if metric == "dot" else -merits

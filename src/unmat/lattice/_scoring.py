@@ -70,7 +70,7 @@ def stirred(x: Tensor, rotation: Rotation, rotate: Rotate) -> tuple[Tensor, Rota
 
     One Hadamard transform leaves a sparse vector far from Gaussian, and does not mix its segments.
     """
-    dealt = rotate(x, rotation).view(len(x), WIDTH_MULTIPLE, -1).mT.flatten(1)
+    dealt = rotate(x, rotation).unflatten(1, (WIDTH_MULTIPLE, -1)).mT.flatten(1)
     return dealt, rotation._replace(features=rotation.width)
 
 

@@ -61,10 +61,15 @@ def _batched(info: Any, dims: tuple[Any, ...], queries: Tensor, *rest: Any) -> t
 torch.library.register_vmap("unmat::_lattice_search", _batched)
 
 
+def with_derivative_of(varying: Tensor, scores: Tensor) -> Tensor:
+    """Return the scores, linked to a formula for them that may lack a constant or some digits."""
+    return scores + (varying - varying.detach()).to(scores.dtype)
+
+
 def _varying_scores(
     queries: Tensor, w: LatticeMatrix, indices: Tensor, metric: str, backend: Backend | None
 ) -> Tensor:
-    """Return the scores [T, k] of those rows again, but for a constant, in a way that has derivatives."""
+    """Return the scores [T, k] of those rows, for ``with_derivative_of``."""
     (count, k), features = indices.shape, queries.shape[1]
     if k * features <= len(w):
         rows = w[indices.flatten()].dequantize(torch.float64, backend=backend)
@@ -106,5 +111,5 @@ def search(
         with without_autocast(queries.device):
             flat = queries[None].flatten(0, -2).double()
             varying = _varying_scores(flat, w, indices.view(len(flat), k), metric, backend).view(scores.shape)
-        scores = scores + (varying - varying.detach()).to(scores.dtype)
+        scores = with_derivative_of(varying, scores)
     return scores, indices

@@ -26,7 +26,8 @@ PARTIAL_SUMS: dict[int, list[tuple[float, float]]] = {
     3: [(0.963, 4.22), (0.838, 9.14)],
     4: [(0.99, 4.24), (0.96, 9.46), (0.859, 18.83)],
 }
-_DEVIATIONS = 3.5  # A row that only just belongs is lost once in 4,000 times.
+# At the coarsest level, a row that only just belongs is lost once in 4,000 times. Later, caution costs little.
+_FIRST_DEVIATIONS, _LATER_DEVIATIONS = 3.5, 5.5
 _LEAST_PRUNED_ROWS = 4096
 _MOST_TABLES = {False: 1, True: 4}  # by whether they may prune. More queries share the rows' decoding.
 _MOST_QUERIES, _WORK_PER_PART = 512, 2**21
@@ -42,11 +43,11 @@ def _table_arrays(bits: int) -> tuple[Array, Array]:
 
 @functools.cache
 def _stages(bits: int, prunes: bool) -> Array:
-    coarse = [
-        (2**level / share, _DEVIATIONS * noise / share if prunes else np.inf)
-        for level, (share, noise) in enumerate(PARTIAL_SUMS[bits], 1)
-    ]
-    return np.array([(1.0, 0.0), *coarse])
+    stages = [(1.0, 0.0)]
+    for level, (share, noise) in enumerate(PARTIAL_SUMS[bits], 1):
+        deviations = _FIRST_DEVIATIONS if level == bits - 1 else _LATER_DEVIATIONS
+        stages.append((2**level / share, deviations * noise / share if prunes else np.inf))
+    return np.array(stages)
 
 
 def _array(tensor: Tensor | None, missing: Array) -> Array:

@@ -27,7 +27,8 @@ struct RowTerms {
   }
 
   DEVICE RowTerms of_lane(int from) const {
-    return {__shfl_sync(ALL_LANES, factor, from), __shfl_sync(ALL_LANES, margin, from), __shfl_sync(ALL_LANES, term, from)};
+    const auto theirs = [&](float own) { return __shfl_sync(ALL_LANES, own, from); };
+    return {theirs(factor), theirs(margin), theirs(term)};
   }
 };
 
@@ -62,19 +63,22 @@ DEVICE void write_bounds(const BoundGroupsArgs& args, const RowTiles& tiles, con
   }
   const u32 query = tiles.query(lane() / 4);
   if (lane() / 4 >= COLUMN_TILES || query >= args.source.queries) return;
-  const float finite = fmaxf(own, -0x1p127f), bound = fmaf(fabsf(finite), 0x1p-20f, finite) + terms_of(lane() / 4).slack;
+  const float finite = fmaxf(own, -0x1p127f);
+  const float bound = fmaf(fabsf(finite), 0x1p-20f, finite) + terms_of(lane() / 4).slack;
   args.bounds[query * args.tiles.groups + tiles.group] = own == own ? merit_of(bound) : NO_MERIT;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) bound_groups(const __grid_constant__ BoundGroupsArgs args) {
   RowTiles tiles = {args.tiles, args.source};
   tiles.start();
-  if (threadIdx.x < TILE_QUERIES * COLUMN_TILES) shared_terms()[threadIdx.x] = args.source.terms[tiles.query(lane() / 4)];
+  if (threadIdx.x < TILE_QUERIES * COLUMN_TILES)
+    shared_terms()[threadIdx.x] = args.source.terms[tiles.query(lane() / 4)];
   __syncthreads();
 #pragma unroll 1
   for (; tiles.has_group(); tiles.group += tiles.stride) {
     const i64 row = tiles.top() + lane();
-    const StoredRow rows[2] = {{args.merits, row, args.tiles.rows}, {args.merits, row + 32, ROW_TILES > 2 ? args.tiles.rows : 0}};
+    const StoredRow rows[2] = {{args.merits, row, args.tiles.rows},
+                               {args.merits, row + 32, ROW_TILES > 2 ? args.tiles.rows : 0}};
     Sums sums = {};
 #pragma unroll
     for (int tile = 0; tile < COLUMN_TILES; ++tile) {

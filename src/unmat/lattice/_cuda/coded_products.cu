@@ -9,7 +9,8 @@ struct CodedProductsArgs {
   float* products;  // [queries, rows]
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) coded_products(const __grid_constant__ CodedProductsArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    coded_products(const __grid_constant__ CodedProductsArgs args) {
   RowTiles tiles = {args.tiles, args.source};
   tiles.start();
 #pragma unroll 1

@@ -63,7 +63,8 @@ DEVICE void stir(const PrepareQueriesArgs& args, const Row<Element>& x, Shares s
 
 struct Sizes { double largest = 0, square = 0; };
 
-DEVICE Sizes rotate(const PrepareQueriesArgs& args, const Row<Element>& x, Shares shares, double* dealt, double* rotated) {
+DEVICE Sizes rotate(const PrepareQueriesArgs& args, const Row<Element>& x, Shares shares, double* dealt,
+                    double* rotated) {
   Sizes sizes;
   for (i64 start = 0; start < args.rotation.width; start += SEGMENT) {
     Segment<double> segment =

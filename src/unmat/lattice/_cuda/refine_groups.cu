@@ -10,7 +10,7 @@ constexpr int MAX_K = 1024, ROOM = 2048, SLOTS = 4 * THREADS, STAGED_WIDTH = 102
 struct alignas(16) Candidate {
   double merit;
   i64 row;
-  DEVICE bool beats(const Candidate& other) const { return merit > other.merit || (merit == other.merit && row < other.row); }
+  DEVICE bool beats(Candidate other) const { return merit > other.merit || (merit == other.merit && row < other.row); }
 };
 
 struct RefineGroupsArgs {
@@ -148,8 +148,9 @@ struct Refinement {
     reaching = __reduce_add_sync(ALL_LANES, u32(reaching));
     if (lane() == 0) atomicAdd(&shared().picked, reaching);
     range = shared().picker.united(range);
-    const bool are_enough = shared().picked > wanted;
-    const u32 cut = are_enough ? shared().picker.find_cut(shared().maxima, THREADS, range, wanted, wanted / 8).least_taken() : least;
+    u32 cut = least;
+    if (shared().picked > wanted)
+      cut = shared().picker.find_cut(shared().maxima, THREADS, range, wanted, wanted / 8).least_taken();
     clear_picks();
     return cut;
   }
@@ -213,7 +214,8 @@ struct Refinement {
 
   DEVICE void write(i64 place, Candidate own) const {
     const i64 metric = args.merits.metric;
-    double score = metric == DOT ? own.merit : greater(metric == COSINE ? 1 - own.merit : terms.square - 2 * own.merit, 0);
+    const double distance = metric == COSINE ? 1 - own.merit : terms.square - 2 * own.merit;
+    double score = metric == DOT ? own.merit : greater(distance, 0);
     if (terms.square != terms.square) score = terms.square;
     if (own.row < 0) score = metric == DOT ? -INF : INF;
     if (args.scores_are_doubles) reinterpret_cast<double*>(args.scores)[place] = score;
@@ -233,7 +235,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) refine_groups(const __g
     for (int at = threadIdx.x; at < width; at += THREADS) shared().query[at] = x[at];
     x = shared().query;
   }
-  Refinement refinement = {args, args.terms[query], x, reinterpret_cast<const Quad*>(args.bounds + query * args.groups)};
+  const Quad* bounds = reinterpret_cast<const Quad*>(args.bounds + query * args.groups);
+  Refinement refinement = {args, args.terms[query], x, bounds};
   Candidate* carried = args.carried + query * args.k;
   for (i64 wanted = args.k + args.k / 8 + 4;; wanted *= 4) {
     refinement.best.restore(args.first_row ? carried : nullptr);
