@@ -1,7 +1,7 @@
 from tests.places import places
 from unmat.lattice import _scoring
 from unmat.lattice._cpu import searches as on_cpu
-from unmat.lattice._cuda import cublas, gemm_sm90
+from unmat.lattice._cuda import bound_groups_sm90, cublas, gemm_sm90
 from unmat.lattice._cuda import searches as on_gpu
 
 
@@ -23,6 +23,9 @@ def use_small_pieces(monkeypatch):
 def force(monkeypatch, words):
     if "ampere" in words:  # The paths of every GPU but Hopper.
         monkeypatch.setattr(gemm_sm90, "bind", lambda sizes: None)
+        monkeypatch.setattr(bound_groups_sm90, "choose", lambda *_: None)
+    if "plain" in words:  # The path of every processor that cannot permute bytes.
+        monkeypatch.setattr(on_cpu, "_has_byte_lookups", lambda: False)
     if "shim" in words:
         monkeypatch.setattr(cublas, "_exact_product", _exact_product)
 
@@ -31,3 +34,5 @@ place = places(force, "cpu-reference", "cpu", "shim", "cuda", "cuda-reference")
 batched = places(force, "cpu-reference", "cpu", "shim", "shim-ampere", "cuda", "cuda-ampere")
 fast = places(force, "cpu", "cuda")  # for large inputs
 kernels = places(force, "shim", "cuda")
+searching = places(force, "cpu-reference", "cpu", "cpu-plain", "shim", "shim-ampere", "cuda", "cuda-ampere")
+scanning = places(force, "cpu", "cpu-plain", "cuda", "cuda-ampere")  # for large inputs

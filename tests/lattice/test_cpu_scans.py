@@ -8,8 +8,9 @@ import torch
 from llvmlite import binding, ir
 
 from unmat.lattice import LatticeIndex, quantize
-from unmat.lattice._cpu import byte_products, searches
+from unmat.lattice._cpu import byte_products, table_scan
 
+from .conftest import force
 from .oracle import codebook, integers
 
 
@@ -17,7 +18,7 @@ from .oracle import codebook, integers
 def test_the_partial_sums_have_their_stated_share_and_noise(bits):
     codes = quantize(torch.randn(300, 512), bits=bits)._codes
     whole, words = integers(codes).ravel(), 8 * (codebook() - codebook().mean(0))
-    for level, stated in enumerate(searches.PARTIAL_SUMS[bits], 1):
+    for level, stated in enumerate(table_scan.PARTIAL_SUMS[bits], 1):
         partial = sum(2**m * words[codes[:, :, m].numpy()] for m in range(level, bits)).ravel()
         share = partial @ whole / (whole @ whole)
         assert (share, (partial - share * whole).std()) == pytest.approx(stated, rel=0.02)
@@ -36,7 +37,8 @@ def vectors_of(kind, count):
 
 @pytest.mark.parametrize("kind", ["gaussian", "clusters", "sparse", "one large coordinate", "any length"])
 @pytest.mark.parametrize(("metric", "bits"), [("dot", 4), ("sqeuclidean", 3), ("cosine", 2), ("cosine", 4)])
-def test_pruning_loses_next_to_nothing(kind, metric, bits):
+def test_pruning_loses_next_to_nothing(monkeypatch, kind, metric, bits):
+    force(monkeypatch, ["plain"])
     (queries, rows), index = (
         vectors_of(kind, 4300).split([100, 4200]),
         LatticeIndex(96, bits=bits, metric=metric),

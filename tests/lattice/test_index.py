@@ -11,7 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from unmat.lattice import LatticeIndex, _index, quantize
+from unmat.lattice import LatticeIndex, _index, _index_ids, quantize
 
 from .conftest import use_small_pieces
 
@@ -60,8 +60,11 @@ def test_scores_are_near_the_true_ones_and_in_order(place, monkeypatch, metric, 
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kept", [0, 3, 700])
-def test_a_filter_gives_the_allowed_part_of_the_whole_list(place, metric, kept):
-    index, queries = index_of(torch.randn(900, 64).to(place), metric, bits=3), torch.randn(3, 64).to(place)
+def test_a_filter_gives_the_allowed_part_of_the_whole_list(searching, metric, kept):
+    index, queries = (
+        index_of(torch.randn(900, 64).to(searching), metric, bits=3),
+        torch.randn(3, 64).to(searching),
+    )
     queries[0], allowed = 0, torch.randperm(900)[:kept].tolist()
     scores, ids = index.search(queries, 6, allowed=[*allowed, *allowed[:2], -5, 10**12])
     whole_scores, whole = index.search(queries, 900, backend="reference")
@@ -197,7 +200,7 @@ def test_a_bad_batch_changes_nothing(fast, monkeypatch, rows):
         with pytest.raises(ValueError, match=message):
             index.remove(ids)
     with monkeypatch.context() as patch:
-        patch.setattr(_index.IdTable, "extended", lambda *_: signal_interrupt())
+        patch.setattr(_index_ids.IdTable, "extended", lambda *_: signal_interrupt())
         with pytest.raises(KeyboardInterrupt):
             index.add(good)
     assert index.__getstate__()[0] == before[0]

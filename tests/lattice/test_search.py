@@ -136,8 +136,8 @@ def hard_matrix(kind, rows, features, bits, device):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", ["plain", "near-copies", "copies", "rising", "any-size"])
 @pytest.mark.parametrize(("count", "bits", "k"), [(1, 4, 10), (6, 3, 1), (19, 1, 40)])
-def test_no_bound_rules_out_a_row_that_belongs(place, metric, kind, count, bits, k):
-    w, queries = hard_matrix(kind, 3001, 150, bits, place), torch.randn(count, 150, device=place)
+def test_no_bound_rules_out_a_row_that_belongs(searching, metric, kind, count, bits, k):
+    w, queries = hard_matrix(kind, 1501, 150, bits, searching), torch.randn(count, 150, device=searching)
     queries[0] = dense(w[:1])[0] if kind != "any-size" else 1e20 * queries[0]
     assert_same_rows(queries, w, k, metric)
 
@@ -154,9 +154,17 @@ def test_long_lists_wide_rows_and_many_groups(place, rows, features, k, kind):
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("count", [1, 5, 33, 300])
 @pytest.mark.parametrize("bits", [1, 2, 3, 4])
-def test_many_rows_at_every_rate(fast, metric, count, bits):
-    w = random_matrix(200_003 if fast == "cuda" else 9001, 384, bits, fast)
-    assert_same_rows(torch.randn(count, 384, device=fast), w, 10, metric)
+def test_many_rows_at_every_rate(scanning, metric, count, bits):
+    w = random_matrix(200_003 if scanning == "cuda" else 9001, 384, bits, scanning)
+    assert_same_rows(torch.randn(count, 384, device=scanning), w, 10, metric)
+
+
+@pytest.mark.parametrize(
+    "features", [64, 1536, *(pytest.param(size, marks=pytest.mark.cuda) for size in (1600, 3072, 6144, 6200))]
+)
+def test_batches_of_queries_at_widths_that_fill_shared_memory(kernels, features):
+    w = random_matrix(5000 if kernels == "cuda" else 500, features, 4, kernels)
+    assert_same_rows(torch.randn(70, features, device=kernels), w, 1, "sqeuclidean")
 
 
 @pytest.mark.parametrize("metric", METRICS)

@@ -1,13 +1,13 @@
 """``LatticeIndex`` and its file.
 
-Version 1 has the settings ``dim``, ``metric``, ``seed`` and ``next_id``. Its tensors are the live rows' ``Columns``,
-the ``centre``, and ``first_rows``: the true vectors while the centre is not yet fixed, and otherwise none.
+Version 1 has the settings ``dim``, ``metric``, ``seed`` and ``next_id``. Its tensors are the live rows'
+``Columns``, the ``centre``, and ``first_rows``, which are the true vectors until the centre is fixed.
 """
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,6 @@ from torch import Tensor
 from .._core import saving
 from .._core.checks import (
     Device,
-    check_dense,
     check_floats,
     check_same_device,
     checked_count,
@@ -23,75 +22,25 @@ from .._core.checks import (
     checked_seed,
 )
 from .._core.rng import signed
-from .._runtime import Backend, needs_derivative, uncompiled, without_autocast
+from .._runtime import Backend, is_unrecorded, needs_derivative, uncompiled, without_autocast
 from ._encoding import check_range
 from ._format import BLOCK, Rotation
 from ._functions import checked_bits
-from ._index_ids import IdTable
-from ._index_rows import Columns, centre_of, code_into, varying_scores
+from ._index_ids import Ids, check_distinct, checked_ids, refuse_any
+from ._index_rows import Columns, Contents, centre_of, code_into, varying_scores
 from ._reranking import Rerank, check_rerank, count_candidates, reranked
-from ._scoring import Rows, check_metric
-from ._search import best_rows, with_derivative_of
-
-Ids = Tensor | Sequence[int]
+from ._scoring import check_metric
+from ._search import best_rows, find_best_rows, with_derivative_of
 
 _FILE = saving.Format("unmat.lattice.LatticeIndex", 1)
 _CENTRE_ROWS = 32  # The mean of so many costs the codes 0.1 dB, and that of one would cost 3.
 _LARGEST_ID, _MOST_RESULTS = 2**63 - 1, 2**24
 
 
-class _Contents(NamedTuple):
-    """A change makes new ones and then takes them in one step, so that a failure leaves the old."""
-
-    room: Columns
-    used: Columns  # its first rows
-    live: Tensor | None  # for each row of the room. None says that no row is removed.
-    removed: int
-    table: IdTable
-    centre: Tensor
-    first_rows: Tensor  # float64: all the rows, while they are too few to fix the centre
-
-    @classmethod
-    def of(cls, columns: Columns, centre: Tensor, first_rows: Tensor) -> "_Contents":
-        return cls(columns, columns, None, 0, IdTable().extended(columns.ids, 0, None), centre, first_rows)
-
-    def live_rows(self) -> Tensor | slice:
-        return slice(None) if self.live is None else self.live[: len(self.used.ids)].nonzero()[:, 0]
-
-    def places_of(self, ids: Tensor) -> Tensor:
-        return self.table.places_of(ids, self.used.ids, self.live)
-
-
-def _checked_ids(name: str, ids: Ids, device: torch.device) -> Tensor:
-    try:
-        found = torch.as_tensor(ids, device=device)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be integers that fit in int64: {error}") from None
-    check_dense(name, found)
-    if found.dtype is torch.bool:
-        raise TypeError(f"{name} must hold ids, not a mask. Pass ids[mask], or mask.nonzero()[:, 0].")
-    if found.numel() and (found.is_floating_point() or found.is_complex()):
-        raise TypeError(f"{name} must be integers; got {found.dtype}.")
-    if found.dim() > 1:
-        raise ValueError(f"{name} must be a vector; got shape {tuple(found.shape)}.")
-    return found.long().flatten().contiguous()
-
-
-def _refuse_any(ids: Tensor, is_wrong: Tensor, message: str) -> None:
-    if is_wrong.any():
-        raise ValueError(message.format(int(ids[is_wrong][0])))
-
-
-def _check_distinct(ids: Tensor) -> None:
-    ordered = ids.sort().values
-    _refuse_any(ordered, ordered < 0, "ids must not be negative; got {}.")
-    _refuse_any(ordered[1:], ordered[1:] == ordered[:-1], "ids must differ; {} is repeated.")
-
-
 class LatticeIndex:
     """A vector index for nearest-neighbour search at 1 to 4 bits a number, with nothing to train.
 
-    ``metric`` is ``"dot"``, ``"sqeuclidean"`` or ``"cosine"`` (1 − cos). Rows can be added and removed at any time.
+    ``metric`` is ``"dot"``, ``"sqeuclidean"`` or ``"cosine"`` (1 − cos). Rows may come and go at any time.
 
     >>> vectors, index = torch.randn(1000, 64), LatticeIndex(64, metric="cosine")
     >>> index.add(vectors)
@@ -109,7 +58,7 @@ class LatticeIndex:
         self._next_id, self._lock = 0, threading.RLock()
         with torch.inference_mode(False):
             columns = Columns.empty(0, self._rotation, bits, checked_device(device))
-            self._contents = _Contents.of(
+            self._contents = Contents.of(
                 columns, columns.terms.new_zeros(dim), columns.terms.new_empty(0, dim)
             )
 
@@ -166,18 +115,18 @@ class LatticeIndex:
             if self._next_id + count > _LARGEST_ID + 1:
                 raise ValueError("The ids cannot count up past int64's largest. Pass ids.")
             return torch.arange(count, device=self.device) + min(self._next_id, _LARGEST_ID)
-        ids = _checked_ids("ids", ids, self.device)
+        ids = checked_ids("ids", ids, self.device)
         if len(ids) != count:
             raise ValueError(f"ids must have one id for each of the {count} vectors; got {len(ids)}.")
-        _check_distinct(ids)
-        _refuse_any(
+        check_distinct(ids)
+        refuse_any(
             ids, self._contents.places_of(ids) >= 0, "ids holds {}, which the index has. Remove it first."
         )
         return ids
 
     @uncompiled
     def add(self, vectors: Tensor, ids: Ids | None = None) -> None:
-        """Store vectors [N, dim], or one. Their ids are distinct, and by default count up from the largest yet.
+        """Store vectors [N, dim], or one. Ids are distinct, and by default count up from the largest yet.
 
         If it raises, the index is as it was. It waits for the device.
         """
@@ -192,7 +141,7 @@ class LatticeIndex:
             contents = self._appended(vectors, ids) if is_centred else self._centred_anew(vectors, ids)
             self._contents, self._next_id = contents, max(self._next_id, int(ids.max()) + 1)
 
-    def _centred_anew(self, vectors: Tensor, ids: Tensor) -> _Contents:
+    def _centred_anew(self, vectors: Tensor, ids: Tensor) -> Contents:
         old, few = self._contents, len(self._contents.first_rows)
         centre = centre_of([old.first_rows, vectors], self._metric)
         columns = Columns.empty(few + len(ids), self._rotation, self.bits, self.device)
@@ -200,13 +149,13 @@ class LatticeIndex:
             code_into(columns.taken(own), rows, centre, self._metric, self._rotation)
         columns.ids[:few], columns.ids[few:] = old.used.ids, ids
         is_fixed = len(columns.ids) >= _CENTRE_ROWS
-        return _Contents.of(
+        return Contents.of(
             columns,
             centre,
             centre.new_empty(0, self.dim) if is_fixed else torch.cat([old.first_rows, vectors]),
         )
 
-    def _appended(self, vectors: Tensor, ids: Tensor) -> _Contents:
+    def _appended(self, vectors: Tensor, ids: Tensor) -> Contents:
         old, start = self._contents, len(self._contents.used.ids)
         room, live = old.room.with_room(start, start + len(ids)), old.live
         target = room.taken(slice(start, start + len(ids)))
@@ -221,10 +170,10 @@ class LatticeIndex:
     def remove(self, ids: Ids) -> None:
         """Forget these ids' rows. If one is unknown or repeated, it raises and removes none."""
         with self._changing():
-            old, ids = self._contents, _checked_ids("ids", ids, self.device)
-            _check_distinct(ids)
+            old, ids = self._contents, checked_ids("ids", ids, self.device)
+            check_distinct(ids)
             places, removed = old.places_of(ids), old.removed + len(ids)
-            _refuse_any(ids, places < 0, "ids holds {}, which the index does not have.")
+            refuse_any(ids, places < 0, "ids holds {}, which the index does not have.")
             if not len(ids):
                 return
             live = torch.ones_like(old.room.ids, dtype=torch.bool) if old.live is None else old.live
@@ -233,47 +182,36 @@ class LatticeIndex:
             else:
                 kept = old._replace(live=live.index_fill(0, places, False)).live_rows()
                 first_rows = old.first_rows[kept] if len(old.first_rows) else old.first_rows
-                self._contents = _Contents.of(old.used.taken(kept), old.centre, first_rows)
+                self._contents = Contents.of(old.used.taken(kept), old.centre, first_rows)
 
     def search(
         self, queries: Tensor, k: int, *, allowed: Ids | None = None, rerank: Rerank | None = None,
         backend: Backend | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """Return the estimated scores and the ids [..., k] of the best rows for queries [..., dim], best first.
+        """Return the estimated scores and the ids [..., k] of the best rows for queries [..., dim], in order.
 
-        Only ids in ``allowed`` are returned. Where fewer than ``k`` can be, the rest are −1, with an infinite score.
-        ``rerank`` is a tensor of the true vectors by id, or a function from a vector of ids to theirs. The
-        best few candidates are then ordered by their true scores, which waits for the device.
+        Only ids in ``allowed`` are returned. Where fewer than ``k`` can be, the rest are −1, with an infinite
+        score. ``rerank`` is a tensor of the true vectors by id, or a function from a vector of ids to theirs.
+        The best few candidates are then ordered by their true scores, which waits for the device.
         """
         self._check_vectors("queries", queries, "...", torch.inf)
         k, contents = checked_count("k", k, "an integer from 0 to 2²⁴", 0, _MOST_RESULTS), self._contents
+        rotation, metric, count = self._rotation, self._metric, k
         if rerank is not None:
             check_rerank(rerank, self.dim)
-        (codes, scales, terms, ids), mask = contents.used, contents.live
-        if allowed is not None:
-            places = contents.places_of(_checked_ids("allowed", allowed, self.device))
-            mask = ids.new_zeros(len(ids) + 1, dtype=torch.bool).index_fill_(0, places + 1, True)[1:]
-        lengths, heights = (terms, None) if self._metric == "sqeuclidean" else (None, terms)
-        rows = Rows(
-            codes, scales, lengths, heights, contents.centre, None if mask is None else mask[: len(ids)], ids
+            count = count_candidates(k, self.bits)
+        rows = contents.rows(
+            metric, None if allowed is None else checked_ids("allowed", allowed, self.device)
         )
-        count, has_derivative = (
-            k if rerank is None else count_candidates(k, self.bits),
-            needs_derivative(queries),
-        )
-        given = queries.detach() if has_derivative else queries
-        scores, found = best_rows(given, *rows, *self._rotation[1:], count, self._metric, backend)
-        if rerank is not None:
-            with without_autocast(self.device):
-                return reranked(queries, found, k, self._metric, rerank)
-        if has_derivative and len(ids):
-            with without_autocast(self.device):
-                best = contents.used.taken(contents.places_of(found.flatten()))
-                varying = varying_scores(
-                    queries, best, contents.centre, self._metric, self._rotation, backend
-                )
-                scores = with_derivative_of(varying.view(found.shape).masked_fill(found < 0, 0), scores)
-        return scores, found
+        if is_unrecorded(queries):  # An operator's call would take a tenth as long as a million rows do.
+            scores, ids = find_best_rows(queries, rows, rotation, count, metric, backend)
+        else:
+            scores, ids = best_rows(queries.detach(), *rows, *rotation[1:], count, metric, backend)
+            if rerank is None and len(rows.codes) and needs_derivative(queries):
+                best = contents.used.taken(contents.places_of(ids.flatten()))
+                varying = varying_scores(queries, best, contents.centre, metric, rotation, backend)
+                scores = with_derivative_of(varying.view(ids.shape).masked_fill(ids < 0, 0), scores)
+        return (scores, ids) if rerank is None else reranked(queries, ids, k, metric, rerank)
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move it to ``device``, as a module moves, and return it."""
@@ -292,7 +230,7 @@ class LatticeIndex:
     def _take(self, tensors: dict[str, Tensor], device: torch.device) -> None:
         own = {name: tensor.to(device, copy=True) for name, tensor in tensors.items()}
         columns = Columns(*(own[name] for name in Columns._fields))
-        self._contents = _Contents.of(columns, own["centre"], own["first_rows"])
+        self._contents = Contents.of(columns, own["centre"], own["first_rows"])
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with self._lock:

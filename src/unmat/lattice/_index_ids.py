@@ -1,9 +1,43 @@
-"""From an index's ids to the places of their rows."""
+"""An index's ids: their checks, and the table from them to the places of their rows."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .._core.checks import check_dense
+
+Ids = Tensor | Sequence[int]
+
+
+def checked_ids(name: str, ids: Ids, device: torch.device) -> Tensor:
+    """Return them as a vector of int64 on the device."""
+    try:
+        found = torch.as_tensor(ids, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be integers that fit in int64: {error}") from None
+    check_dense(name, found)
+    if found.dtype is torch.bool:
+        raise TypeError(f"{name} must hold ids, not a mask. Pass ids[mask], or mask.nonzero()[:, 0].")
+    if found.numel() and (found.is_floating_point() or found.is_complex()):
+        raise TypeError(f"{name} must be integers; got {found.dtype}.")
+    if found.dim() > 1:
+        raise ValueError(f"{name} must be a vector; got shape {tuple(found.shape)}.")
+    return found.long().flatten().contiguous()
+
+
+def refuse_any(ids: Tensor, is_wrong: Tensor, message: str) -> None:
+    """Raise with the first that is wrong."""
+    if is_wrong.any():
+        raise ValueError(message.format(int(ids[is_wrong][0])))
+
+
+def check_distinct(ids: Tensor) -> None:
+    """Refuse an id that is negative or repeated."""
+    ordered = ids.sort().values
+    refuse_any(ordered, ordered < 0, "ids must not be negative; got {}.")
+    refuse_any(ordered[1:], ordered[1:] == ordered[:-1], "ids must differ; {} is repeated.")
 
 
 class _Run(NamedTuple):

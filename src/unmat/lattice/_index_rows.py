@@ -10,7 +10,8 @@ from .._runtime import Backend, cdiv
 from . import _encoding, _ops, reference
 from ._backend import backend_for
 from ._format import BLOCK, Rotation
-from ._scoring import about_centre, stirred, units
+from ._index_ids import IdTable
+from ._scoring import Rows, about_centre, stirred, units
 
 _PIECE_VALUES = 2**22
 _MOST_CENTRE_ROWS, _OUTLYING = 4096, 8
@@ -47,8 +48,43 @@ class Columns(NamedTuple):
         return larger
 
 
+class Contents(NamedTuple):
+    """A change makes new ones and then takes them in one step, so that a failure leaves the old."""
+
+    room: Columns
+    used: Columns  # its first rows
+    live: Tensor | None  # for each row of the room. None says that no row is removed.
+    removed: int
+    table: IdTable
+    centre: Tensor
+    first_rows: Tensor  # float64: all the rows, while they are too few to fix the centre
+
+    @classmethod
+    def of(cls, columns: Columns, centre: Tensor, first_rows: Tensor) -> "Contents":
+        """Return those of exactly these rows."""
+        return cls(columns, columns, None, 0, IdTable().extended(columns.ids, 0, None), centre, first_rows)
+
+    def live_rows(self) -> Tensor | slice:
+        """Return their places."""
+        return slice(None) if self.live is None else self.live[: len(self.used.ids)].nonzero()[:, 0]
+
+    def places_of(self, ids: Tensor) -> Tensor:
+        """Return that of each id's live row, or −1."""
+        return self.table.places_of(ids, self.used.ids, self.live)
+
+    def rows(self, metric: str, allowed: Tensor | None) -> Rows:
+        """Return what a search among those ids takes. No row is copied."""
+        (codes, scales, terms, ids), mask = self.used, self.live
+        if allowed is not None:
+            mask = ids.new_zeros(len(ids) + 1, dtype=torch.bool)
+            mask = mask.index_fill_(0, self.places_of(allowed) + 1, True)[1:]
+        if metric == "sqeuclidean":
+            return Rows(codes, scales, terms, None, self.centre, mask, ids)
+        return Rows(codes, scales, None, terms, self.centre, mask, ids)
+
+
 def centre_of(batches: list[Tensor], metric: str) -> Tensor:
-    """Return their mean, or its direction. A few rows far from the rest, which would drag it, are left out."""
+    """Return their mean, or its direction. Rows far from the rest, which would drag it, are left out."""
     sample = torch.cat([rows[:: 1 + len(rows) // _MOST_CENTRE_ROWS].double() for rows in batches])
     sample = units(sample) if metric == "cosine" else sample
     distances = (sample - sample.sort(0).values[len(sample) // 2]).norm(dim=1)
@@ -59,7 +95,7 @@ def centre_of(batches: list[Tensor], metric: str) -> Tensor:
 def code_into(target: Columns, vectors: Tensor, centre: Tensor, metric: str, rotation: Rotation) -> None:
     """Write all but the ids.
 
-    A scale keeps its row's product with itself, so estimates are unbiased. That of least squares shrinks them.
+    A scale keeps its row's product with itself, to be unbiased. Least squares' would shrink them.
     """
     lattice, height = backend_for(None, vectors.device), max(1, _PIECE_VALUES // rotation.width)
     bits = target.codes.shape[2]

@@ -8,7 +8,8 @@ from ._encoding import UNITS, encode
 from ._expert_ops import combine_experts, fixed_experts, multiply_experts, swiglu
 from ._format import BLOCK, FINENESS, Rotation
 from ._functions import checked_bits
-from ._index import Ids, first_id
+from ._index import first_id
+from ._index_ids import Ids
 from ._layer_ops import coded_linears, fixed_linears
 from ._matrix import check_matrix
 from ._reranking import Rerank

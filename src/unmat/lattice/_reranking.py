@@ -29,9 +29,8 @@ def check_rerank(rerank: Rerank, dim: int) -> None:
                 f"rerank must be [ids, {dim}], a vector for each id; got shape {tuple(rerank.shape)}."
             )
     elif not callable(rerank):
-        raise TypeError(
-            f"rerank must be a tensor of vectors by id, or a function from ids to vectors; got {type(rerank).__name__}."
-        )
+        kind = type(rerank).__name__
+        raise TypeError(f"rerank must be a tensor of vectors by id, or a function of ids; got {kind}.")
 
 
 def _true_vectors(rerank: Rerank, ids: Tensor, dim: int) -> Tensor:

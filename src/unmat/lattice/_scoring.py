@@ -24,8 +24,8 @@ class Rows(NamedTuple):
     """What is searched. Its tensors are contiguous, and those that follow the scales are optional.
 
     Rows with a ``centre`` are an index's. With ``"sqeuclidean"`` the codes are of each row less the centre.
-    With the other metrics that is a direction, the codes are of what is at right angles to it, and ``heights``
-    are the parts along it. They are also ``stirred``, so a backend may rule them out by an estimate.
+    With the other metrics that is a direction, the codes are of what is at right angles to it, and
+    ``heights`` are the parts along it. They are also ``stirred``, so an estimate may rule them out.
     """
 
     codes: Tensor
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     lengths: Tensor | None  # float64, of what is coded. For the cosine, None says that the rows are units.
     heights: Tensor | None  # float64
     centre: Tensor | None  # float64 [features]
-    allowed: Tensor | None  # bool
+    allowed: Tensor | None  # bool, and perhaps longer than the rest
     ids: Tensor | None  # what to return in place of the rows' numbers
 
 
@@ -116,7 +116,7 @@ def _search_together(
     best, found = x.new_full((len(x), k), -math.inf), x.new_full((len(x), k), -1, dtype=torch.int64)
     height = max(k, _MERITS_AT_ONCE // len(x))
     for top in range(0, len(rows.codes), height):
-        own = slice(top, top + height)
+        own = slice(top, min(top + height, len(rows.codes)))
         products = multiply(x, rows.codes[own], rows.scales[own], rotation, None)
         merits, places = _merits(products, weights, rows, own, metric).topk(min(k, products.shape[1]))
         best, kept = torch.cat([best, merits], 1).topk(k)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.checks import checked_count
 from .._runtime import Backend, aligned, define_op, needs_derivative, without_autocast
+from .._runtime.torch_compat import unsafe_view
 from . import _ops
 from ._backend import backend_for
 from ._format import Rotation
@@ -15,33 +16,41 @@ from ._matrix import LatticeMatrix
 from ._scoring import Rows, check_metric, dense_scores, score_dtype, units, worst_score
 
 
-def _fake_best(queries: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    shape = *queries.shape[:-1], arguments[9]
-    return queries.new_empty(shape, dtype=score_dtype(queries.dtype)), queries.new_empty(
-        shape, dtype=torch.int64
-    )
+def _empty_results(queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    scores = queries.new_empty(*queries.shape[:-1], k, dtype=score_dtype(queries.dtype))
+    return scores, torch.empty_like(scores, dtype=torch.int64)
+
+
+def find_best_rows(
+    queries: Tensor, rows: Rows, rotation: Rotation, k: int, metric: str, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    """Do the work of ``best_rows``, for ordinary tensors and aligned codes."""
+    search_rows = backend_for(backend, queries.device).search
+    if not (k and queries.numel() and rows.codes.numel()):
+        scores, ids = _empty_results(queries, k)
+        if not len(rows.codes):
+            return scores.fill_(worst_score(metric)), ids.fill_(-1)
+        return scores.fill_(metric == "cosine"), ids.copy_(torch.arange(k, device=ids.device))
+    if queries.dim() == 2:
+        return search_rows(queries, rows, rotation, k, metric)
+    scores, ids = search_rows(queries.reshape(-1, rotation.features), rows, rotation, k, metric)
+    return unsafe_view(scores, (*queries.shape[:-1], k)), unsafe_view(ids, (*queries.shape[:-1], k))
 
 
 @define_op(
     "_lattice_search(Tensor queries, Tensor codes, Tensor scales, Tensor? lengths, Tensor? heights, "
     "Tensor? centre, Tensor? allowed, Tensor? ids, SymInt seed, bool mixes, SymInt k, str metric, "
     "str? backend) -> (Tensor, Tensor)",
-    _fake_best,
+    lambda queries, *arguments: _empty_results(queries, arguments[9]),
 )
 def best_rows(queries: Tensor, codes: Tensor, scales: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The tensors after the queries are ``Rows``."""
     *others, seed, mixes, k, metric, backend = arguments
-    search_rows, rows = backend_for(backend, codes.device).search, Rows(aligned(codes), scales, *others)
-    if not (k and queries.numel() and codes.numel()):
-        scores, ids = _fake_best(queries, codes, scales, *arguments)
-        if not len(codes):
-            return scores.fill_(worst_score(metric)), ids.fill_(-1)
-        return scores.fill_(metric == "cosine"), ids.copy_(torch.arange(k, device=ids.device))
-    flat = queries if queries.dim() == 2 else queries.reshape(-1, queries.shape[-1])
-    scores, ids = search_rows(flat, rows, Rotation(flat.shape[1], seed, mixes), k, metric)
-    if flat is queries:
-        return scores, ids
-    return scores.view(*queries.shape[:-1], k).clone(), ids.view(*queries.shape[:-1], k).clone()
+    rows, rotation = (
+        Rows(aligned(codes), scales.contiguous(), *others),
+        Rotation(queries.shape[-1], seed, mixes),
+    )
+    return find_best_rows(queries, rows, rotation, k, metric, backend)
 
 
 def _batched(info: Any, dims: tuple[Any, ...], queries: Tensor, *rest: Any) -> tuple[Any, tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Exact products of decoded rows' bytes with 16 columns of signed ones, by the CPU's own dot product of bytes."""
+"""Exact products of decoded rows' bytes with columns of signed ones, by the CPU's own instruction."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba import void
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -20,7 +21,13 @@ _BYTE, _SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 Adder = Callable[[Any, Any, Any], Any]
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def cpu_features() -> set[str]:
+    """Return those that Numba compiles for, by which it also keys its cache."""
+    return set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+
+
+def call_intrinsic(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of one of LLVM's."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
@@ -32,16 +39,20 @@ def adder_for(builder: Any, features: set[str]) -> tuple[int, Adder]:
         return builder.bitcast(vector, ir.VectorType(_BYTE, 4 * vector.type.count))
 
     def by_vnni(sums: Any, row: Any, columns: Any) -> Any:
-        return _call(builder, f"x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, row, columns)
+        return call_intrinsic(
+            builder, f"x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, row, columns
+        )
 
     def by_avx2(sums: Any, row: Any, columns: Any) -> Any:
         shorts = ir.VectorType(_SHORT, 16)
-        pairs = _call(builder, "x86.avx2.pmadd.ub.sw", shorts, bytes_of(row), bytes_of(columns))
-        return builder.add(sums, _call(builder, "x86.avx2.pmadd.wd", sums.type, pairs, shorts([1] * 16)))
+        pairs = call_intrinsic(builder, "x86.avx2.pmadd.ub.sw", shorts, bytes_of(row), bytes_of(columns))
+        return builder.add(
+            sums, call_intrinsic(builder, "x86.avx2.pmadd.wd", sums.type, pairs, shorts([1] * 16))
+        )
 
     def by_neon(sums: Any, row: Any, columns: Any) -> Any:
         name = "aarch64.neon.sdot.v4i32.v16i8"
-        return _call(builder, name, sums.type, sums, bytes_of(row), bytes_of(columns))
+        return call_intrinsic(builder, name, sums.type, sums, bytes_of(row), bytes_of(columns))
 
     def by_any(sums: Any, row: Any, columns: Any) -> Any:
         shorts = ir.VectorType(_SHORT, 16)  # Four of these products fit in one.
@@ -112,7 +123,7 @@ def _multiply_tile(typing: Any, rows: Any, columns: Any, sums: Any, top: Any, gr
             builder.gep(builder.bitcast(array.data, _INT.as_pointer()), [start])
             for array, start in zip(arrays, starts, strict=True)
         ]
-        emit_tile(builder, set(context.codegen().magic_tuple()[2].split(",")), pointers, words, stride)
+        emit_tile(builder, cpu_features(), pointers, words, stride)
 
     return void(rows, columns, sums, top, group), generate
 

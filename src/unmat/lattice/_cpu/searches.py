@@ -10,44 +10,18 @@ from torch import Tensor
 
 from ..._runtime import cdiv
 from ..._runtime.cpu import WORK_PER_CALL, run_in_threads, stop_if_cancelled
-from .._format import BLOCK, Rotation, centre, codewords
+from .._format import BLOCK, Rotation
 from .._scoring import METRICS, Rows, score_dtype
-from . import scans
+from . import scans, table_scan, tile_scan
+from .byte_lookups import is_supported as _has_byte_lookups
 from .byte_products import COLUMNS
 from .tables import decoding_arrays, rotation_arrays
 
 Array = NDArray[Any]
 
-# For Gaussian rows, the sum of the levels from this one up is about `share` times the integers, plus noise.
-# By the number of levels, and then from the second finest on: (share, the noise's deviation).
-PARTIAL_SUMS: dict[int, list[tuple[float, float]]] = {
-    1: [],
-    2: [(0.845, 4.05)],
-    3: [(0.963, 4.22), (0.838, 9.14)],
-    4: [(0.99, 4.24), (0.96, 9.46), (0.859, 18.83)],
-}
-# At the coarsest level, a row that only just belongs is lost once in 4,000 times. Later, caution costs little.
-_FIRST_DEVIATIONS, _LATER_DEVIATIONS = 3.5, 5.5
 _LEAST_PRUNED_ROWS = 4096
-_MOST_TABLES = {False: 1, True: 4}  # by whether they may prune. More queries share the rows' decoding.
 _MOST_QUERIES, _WORK_PER_PART = 512, 2**21
 _NO_DOUBLES, _NO_MASK, _NO_IDS = np.empty(0), np.empty(0, np.bool_), np.empty(0, np.int64)
-
-
-@functools.cache
-def _table_arrays(bits: int) -> tuple[Array, Array]:
-    words = codewords().numpy()
-    mean = words.mean(0)
-    return (words - mean).T.astype(np.float32, order="C"), (2**bits - 1) * mean - centre(bits)
-
-
-@functools.cache
-def _stages(bits: int, prunes: bool) -> Array:
-    stages = [(1.0, 0.0)]
-    for level, (share, noise) in enumerate(PARTIAL_SUMS[bits], 1):
-        deviations = _FIRST_DEVIATIONS if level == bits - 1 else _LATER_DEVIATIONS
-        stages.append((2**level / share, deviations * noise / share if prunes else np.inf))
-    return np.array(stages)
 
 
 def _array(tensor: Tensor | None, missing: Array) -> Array:
@@ -60,12 +34,15 @@ def _scan(
     """Return the heaps [parts, T, k] of the parts of the rows that threads took."""
     (count, width), rows = x.shape, len(stored[0])
     book, lookups = decoding_arrays(bits, width // BLOCK), width // BLOCK * bits
-    if count <= _MOST_TABLES[prunes]:
-        scan, work = scans.scan_by_tables, count * lookups // (bits if prunes else 1)
-        prepared = (*scans.tabulated(x, *_table_arrays(bits)), _stages(bits, prunes))
+    by_tiles = _has_byte_lookups()
+    per_query = width // 32 if by_tiles else lookups // (bits if prunes else 1)
+    # Any more queries had better share the rows' decoding. A table's sums must fit in 32 bits.
+    if count * per_query <= lookups and 256 * width < 2**31:
+        scan, work = table_scan.scan, count * per_query
+        prepared = *table_scan.tabulated(x, bits, prunes), by_tiles
     else:
-        scan, work = scans.scan_by_tiles, lookups + cdiv(count, COLUMNS) * width // 4
-        prepared = scans.rounded(x, book[1])
+        scan, work = tile_scan.scan, lookups + cdiv(count, COLUMNS) * width // 4
+        prepared = tile_scan.rounded(x, book[1])
     parts = max(1, min(torch.get_num_threads(), rows * work // _WORK_PER_PART, rows // (4 * k)))
     merits, found = np.full((parts, count, k), -np.inf), np.full((parts, count, k), -1)
     height = max(1, 16 * WORK_PER_CALL // (count * width))  # Every row might have to be scored exactly.

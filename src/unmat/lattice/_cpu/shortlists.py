@@ -1,4 +1,4 @@
-"""Each query's best rows so far, as a heap with the worst first. Of equal merits, the lower row is the better."""
+"""Each query's best rows so far, as a heap with the worst first. Ties go to the lower row."""
 
 from typing import Any
 

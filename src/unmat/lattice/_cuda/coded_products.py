@@ -5,23 +5,24 @@ from torch import Tensor
 
 from ..._runtime import Kernel, allocate, cdiv, kernel_variants
 from .._format import BLOCK, Rotation
-from . import cublas, prepare_queries, row_tiles
+from . import cublas, prepare_queries, sweep
 from .decode_tile import decode
-from .row_tiles import SHAPES, Shape
+from .sweep import SHAPES, Shape
 
-_FEW_ROWS = 256  # For more, decoding the other matrix for cuBLAS is quicker than reading its codes again.
+# Past both, decoding the other matrix for cuBLAS is quicker than reading its codes again and again.
+_FEW_ROWS, _NARROW = 256, 1024
 _MAX_WIDTH = 100_000  # Beyond it, a sum could overflow 32 bits.
 
 
 @kernel_variants(rare=zip((4, 3, 2), SHAPES, strict=True), usual=[])
 def kernel(bits: int, shape: Shape) -> Kernel:
-    return Kernel(__file__, "coded_products", **row_tiles.defines(bits, shape))
+    return Kernel(__file__, "coded_products", **sweep.defines(bits, shape))
 
 
 def coded_products(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Tensor:
     (rows, blocks, bits), count, device = b.shape, len(a), a.device
-    unrotated, shape = Rotation(BLOCK * blocks, 0, False), row_tiles.shape_for(count)
-    if count > _FEW_ROWS or unrotated.width > _MAX_WIDTH:
+    unrotated, shape = Rotation(BLOCK * blocks, 0, False), sweep.shape_for(count)
+    if (count > _FEW_ROWS and unrotated.width > _NARROW) or unrotated.width > _MAX_WIDTH:
         return cublas.integer_products(a, b).mul_(a_scales[:, None]).mul_(b_scales)
     left, products = decode(a, None, torch.float32), a_scales.new_empty(count, rows)
     digits, terms, rotated = allocate(
@@ -32,7 +33,8 @@ def coded_products(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> 
         **queries, rotated=rotated.address, x=left.data_ptr(), x_stride=left.shape[1], centre=0, metric=0,
         dealt=0, are_integers=True,
     )  # fmt: skip
-    row_tiles.bind(kernel, bits, device, count, groups, unrotated)(
+    built = kernel(bits, shape)
+    sweep.bind(built, shape, built.constants.SHARED_BYTES, device, count, groups, unrotated)(
         **queries, codes=b.data_ptr(), rows=rows, first_row=0, groups=groups, products=products.data_ptr(),
         query_scales=a_scales.data_ptr(), row_scales=b_scales.data_ptr(),
     )  # fmt: skip

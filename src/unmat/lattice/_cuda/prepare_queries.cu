@@ -1,16 +1,18 @@
-// A warp takes a query about the centre, rotates it in doubles and rounds it. _scoring.py has the same steps.
+// A thread block takes a query about the centre, rotates it in doubles and rounds it. _scoring.py has the same steps.
 // Those that fill up the last tiles, and those that are not finite, become zeros.
+// A search waits for this, and its time is that of fetching its instructions, so nothing is unrolled.
+#include "_runtime/ptx/pdl.cuh"
 #include "lattice/_cuda/queries.cuh"
 #include "lattice/_cuda/rotation.cuh"
-#include "_runtime/ptx/pdl.cuh"
 
 using Element = ELEMENT;
+constexpr int THREADS = 512, SHARED_BYTES = GROUP_BYTES + 8 * SEGMENT;
 
 struct PrepareQueriesArgs {
   QueriesArgs target;
   RotationArgs rotation;
-  Element* x;
-  double* centre;  // of an index, or null
+  const Element* x;
+  const double* centre;  // of an index, or null
   double* rotated;  // [queries of all tiles, width]
   double* dealt;  // the same, between an index's two rotations
   i64 x_stride;
@@ -18,114 +20,96 @@ struct PrepareQueriesArgs {
   i64 are_integers;  // and small enough to be their own digits
 };
 
-// The query is x times the first, less the centre times the second.
-struct Shares { double of_x, of_centre; };
+struct Query {
+  const PrepareQueriesArgs& args;
+  const i64 number = blockIdx.x;
+  const u32 features = number < args.target.queries ? args.rotation.features : 0, width = args.rotation.width;
+  double *const rotated = args.rotated + number * width, *const dealt = args.dealt + number * width;
+  double factor = 1, weight = args.metric == SQEUCLIDEAN;  // It is x times the first, less the centre times the second.
+  Block block;
 
-DEVICE Shares shares_of(const PrepareQueriesArgs& args, const Row<Element>& x) {
-  if (args.metric == SQEUCLIDEAN) return {1, 1};
-  if (args.metric == DOT && !args.centre) return {1, 0};
-  double square = 0, along = 0;
-#pragma unroll 4
-  for (i64 at = lane(); at < x.length; at += 32) {
-    const double value = widened(x.start[at]);
-    square += value * value, along += args.centre ? value * args.centre[at] : 0;
+  DEVICE double given(u32 at) const { return widened(args.x[number * args.x_stride + at]); }
+  DEVICE double centre(u32 at) const { return args.centre ? args.centre[at] : 0; }
+
+  DEVICE void find_shares() {
+    double square = 0, along = 0;
+#pragma unroll 1
+    for (u32 at = threadIdx.x; at < features; at += THREADS)
+      square += given(at) * given(at), along += given(at) * centre(at);
+    if (args.metric == COSINE) square = block.sum(square), factor = square != 0 ? 1 / sqrt(square) : 1;
+    weight = block.sum(along) * factor;
   }
-  square = Warp().sum(square);
-  const double factor = args.metric == COSINE && square != 0 ? 1 / sqrt(square) : 1;
-  return {factor, Warp().sum(along) * factor};
-}
 
-DEVICE void stir(const PrepareQueriesArgs& args, const Row<Element>& x, Shares shares, double* dealt) {
-  const u32 runs = args.rotation.width / 64;
-  for (u32 start = 0; start < args.rotation.width; start += SEGMENT) {
-    Segment<double> segment(x, start, 1);
-    const Segment<double> centre(Row<double>{args.centre, x.length}, start, 1);
-#pragma unroll
-    for (int k = 0; k < 32; ++k) {
-      double& value = segment.blocks[k / 8][k % 8];
-      value = value * shares.of_x - centre.blocks[k / 8][k % 8] * shares.of_centre;
+  DEVICE void mix(double* values, u32 start) const {
+    const u32 length = segment_length(args.rotation, start);
+#pragma unroll 1
+    for (u32 gap = 1; gap < length; gap *= 2) {
+      const u32 low = threadIdx.x + (threadIdx.x & -gap);
+      if (low < length && gap >> transform_levels(args.rotation, low + start) == 0)
+        butterfly(values[low], values[low + gap]);
+      __syncthreads();
     }
-    segment.mix<false>(args.rotation, start);
-#pragma unroll
-    for (int run = 0; run < 4; ++run) {
-      const u32 place = start + RUN * run + 8 * lane();
-      if (place >= args.rotation.width) continue;
-      u32 round = place / runs, hand = place - round * runs;
-#pragma unroll
-      for (double value : segment.blocks[run]) {
-        dealt[64 * hand + round] = value;
-        if (++hand == runs) hand = 0, ++round;
+  }
+
+  DEVICE void rotate(bool is_first, bool is_last) const {
+    double* values = reinterpret_cast<double*>(shared_memory() + GROUP_BYTES);
+#pragma unroll 1
+    for (u32 start = 0; start < width; start += SEGMENT) {
+      const u32 end = min(width, start + SEGMENT), runs = width / 64;
+#pragma unroll 1
+      for (u32 at = start + threadIdx.x; at < end; at += THREADS) {
+        const double value = !is_first ? dealt[at] : at < features ? given(at) * factor - centre(at) * weight : 0;
+        const double scale = transform_scale<0, double>(transform_levels(args.rotation, at));
+        const bool is_negated = word(mixed(args.rotation.seed), at >> 6) >> at % 64 & 1;
+        values[at - start] = !args.rotation.mixes ? value : value * (is_negated ? -scale : scale);
       }
+      __syncthreads();
+      if (args.rotation.mixes) mix(values, start);
+#pragma unroll 1
+      for (u32 at = start + threadIdx.x; at < end; at += THREADS)
+        (is_last ? rotated[at] : dealt[at % runs * 64 + at / runs]) = values[at - start];
+      __syncthreads();
     }
   }
-  __syncwarp();
-}
 
-struct Sizes { double largest = 0, square = 0; };
-
-DEVICE Sizes rotate(const PrepareQueriesArgs& args, const Row<Element>& x, Shares shares, double* dealt,
-                    double* rotated) {
-  Sizes sizes;
-  for (i64 start = 0; start < args.rotation.width; start += SEGMENT) {
-    Segment<double> segment =
-        args.centre ? Segment<double>(Row<double>{dealt, args.rotation.width}, start, 1) : Segment<double>(x, start, 1);
-#pragma unroll
-    for (int k = 0; k < 32; ++k) segment.blocks[k / 8][k % 8] *= args.centre ? 1 : shares.of_x;
-    if (args.rotation.mixes) segment.mix<false>(args.rotation, start);
-#pragma unroll
-    for (int run = 0; run < 4; ++run)
-      if (const i64 place = start + RUN * run + 8 * lane(); place < args.rotation.width) {
-        Row<double>{rotated, args.rotation.width}.write<8>(place, segment.blocks[run], true);
-#pragma unroll
-        for (double value : segment.blocks[run])
-          sizes.largest = greater(sizes.largest, value == value ? fabs(value) : INF), sizes.square += value * value;
-      }
-  }
-  return {Warp().greatest(sizes.largest), Warp().sum(sizes.square)};
-}
-
-// Each lane reads back what it wrote. Returns the offset.
-DEVICE i64 write_digits(const PrepareQueriesArgs& args, i64 query, const double* rotated, double factor) {
-  StepDigits* steps = args.target.digits + query / TILE_QUERIES * args.target.steps;
-  i64 offset = 0;
-  for (u32 block = lane(); block < STEP_BLOCKS * args.target.steps; block += 32) {
-    u32 words[2][2] = {};
-    if (8 * block < args.rotation.width && factor != 0) {
-      const Run<double, 8> values = reinterpret_cast<const Run<double, 8>*>(rotated)[block];
-#pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        const int whole = rint(values.at[k] * factor);
-        words[0][k / 4] |= u32(whole & 255) << k % 4 * 8, words[1][k / 4] |= u32(whole + 128 >> 8 & 255) << k % 4 * 8;
-        offset += whole * offset_of(k);
-      }
+  // Returns the offset.
+  DEVICE i64 write_digits(double per_step) {
+    StepDigits* steps = args.target.digits + number / TILE_QUERIES * args.target.steps;
+    double offset = 0;
+#pragma unroll 1
+    for (u32 at = threadIdx.x; at < 8 * STEP_BLOCKS * args.target.steps; at += THREADS) {
+      const int whole = at < width && per_step != 0 ? rint(rotated[at] * per_step) : 0;
+      Pair* readers = steps[at / (8 * STEP_BLOCKS)].of[at / 16 % 2] + number % TILE_QUERIES * 8 + at / 32 % 4;
+      reinterpret_cast<u8*>(readers)[at % 16] = whole, reinterpret_cast<u8*>(readers + 4)[at % 16] = whole + 128 >> 8;
+      offset += whole * lane_offset();
     }
-#pragma unroll
-    for (int digit = 0; digit < 2; ++digit) {
-      const int reader = 4 * (query % TILE_QUERIES * 2 + digit) + block / 4 % 4;
-      steps[block / STEP_BLOCKS].of[block / 2 % 2][reader].at[block % 2] = {words[digit][0], words[digit][1]};
-    }
+    return block.sum(offset);
   }
-  return Warp().sum(offset);
-}
+};
 
-extern "C" __global__ void __launch_bounds__(32) prepare_queries(const __grid_constant__ PrepareQueriesArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS) prepare_queries(const __grid_constant__ PrepareQueriesArgs args) {
   pdl_launch_dependents();
-  const i64 query = blockIdx.x;
-  const Row<Element> x = {args.x + query * args.x_stride, query < args.target.queries ? args.rotation.features : 0};
-  double *rotated = args.rotated + query * args.rotation.width, *dealt = args.dealt + query * args.rotation.width;
-  const Shares shares = shares_of(args, x);
-  if (args.centre) stir(args, x, shares, dealt);
-  const Sizes sizes = rotate(args, x, shares, dealt, rotated);
-  const bool is_finite = sizes.largest < INF && fabs(shares.of_centre) < INF;
-  const double weight = is_finite ? shares.of_centre : 0;
+  Query query = {args};
+  if (args.metric == COSINE || (args.metric == DOT && args.centre)) query.find_shares();
+#pragma unroll 1
+  for (int round = 0, last = args.centre != nullptr; round <= last; ++round) query.rotate(round == 0, round == last);
+
+  double largest = 0, square = 0;
+#pragma unroll 1
+  for (u32 at = threadIdx.x; at < query.width; at += THREADS) {
+    const double value = query.rotated[at];
+    largest = greater(largest, value == value ? fabs(value) : INF), square += value * value;
+  }
+  largest = query.block.greatest(largest), square = query.block.sum(square);
+  const bool is_finite = largest < INF && fabs(query.weight) < INF;
+  const double weight = is_finite ? query.weight : 0;
   // Where only the weight is left, a small step keeps the bounds' allowance for rounding small too.
   const double least = greater(fabs(weight) * 0x1p-70, 0x1p-1000);
-  const double step = args.are_integers || !is_finite ? 1 : greater(sizes.largest / LARGEST_DIGITS, least);
-  const i64 offset = write_digits(args, query, rotated, is_finite ? 1 / step : 0);
-  if (lane() > 0) return;
-  const double unit = 1024 * step, share = weight / unit;
+  const double step = args.are_integers || !is_finite ? 1 : greater(largest * (1.0 / LARGEST_DIGITS), least);
+  const double per_step = 1 / step, share = weight * per_step / 1024;
+  const i64 offset = query.write_digits(is_finite ? per_step : 0);
   const bool is_in_range = share == 0 || fabs(share) > 0x1p-120;
-  args.target.terms[query] = {
-      offset, float(share), is_in_range ? 0x1p-140f : float(INF), unit, weight, is_finite ? sizes.square : INF - INF,
-      !is_finite || (sizes.largest == 0 && weight == 0)};
+  if (threadIdx.x == 0)
+    args.target.terms[query.number] = {offset, float(share), is_in_range ? 0x1p-140f : float(INF), 1024 * step, weight,
+                                       is_finite ? square : INF - INF, !is_finite || (largest == 0 && weight == 0)};
 }

@@ -19,7 +19,7 @@ def count_steps(rotation: Rotation) -> int:
 
 
 def buffer_bytes(padded: int, rotation: Rotation) -> list[int]:
-    """Return the sizes of ``digits``, ``terms``, ``rotated`` and ``dealt``, for so many queries of whole tiles."""
+    """Return the sizes of ``digits``, ``terms``, ``rotated`` and ``dealt``, for queries in whole tiles."""
     source = kernel(torch.float, 4).constants
     digits = 2 * BLOCK * source.STEP_BLOCKS * count_steps(rotation)
     return [
@@ -30,6 +30,7 @@ def buffer_bytes(padded: int, rotation: Rotation) -> list[int]:
 def bind(
     dtype: torch.dtype, bits: int, device: torch.device, queries: int, padded: int, rotation: Rotation
 ) -> Launch:
-    """Give each query a warp."""
+    """Give each query a thread block."""
     fields = dict(rotation_fields(rotation), queries=queries, steps=count_steps(rotation))
-    return kernel(dtype, bits).bind(device, padded, 32, **fields)
+    source = kernel(dtype, bits).constants
+    return kernel(dtype, bits).bind(device, padded, source.THREADS, source.SHARED_BYTES, **fields)

@@ -12,7 +12,7 @@ struct StepDigits { Pair of[2][32]; };
 
 struct alignas(16) QueryTerms {
   i64 offset;  // its integers' product with the coordinates' offsets
-  float weight, slack;  // as bound_groups.cu takes them, in its unit
+  float weight, slack;  // as merits.cuh's bounds take them
   double unit;  // of the bounds
   double exact_weight;
   double square;  // its length's, or NaN if it is not finite
@@ -20,6 +20,14 @@ struct alignas(16) QueryTerms {
 };
 constexpr int QUERY_TERMS_BYTES = 48;
 static_assert(sizeof(QueryTerms) == QUERY_TERMS_BYTES);
+
+// That of the coordinates which a thread takes when a multiple of 8 threads take them in turn.
+DEVICE int lane_offset() {
+  u64 offsets = 0;
+#pragma unroll
+  for (int k = 0; k < 8; ++k) offsets |= u64(offset_of(k)) << 8 * k;
+  return offsets >> threadIdx.x % 8 * 8 & 255;
+}
 
 struct QueriesArgs {
   StepDigits* digits;  // [tiles, steps]

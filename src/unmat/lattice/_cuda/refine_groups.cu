@@ -1,11 +1,11 @@
-// A thread block finds a query's best rows from its groups' bounds. It scores the rows of the groups with the highest
-// bounds in doubles, and keeps those that reach the lowest of these bounds. If it keeps k, no other group can matter.
-// Otherwise, which is rare, it starts again with more groups. Ties go to the lower row.
-#include "_core/_cuda/topk.cuh"
-#include "lattice/_cuda/banked_codebook.cuh"
+// A thread block finds a query's best rows from its groups' bounds. It takes the groups with the highest, and keeps
+// their rows whose merits reach the lowest of these bounds. If it keeps k, no other group can matter. Otherwise, which
+// is rare, it starts again with more groups. Only a row whose own bound is high enough is scored in doubles.
+// Ties go to the lower row.
 #include "lattice/_cuda/merits.cuh"
+#include "lattice/_cuda/row_tiles.cuh"
 
-constexpr int MAX_K = 1024, ROOM = 2048, SLOTS = 4 * THREADS, STAGED_WIDTH = 1024;
+constexpr int MAX_K = 1024, ROOM = 2048, SLOTS = 4 * THREADS;
 
 struct alignas(16) Candidate {
   double merit;
@@ -14,19 +14,15 @@ struct alignas(16) Candidate {
 };
 
 struct RefineGroupsArgs {
+  CodesArgs matrix;  // Its groups come in fours.
+  QueriesArgs source;
   MeritArgs merits;
-  const u8* codes;
   const i64* ids;  // or null
-  const QueryTerms* terms;
   const double* rotated;
   const u32* bounds;
   Candidate* carried;  // [queries, k]: the best before `first_row`, and then rows of -1
   char* scores;
   i64* found;
-  i64 rows;
-  i64 blocks;
-  i64 first_row;
-  i64 groups;  // a multiple of 4
   i64 group_rows;
   i64 k;
   i64 scores_are_doubles;
@@ -35,7 +31,6 @@ struct RefineGroupsArgs {
 struct Shared {
   BankedCodebook codebook;
   Candidate list[ROOM];
-  double query[STAGED_WIDTH];
   union {
     Quad maxima[THREADS];
     u32 picks[SLOTS];
@@ -43,7 +38,7 @@ struct Shared {
   Picker<THREADS> picker;
   int listed, picked;
 };
-constexpr int SHARED_BYTES = 89 * 1024;
+constexpr int SHARED_BYTES = 81 * 1024;
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
@@ -92,34 +87,27 @@ struct Shortlist {
   }
 };
 
-// With its high word fixed, a double takes an integer without the slow conversion.
-DEVICE double exact_product(const u8* codes, const double* x, int pieces) {
-  double sums[4] = {};
-  Piece coming[2];
-  coming[0].read(codes), coming[1].read(codes + sizeof(Piece));
-#pragma unroll 1
-  for (int piece = 0; piece < pieces; piece += 2, x += 64) {
-    const Piece now[2] = {coming[0], coming[1]};
-    if (piece + 2 < pieces) codes += sizeof now, coming[0].read(codes), coming[1].read(codes + sizeof(Piece));
+// A whole warp works it out.
+DEVICE double exact_product(const u8* codes, const double* x, u32 blocks) {
+  double sum = 0;
+#pragma unroll 2
+  for (u32 block = lane(); block < blocks; block += 32) {
+    const Run<double, 8> values = reinterpret_cast<const Run<double, 8>*>(x)[block];
+    const u8* own = codes + BITS * block;
+    const Octet bytes = bytes_of([&](int level) { return shared().codebook.copies[own[level]][lane()]; });
 #pragma unroll
-    for (int block = 0; block < 8; ++block) {
-      const Octet bytes = now[block / 4].weights(block % 4);
-      const Run<double, 8> values = reinterpret_cast<const Run<double, 8>*>(x)[block];
-#pragma unroll
-      for (int k = 0; k < 8; ++k) {
-        const u32 whole = __byte_perm(4 * (k < 4 ? bytes.first : bytes.second), 0, 0x4440 + k % 4);
-        sums[k % 4] += values.at[k] * (__hiloint2double(0x43300000, whole) - (0x1p52 + offset_of(k)));
-      }
-    }
+    for (int k = 0; k < 8; ++k)
+      sum += values.at[k] * (4 * int((k < 4 ? bytes.first : bytes.second) >> k % 4 * 8 & 255) - offset_of(k));
   }
-  return sums[0] + sums[1] + (sums[2] + sums[3]);
+  return Warp().sum(sum);
 }
 
 struct Refinement {
   const RefineGroupsArgs& args;
-  const QueryTerms terms;
-  const double* x;
-  const Quad* bounds;
+  const CodesArgs& matrix = args.matrix;
+  const u32 query = blockIdx.x;
+  const QueryTerms& terms = args.source.terms[query];
+  const Quad* bounds = reinterpret_cast<const Quad*>(args.bounds + query * matrix.groups);
   Shortlist best = {int(args.k)};
 
   // The least bound of a group that may hold a row as good as the list's last.
@@ -133,7 +121,7 @@ struct Refinement {
   DEVICE u32 cut_for(i64 wanted) const {
     Quad maxima = {};
 #pragma unroll 8
-    for (int at = threadIdx.x; at < args.groups / 4; at += THREADS) {
+    for (int at = threadIdx.x; at < matrix.groups / 4; at += THREADS) {
       const Quad quad = bounds[at];
 #pragma unroll
       for (int k = 0; k < 4; ++k) maxima.at[k] = max(maxima.at[k], quad.at[k]);
@@ -177,17 +165,41 @@ struct Refinement {
     return count;
   }
 
-  DEVICE void score_picks(int count, double least_merit) {
-    const u32 group_rows = args.group_rows;
-    for (u32 done = 0; done < count * group_rows; done += THREADS) {
-      const u32 at = done + threadIdx.x, group = shared().picks[min(at / group_rows, count - 1u)];
-      const i64 row = args.first_row + i64(group) * group_rows + at % group_rows;
-      const bool is_wanted = at < count * group_rows && row < args.rows && bounds->at[group] >= floor();
-      const StoredRow stored(args.merits, row, is_wanted ? args.rows : 0);
-      double merit = 0;
-      if (is_wanted) merit = exact_product(args.codes + row * args.blocks * BITS, x, args.blocks / 4);
-      merit = merit * stored.factor(args.merits) + terms.exact_weight * stored.term(args.merits);
-      best.offer({merit, row}, stored.is_allowed && merit >= least_merit);
+  // Returns the bound of the lane's row of a strip.
+  DEVICE u32 own_bound(i64 top, const StoredRow& stored) const {
+    StripReader reader = {matrix, u32(args.source.steps)};
+    Sums sums = {};
+    reader.read(top, 0);
+    reader.add_strip(sums, top, top, args.source.digits + query / TILE_QUERIES * reader.steps);
+    int own = 0;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const int sum = __shfl_sync(ALL_LANES, joined(sums.at[k / 2][0][k % 2]), lane() % 8 * 4 + query % TILE_QUERIES);
+      if (k == lane() / 8) own = sum + first_sum(terms);
+    }
+    return bound_of(RowTerms::of(args.merits, stored).raised_merit(own, terms.weight), terms.slack);
+  }
+
+  // Returns the merit of the lane's row of a strip, or NaN if that cannot reach the cut.
+  DEVICE double own_merit(i64 top, u32 cut) const {
+    const StoredRow stored(args.merits, top + lane(), matrix.rows);
+    double product = INF - INF;
+    for (u32 left = __ballot_sync(ALL_LANES, own_bound(top, stored) >= cut); left; left &= left - 1) {
+      const u8* codes = matrix.codes + (top + __ffs(left) - 1) * matrix.blocks * BITS;
+      const double exact = exact_product(codes, args.rotated + query * 8 * matrix.blocks, matrix.blocks);
+      if (lane() == __ffs(left) - 1) product = exact;
+    }
+    return product * stored.factor(args.merits) + terms.exact_weight * stored.term(args.merits);
+  }
+
+  DEVICE void score_picks(u32 count, u32 cut, double least_merit) {
+    const u32 strips = args.group_rows / STRIP_ROWS, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+    for (u32 done = 0; done < count * strips; done += WARPS) {
+      const u32 at = done + warp, group = shared().picks[min(at / strips, count - 1)], least = max(cut, floor());
+      const i64 top = matrix.first_row + (i64(group) * strips + at % strips) * STRIP_ROWS;
+      const bool is_wanted = at < count * strips && (done == 0 || reinterpret_cast<const u32*>(bounds)[group] >= least);
+      const double merit = is_wanted ? own_merit(top, least) : INF - INF;
+      best.offer({merit, top + lane()}, merit >= least_merit);
     }
   }
 
@@ -195,19 +207,19 @@ struct Refinement {
   DEVICE bool try_groups(i64 wanted) {
     const u32 cut = cut_for(wanted);
     const double least_merit = cut == floor() ? -INF : merit_at(cut);
-    const int quads = args.groups / 4;
+    const int quads = matrix.groups / 4;
     for (int first = 0, span = quads; first < quads;) {
       const int count = pick(first, min(first + span, quads), max(cut, floor()));
       if (count > SLOTS) span = THREADS;
-      else score_picks(count, least_merit), first += span;
+      else score_picks(count, cut, least_merit), first += span;
     }
     best.keep_best();
     return best.last.merit >= least_merit;
   }
 
   DEVICE void take_first_rows() {
-    const i64 end = min(args.rows, args.first_row + args.groups * args.group_rows);
-    for (i64 top = args.first_row; top < end && best.count < best.k; top += THREADS)
+    const i64 end = min(matrix.rows, matrix.first_row + matrix.groups * args.group_rows);
+    for (i64 top = matrix.first_row; top < end && best.count < best.k; top += THREADS)
       best.offer({0, top + threadIdx.x}, StoredRow(args.merits, top + threadIdx.x, end).is_allowed);
     best.keep_best();
   }
@@ -225,25 +237,19 @@ struct Refinement {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 2) refine_groups(const __grid_constant__ RefineGroupsArgs args) {
-  const i64 query = blockIdx.x, width = 8 * args.blocks;
+  const i64 query = blockIdx.x;
   Codewords().share();
   shared().picker.reset();
   if (threadIdx.x == 0) shared().picked = 0;
   pdl_wait();
-  const double* x = args.rotated + query * width;
-  if (width <= STAGED_WIDTH) {
-    for (int at = threadIdx.x; at < width; at += THREADS) shared().query[at] = x[at];
-    x = shared().query;
-  }
-  const Quad* bounds = reinterpret_cast<const Quad*>(args.bounds + query * args.groups);
-  Refinement refinement = {args, args.terms[query], x, bounds};
+  Refinement refinement = {args};
   Candidate* carried = args.carried + query * args.k;
   for (i64 wanted = args.k + args.k / 8 + 4;; wanted *= 4) {
-    refinement.best.restore(args.first_row ? carried : nullptr);
+    refinement.best.restore(args.matrix.first_row ? carried : nullptr);
     if (refinement.terms.is_flat) refinement.take_first_rows();
     if (refinement.terms.is_flat || refinement.try_groups(wanted)) break;
   }
-  const bool is_last = args.first_row + args.groups * args.group_rows >= args.rows;
+  const bool is_last = args.matrix.first_row + args.matrix.groups * args.group_rows >= args.matrix.rows;
   for (int at = threadIdx.x; at < args.k; at += THREADS) {
     const Candidate own = at < refinement.best.count ? shared().list[at] : Candidate{-INF, -1};
     if (is_last) refinement.write(query * args.k + at, own);
