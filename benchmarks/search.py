@@ -18,6 +18,7 @@ PACKAGES = ("numba", "faiss-cpu")
 K, MILLION, LARGEST = 10, 10**6, 10**8
 
 Wanted = Callable[[str], bool]
+Search = Callable[[Tensor, int], Tensor]
 
 
 class Embeddings:
@@ -47,19 +48,19 @@ def recall(found: Tensor, queries: Tensor, rows: Tensor) -> float:
     return float((found[:, :, None] == expected[:, None]).any(1).double().mean())
 
 
-def _faiss_search(rows: Tensor) -> Callable[[Tensor], Tensor] | None:
+def _faiss_search(rows: Tensor) -> Search | None:
     if not (faiss := optional("faiss")):
         return None
     faiss.omp_set_num_threads(torch.get_num_threads())
     index = faiss.index_factory(rows.shape[1], "RaBitQfs4", faiss.METRIC_INNER_PRODUCT)
     index.train(rows[:100_000].numpy())
     index.add(rows.numpy())
-    return lambda queries: torch.from_numpy(index.search(queries.numpy(), K)[1])
+    return lambda queries, k: torch.from_numpy(index.search(queries.numpy(), k)[1])
 
 
-def _dense_search(rows: Tensor) -> Callable[[Tensor], Tensor]:
+def _dense_search(rows: Tensor) -> Search:
     halves = rows.half()
-    return lambda queries: (queries @ halves.T).topk(K).indices
+    return lambda queries, k: (queries @ halves.T).topk(k).indices
 
 
 def _compared(name: str, group: str, calls: dict[str, list[Call]], device: torch.device, **rest: Any) -> Row:
@@ -80,10 +81,10 @@ def _with_size(data: Embeddings, size: int, wanted: Wanted) -> Iterator[Row]:
     adding = time.perf_counter() - start
     peer = ("fp16 matmul + topk", _dense_search(rows)) if rows.is_cuda else ("RaBitQfs4", _faiss_search(rows))
     queries = data.queries.half() if rows.is_cuda else data.queries
-    ways = {"": lambda some: index.search(some, K)[1]} | ({peer[0]: peer[1]} if peer[1] else {})
+    ways = {"": lambda some, k: index.search(some, k)[1]} | ({peer[0]: peer[1]} if peer[1] else {})
     for count, target in targets.items():
         batches = queries[: max(count, 192)].split(count)
-        calls = {name: [functools.partial(way, some) for some in batches] for name, way in ways.items()}
+        calls = {name: [functools.partial(way, some, K) for some in batches] for name, way in ways.items()}
         recalls = (
             recall(torch.cat([call() for call in own]), torch.cat(batches).float(), rows)
             for own in calls.values()
@@ -93,11 +94,13 @@ def _with_size(data: Embeddings, size: int, wanted: Wanted) -> Iterator[Row]:
             target=target, floor=index.nbytes / best_bandwidth() if rows.is_cuda and count <= 16 else None,
             note="recall " + " against ".join(f"{one:.3f}" for one in recalls),
         )  # fmt: skip
+    for k in (100, 1000):
+        calls = {name: [functools.partial(way, queries[:1], k)] for name, way in ways.items()}
+        yield _compared(f"{title}, 1 query, k = {k:,}", "Searching an index", calls, device)
     half, some = torch.arange(0, size, 2, device=device), functools.partial(index.search, queries[:1], K)
     for words, call in {
         "1 query, half of the ids allowed": functools.partial(some, allowed=half),
         "1 query, reranked": functools.partial(some, rerank=rows),
-        "1 query, k = 100": functools.partial(index.search, queries[:1], 100),
         "removing a row and adding it": lambda: (index.remove([7]), index.add(rows[7], [7])),
     }.items():
         yield Row(f"{title}, {words}", "Other calls", wall_time([call], device, 0.2))

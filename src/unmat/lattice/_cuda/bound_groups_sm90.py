@@ -6,7 +6,7 @@ from ..._runtime import Kernel, gpu, kernel_variants
 from . import sweep
 from .sweep import Shape
 
-SHAPES = [Shape(1, tiles, 512, 64) for tiles in (4, 8, 16)]
+SHAPES = Shape(1, 4, 512, 32), Shape(1, 8, 512, 32), Shape(1, 16, 512, 64)
 _FEW_QUERIES = 4
 _SHARED_BYTES = 227 * 1024
 

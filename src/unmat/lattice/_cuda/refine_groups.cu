@@ -68,8 +68,19 @@ struct Shortlist {
     if (count > ROOM - THREADS) keep_best();
   }
 
-  // A bitonic sort in which every exchange goes the same way, so that any count will do.
-  DEVICE void keep_best() {
+  DEVICE void sort_by_counting() {
+    const bool has_one = threadIdx.x < count;
+    const Candidate own = has_one ? shared().list[threadIdx.x] : last;
+    int place = 0;
+#pragma unroll 4
+    for (int at = has_one ? 0 : count; at < count; ++at) place += shared().list[at].beats(own);
+    __syncthreads();
+    if (has_one) shared().list[place] = own;
+    __syncthreads();
+  }
+
+  // Every exchange goes the same way, so that any count will do.
+  DEVICE void sort_bitonically() {
     Candidate* list = shared().list;
     for (int span = 1; span < count; span *= 2)
       for (int gap = span; gap > 0; gap /= 2) {
@@ -81,7 +92,11 @@ struct Shortlist {
         }
         __syncthreads();
       }
-    if (count >= k) count = k, last = list[k - 1];
+  }
+
+  DEVICE void keep_best() {
+    count <= THREADS / 2 ? sort_by_counting() : sort_bitonically();
+    if (count >= k) count = k, last = shared().list[k - 1];
     if (threadIdx.x == 0) shared().listed = count;
     __syncthreads();
   }
@@ -109,6 +124,9 @@ struct Refinement {
   const QueryTerms& terms = args.source.terms[query];
   const Quad* bounds = reinterpret_cast<const Quad*>(args.bounds + query * matrix.groups);
   Shortlist best = {int(args.k)};
+  u32 highest = 0;  // of the bounds that this thread reads
+
+  DEVICE Quad quad_at(int at, int end) const { return at < end ? bounds[at] : Quad(); }
 
   // The least bound of a group that may hold a row as good as the list's last.
   DEVICE u32 floor() const { return merit_of(__double2float_rd(best.last.merit / terms.unit)); }
@@ -118,13 +136,15 @@ struct Refinement {
   }
 
   // Returns a bound that `wanted` groups reach, or else the floor. Each slot stands for the best of some groups.
-  DEVICE u32 cut_for(i64 wanted) const {
+  DEVICE u32 cut_for(i64 wanted) {
     Quad maxima = {};
-#pragma unroll 8
-    for (int at = threadIdx.x; at < matrix.groups / 4; at += THREADS) {
-      const Quad quad = bounds[at];
+#pragma unroll 1
+    for (int at = threadIdx.x, end = matrix.groups / 4; at < end; at += 16 * THREADS) {
+      Quad quads[16];  // so that the reads wait together
 #pragma unroll
-      for (int k = 0; k < 4; ++k) maxima.at[k] = max(maxima.at[k], quad.at[k]);
+      for (int k = 0; k < 16; ++k) quads[k] = quad_at(at + k * THREADS, end);
+#pragma unroll
+      for (int k = 0; k < 64; ++k) maxima.at[k % 4] = max(maxima.at[k % 4], quads[k / 4].at[k % 4]);
     }
     const u32 least = floor();
     MeritRange range = {~0u, 0};
@@ -132,7 +152,7 @@ struct Refinement {
 #pragma unroll
     for (u32 bound : maxima.at)
       if (bound >= least) range = {min(range.low, bound), max(range.high, bound)}, ++reaching;
-    shared().maxima[threadIdx.x] = maxima;
+    shared().maxima[threadIdx.x] = maxima, highest = range.high;
     reaching = __reduce_add_sync(ALL_LANES, u32(reaching));
     if (lane() == 0) atomicAdd(&shared().picked, reaching);
     range = shared().picker.united(range);
@@ -151,13 +171,17 @@ struct Refinement {
 
   // Lists these quads' groups that reach the cut, as far as there is room. Returns how many do.
   DEVICE int pick(int first, int end, u32 cut) const {
-#pragma unroll 4
-    for (int at = first + threadIdx.x; at < end; at += THREADS) {
-      const Quad quad = bounds[at];
+#pragma unroll 1
+    for (int at = highest < cut ? end : first + threadIdx.x; at < end; at += 8 * THREADS) {
+      Quad quads[8];
+      u32 reaching = 0;
 #pragma unroll
-      for (int k = 0; k < 4; ++k)
-        if (quad.at[k] >= cut)
-          if (const int place = atomicAdd(&shared().picked, 1); place < SLOTS) shared().picks[place] = 4 * at + k;
+      for (int k = 0; k < 8; ++k) quads[k] = quad_at(at + k * THREADS, end);
+#pragma unroll
+      for (int k = 0; k < 32; ++k) reaching |= quads[k / 4].at[k % 4] >= cut ? 1u << k : 0;
+      for (; reaching; reaching &= reaching - 1)
+        if (const int k = __ffs(reaching) - 1, place = atomicAdd(&shared().picked, 1); place < SLOTS)
+          shared().picks[place] = 4 * (at + k / 4 * THREADS) + k % 4;
     }
     __syncthreads();
     const int count = shared().picked;
@@ -236,7 +260,7 @@ struct Refinement {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) refine_groups(const __grid_constant__ RefineGroupsArgs args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) refine_groups(const __grid_constant__ RefineGroupsArgs args) {
   const i64 query = blockIdx.x;
   Codewords().share();
   shared().picker.reset();

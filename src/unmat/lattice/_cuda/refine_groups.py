@@ -10,15 +10,8 @@ _THREADS = 512
 
 @kernel_variants([(4,)], [(1,), (3,)])
 def kernel(bits: int) -> Kernel:
-    return Kernel(
-        __file__,
-        "refine_groups",
-        THREADS=_THREADS,
-        PIECE=4,
-        ROW_TILES=2,
-        COLUMN_TILES=1,
-        **code_defines(bits),
-    )
+    shape = dict(THREADS=_THREADS, PIECE=4, ROW_TILES=2, COLUMN_TILES=1)
+    return Kernel(__file__, "refine_groups", **shape, **code_defines(bits))
 
 
 def bind(bits: int, device: torch.device, queries: int) -> Launch:

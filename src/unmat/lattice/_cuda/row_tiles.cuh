@@ -1,9 +1,11 @@
 // The exact integer products of rows with tiles of queries. A warp takes a strip of ROW_TILES x 16 rows, decodes each
 // block of them once, straight into the Tensor Cores, and has their sums in registers for the kernel to finish.
+#include "_runtime/ptx/streaming.cuh"
 #include "lattice/_cuda/banked_codebook.cuh"
 #include "lattice/_cuda/queries.cuh"
 
 constexpr int WARPS = THREADS / 32, STRIP_ROWS = 16 * ROW_TILES;
+static_assert(2048 % THREADS == 0);  // for Codewords
 
 struct CodesArgs {
   const u8* codes;
@@ -29,7 +31,14 @@ struct StripReader {
     const u8* codes = args.codes + first * row_bytes;
     const u32 place = min(u32(sizeof(Piece)) * (4 * step + lane() % 4), row_bytes - u32(sizeof(Piece)));
 #pragma unroll
-    for (u32 k = 0; k < 2 * ROW_TILES; ++k) coming[k].read(codes + (min(8 * k + lane() / 4, last) * row_bytes + place));
+    for (u32 k = 0; k < 2 * ROW_TILES; ++k) {
+      const u8* piece = codes + (min(8 * k + lane() / 4, last) * row_bytes + place);
+#if BITS == 4
+      read_once(coming[k].words, piece);
+#else
+      coming[k].read(piece);
+#endif
+    }
   }
 
   // The first step of `top` must have been read. That of `next` is, by the end.

@@ -20,6 +20,7 @@ from .rotate_vectors import rotate
 
 _MOST_QUERIES, _MOST_QUERY_VALUES = 4096, 2**23
 _MOST_BOUNDS, _MOST_GROUPS = 2**26, 2**19  # in a slab
+_CHANGING_FIELDS = "digits", "terms", "x", "centre", "rotated", "dealt", "x_stride"  # of the first launch
 
 
 class _Search(NamedTuple):
@@ -85,6 +86,7 @@ def _bind(
     groups = min(max(4, 2**row_digits // shape.group_rows), _MOST_GROUPS, _MOST_BOUNDS // queries & -4)
     merits = dict(metric=number, error=_sum_error(rotation.width, bits))
     prepare = prepare_queries.bind(dtype, bits, device, queries, shape.padded(queries), rotation)
+    prepare = prepare.with_fields(metric=number, are_integers=False).packed(*_CHANGING_FIELDS)
     bound = sweep.bind(kernel, shape, shared_bytes, device, queries, groups, rotation)
     refine = refine_groups.bind(bits, device, queries).with_fields(
         **merits, blocks=rotation.width // BLOCK, steps=steps, queries=queries, group_rows=shape.group_rows,
@@ -93,9 +95,9 @@ def _bind(
     sizes = prepare_queries.buffer_bytes(shape.padded(queries), rotation)
     *places, size = itertools.accumulate([*sizes, 4 * queries * groups, 16 * queries * k], initial=0)
     return _Search(
-        prepare.with_fields(metric=number, are_integers=False), bound.with_fields(**merits), refine,
-        shape.group_rows, groups * shape.group_rows, allocator((size,), torch.uint8, device), tuple(places),
-        allocator((queries, k), scores, device), allocator((queries, k), torch.int64, device),
+        prepare, bound.with_fields(**merits), refine, shape.group_rows, groups * shape.group_rows,
+        allocator((size,), torch.uint8, device), tuple(places), allocator((queries, k), scores, device),
+        allocator((queries, k), torch.int64, device),
     ).run  # fmt: skip
 
 
