@@ -49,10 +49,8 @@ CASES = [
 
 
 def test_every_kernel_is_registered_by_the_launcher_beside_it():
-    files = {path.relative_to(source.PACKAGE).as_posix(): path for path in source.PACKAGE.rglob("*.cu")}
-    defined = {
-        (name, entry) for name, path in files.items() for entry, _ in source.ENTRY.findall(path.read_text())
-    }
+    files = [path.relative_to(source.PACKAGE).as_posix() for path in source.PACKAGE.rglob("*.cu")]
+    defined = {(file, entry) for file in files for entry, _ in source.ENTRY.findall(source.expanded(file))}
     assert defined == {(kernel.path, kernel.name) for kernel in KERNELS}
 
 

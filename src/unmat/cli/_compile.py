@@ -53,8 +53,12 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
     codes = (nested := lattice.HierarchicalQuantizer(q=3, levels=2, scale=1.0)).encode(few, backend="kernel")
     nested.dot(nested.decode(codes, dtype, backend="kernel"), codes, backend="kernel")
     w = lattice.quantize(few, backend="kernel")
-    for queries in (few[:1], few[:4], x):
-        lattice.search(queries, w, 1, metric="cosine", backend="kernel")
+    (index := lattice.LatticeIndex(64, device="cpu")).add(few)
+    for vectors in (few[:1], few[:4], few):
+        lattice.matmul(vectors, w, backend="kernel")
+        lattice.search(vectors, w, 1, metric="cosine", backend="kernel")
+        index.search(vectors, 1, backend="kernel")
+    lattice.inner_products(w, w, backend="kernel")
 
 
 def _capabilities(architectures: Sequence[int] | None) -> list[int]:

@@ -77,7 +77,7 @@ DEVICE void tma_store_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" 
 
 #else
 
-DEVICE bool is_elected() { return threadIdx.x % 32 == 0; }
+DEVICE bool is_elected() { return __syncwarp(), threadIdx.x % 32 == 0; }  // elect.sync also waits for the warp.
 
 DEVICE void tma_copy(char* shared, const void* global, u32 bytes, Mbarrier& barrier) {
   memcpy(shared, global, bytes);

@@ -87,7 +87,7 @@ DEVICE void write_tiles(float (&values)[32], const PrepareArgs& args, const Port
   const QuadTurn quad_turn;
   const u32 offsets = lane() & 4 ? packed_offsets(4) : packed_offsets(0);
   u32 words[TILES][DIGITS];
-  maker.offsets[0] = maker.offsets[1] = -TILES * __dp4a(RAISED, offsets, 0u);
+  maker.offsets[0] = maker.offsets[1] = u32(-TILES) * __dp4a(RAISED, offsets, 0u);
 #pragma unroll
   for (int tile = 0; tile < TILES; ++tile) {
     u32 raised[4];

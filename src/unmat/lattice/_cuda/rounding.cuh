@@ -70,7 +70,7 @@ struct Rounding {
       if (read_off(packed + root.packed, path)) best = max(best, u32(gain) << 8 | at + lane());
     }
     best = __reduce_max_sync(ALL_LANES, best);
-    return best ? best & 255 : -1;
+    return best ? int(best & 255) : -1;
   }
 
   // The whole warp calls this, with blocks in units of their scale.
