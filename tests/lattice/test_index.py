@@ -137,6 +137,21 @@ def test_reranking_gives_true_scores_and_nearly_all_true_neighbours(fast, metric
     assert recall(ids, queries, rows, metric) >= least
 
 
+@pytest.mark.parametrize("metric", METRICS)
+def test_reranking_asks_for_more_only_where_rows_are_closer_than_their_codes_error(fast, metric):
+    rows = torch.randn(3000, 64, device=fast)
+    rows[:300] = rows[0] + 0.05 * rows[:300]
+    index, queries, asked = index_of(rows, metric), rows[280:320].clone().requires_grad_(), []
+    scores, ids = index.search(queries, 10, rerank=rows)
+    assert recall(ids, queries, rows, metric) >= 0.99
+    expected = true_scores(queries, rows, metric).gather(1, ids).float()
+    torch.testing.assert_close(
+        *((own, torch.autograd.grad(own.sum(), queries)) for own in (scores, expected))
+    )
+    index.search(-rows[0], 1, rerank=lambda wanted: asked.append(len(wanted)) or rows[wanted])
+    assert sum(asked) < 50
+
+
 def test_rerank_may_be_a_function_which_gets_only_real_ids(fast):
     rows, queries, asked = torch.randn(50, 20), torch.randn(2, 3, 20, device=fast, requires_grad=True), []
     index = index_of(rows.to(fast))

@@ -28,7 +28,7 @@ from ._format import BLOCK, Rotation
 from ._functions import checked_bits
 from ._index_ids import Ids, check_distinct, checked_ids, refuse_any
 from ._index_rows import Columns, Contents, centre_of, code_into, varying_scores
-from ._reranking import Rerank, check_rerank, count_candidates, reranked
+from ._reranking import Rerank, check_rerank, reranked
 from ._scoring import check_metric
 from ._search import best_rows, find_best_rows, with_derivative_of
 
@@ -196,22 +196,25 @@ class LatticeIndex:
         """
         self._check_vectors("queries", queries, "...", torch.inf)
         k, contents = checked_count("k", k, "an integer from 0 to 2²⁴", 0, _MOST_RESULTS), self._contents
-        rotation, metric, count = self._rotation, self._metric, k
-        if rerank is not None:
-            check_rerank(rerank, self.dim)
-            count = count_candidates(k, self.bits)
+        rotation, metric = self._rotation, self._metric
         rows = contents.rows(
             metric, None if allowed is None else checked_ids("allowed", allowed, self.device)
         )
+
+        def estimate(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+            return best_rows(x.detach(), *rows, *rotation[1:], count, metric, backend)
+
+        if rerank is not None:
+            check_rerank(rerank, self.dim)
+            return reranked(queries, estimate, k, self.bits, metric, rerank)
         if is_unrecorded(queries):  # An operator's call would take a tenth as long as a million rows do.
-            scores, ids = find_best_rows(queries, rows, rotation, count, metric, backend)
-        else:
-            scores, ids = best_rows(queries.detach(), *rows, *rotation[1:], count, metric, backend)
-            if rerank is None and len(rows.codes) and needs_derivative(queries):
-                best = contents.used.taken(contents.places_of(ids.flatten()))
-                varying = varying_scores(queries, best, contents.centre, metric, rotation, backend)
-                scores = with_derivative_of(varying.view(ids.shape).masked_fill(ids < 0, 0), scores)
-        return (scores, ids) if rerank is None else reranked(queries, ids, k, metric, rerank)
+            return find_best_rows(queries, rows, rotation, k, metric, backend)
+        scores, ids = estimate(queries, k)
+        if len(rows.codes) and needs_derivative(queries):
+            best = contents.used.taken(contents.places_of(ids.flatten()))
+            varying = varying_scores(queries, best, contents.centre, metric, rotation, backend)
+            scores = with_derivative_of(varying.view(ids.shape).masked_fill(ids < 0, 0), scores)
+        return scores, ids
 
     def to(self, device: torch.device | str | int) -> Self:
         """Move it to ``device``, as a module moves, and return it."""

@@ -10,14 +10,12 @@ from .._core.checks import check_floats
 from ._scoring import best_first, dense_scores, score_dtype, worst_score
 
 Rerank = Tensor | Callable[[Tensor], Any]
+Estimate = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # gives so many candidates for each query
 
-_FACTORS = {1: 50, 2: 12, 3: 5, 4: 3}  # candidates for each result, by the number of levels
+_FACTORS = {1: 50, 2: 12, 3: 5, 4: 3}  # first candidates for each result and for two more, by the bits
 _PIECE_VALUES = 2**24
-
-
-def count_candidates(k: int, bits: int) -> int:
-    """Return how many hold nearly all of the true best ``k``. A short list needs more for each."""
-    return _FACTORS[bits] * (k + 2) if k else 0
+_MOST_CANDIDATES = 1024  # to which a list grows. A GPU is slow for more.
+_DEVIATIONS = 2
 
 
 def check_rerank(rerank: Rerank, dim: int) -> None:
@@ -59,13 +57,30 @@ def _scores(queries: Tensor, candidates: Tensor, metric: str, rerank: Rerank) ->
     return dense_scores(queries, vectors.double(), metric).where(is_real, scores)
 
 
+def _best_of(
+    queries: Tensor, estimate: Estimate, count: int, k: int, metric: str, rerank: Rerank
+) -> tuple[Tensor, Tensor]:
+    """The candidates show how far off a query's estimates are, and so whether a later row might belong."""
+    estimates, candidates = estimate(queries, count)
+    height = max(1, _PIECE_VALUES // max(1, count * queries.shape[1]))
+    pieces = zip(queries.double().split(height), candidates.split(height), strict=True)
+    scores = torch.cat([_scores(*piece, metric, rerank) for piece in pieces])
+    best, ids = best_first(scores, candidates, k, metric)
+    if not 0 < count < _MOST_CANDIDATES:
+        return best, ids
+    deviations = (scores - estimates).square().mean(1).sqrt()  # NaN where no more rows can be returned
+    leads = (best[:, -1] - estimates[:, -1]) * (1 if metric == "dot" else -1)
+    unsure = (leads < _DEVIATIONS * deviations).nonzero()[:, 0]
+    if not len(unsure):
+        return best, ids
+    better = _best_of(queries[unsure], estimate, min(4 * count, _MOST_CANDIDATES), k, metric, rerank)
+    return best.index_copy(0, unsure, better[0]), ids.index_copy(0, unsure, better[1])
+
+
 def reranked(
-    queries: Tensor, candidates: Tensor, k: int, metric: str, rerank: Rerank
+    queries: Tensor, estimate: Estimate, k: int, bits: int, metric: str, rerank: Rerank
 ) -> tuple[Tensor, Tensor]:
     """Return the true scores and the ids [..., k] of the best of each query's candidates."""
-    flat, listed = queries[None].flatten(0, -2).double(), candidates[None].flatten(0, -2)
-    height = max(1, _PIECE_VALUES // max(1, listed.shape[1] * flat.shape[1]))
-    pieces = zip(flat.split(height), listed.split(height), strict=True)
-    scores = torch.cat([_scores(*piece, metric, rerank) for piece in pieces]).view(candidates.shape)
-    scores, ids = best_first(scores, candidates, k, metric)
-    return scores.to(score_dtype(queries.dtype)), ids
+    count, shape = _FACTORS[bits] * (k + 2) if k else 0, (*queries.shape[:-1], k)
+    scores, ids = _best_of(queries[None].flatten(0, -2), estimate, count, k, metric, rerank)
+    return scores.to(score_dtype(queries.dtype)).reshape(shape), ids.reshape(shape)
