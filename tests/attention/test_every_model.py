@@ -67,6 +67,12 @@ def build(kind, changes, device):
         return None
 
 
+def has_static_masks(model):
+    """Transformers 5.17 cannot make a chunked mask for any static cache, not even its own."""
+    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return "chunked_attention" not in layers or not transformers.__version__.startswith("5.17.")
+
+
 def outcome(kind, changes):
     if (model := build(kind, changes, "meta")) is None:
         return "does not build"
@@ -80,11 +86,14 @@ def outcome(kind, changes):
             expected = generate(model, inputs, tokens=4, eos_token_id=None)
         except Exception:
             return "does not build"
-        # A static cache is sparse at any length.
-        cache = sparse_cache(model, **options, max_cache_len=20)
-        with mock.patch.object(PQIndex, "select", autospec=True, side_effect=PQIndex.select) as select:
-            assert_same(generate(model, inputs, cache, 4, eos_token_id=None), expected)
-        assert select.call_count >= 3
+        if has_static_masks(model):  # A static cache is sparse at any length.
+            cache = sparse_cache(model, **options, max_cache_len=20)
+            with mock.patch.object(PQIndex, "select", autospec=True, side_effect=PQIndex.select) as select:
+                assert_same(generate(model, inputs, cache, 4, eos_token_id=None), expected)
+            assert select.call_count >= 3
+        else:
+            with pytest.raises(TypeError, match="create_chunked_causal_mask"):
+                model.generate(**inputs, max_new_tokens=2, cache_implementation="static")
         # Some of Transformers' own layers might not go on from a prompt's first chunk.
         cache = sparse_cache(model, **options, offload=True)
         with (

@@ -7,7 +7,7 @@ import transformers
 from unmat.integrations import _chunks
 from unmat.integrations.transformers import sparse_cache
 
-from .test_every_model import SIZES, _tiny
+from .test_every_model import SIZES, _tiny, has_static_masks
 from .test_generate import STATIC, assert_same, generate, prompts
 
 SLIDING = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
@@ -47,9 +47,9 @@ def build(kind, device):
 @EACH
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
 def test_a_full_budget_generates_as_dense_does(device, kind, options, length):
-    if kind == "llama4_text" and length and transformers.__version__.startswith("5.17."):
-        pytest.skip("That release cannot make a chunked mask for any static cache.")
     model, inputs = build(kind, device), prompts(device, (30, 17))
+    if length and not has_static_masks(model):
+        pytest.skip(has_static_masks.__doc__)
     expected = generate(model, inputs, None, 5, **options)
     cache = sparse_cache(model, top_k=32, sink=1, window=1, subvectors=2, bits=1, max_cache_len=length)
     assert_same(generate(model, inputs, cache, 5, **options), expected)
