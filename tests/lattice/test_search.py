@@ -137,7 +137,7 @@ def hard_matrix(kind, rows, features, bits, device):
 @pytest.mark.parametrize("kind", ["plain", "near-copies", "copies", "rising", "any-size"])
 @pytest.mark.parametrize(("count", "bits", "k"), [(1, 4, 10), (6, 3, 1), (19, 1, 40)])
 def test_no_bound_rules_out_a_row_that_belongs(searching, metric, kind, count, bits, k):
-    w, queries = hard_matrix(kind, 1501, 150, bits, searching), torch.randn(count, 150, device=searching)
+    w, queries = hard_matrix(kind, 3001, 150, bits, searching), torch.randn(count, 150, device=searching)
     queries[0] = dense(w[:1])[0] if kind != "any-size" else 1e20 * queries[0]
     assert_same_rows(queries, w, k, metric)
 

@@ -95,7 +95,7 @@ def centre_of(batches: list[Tensor], metric: str) -> Tensor:
 def code_into(target: Columns, vectors: Tensor, centre: Tensor, metric: str, rotation: Rotation) -> None:
     """Write all but the ids.
 
-    A scale keeps its row's product with itself, to be unbiased. Least squares' would shrink them.
+    A scale keeps its row's product with itself, so estimates are unbiased. Least squares would shrink them.
     """
     lattice, height = backend_for(None, vectors.device), max(1, _PIECE_VALUES // rotation.width)
     bits = target.codes.shape[2]

@@ -36,7 +36,7 @@ def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop:
 
 @jit
 def decode_bytes(codes: Array, row: int, words: Array, packed: Array, place: int, levels: Any) -> None:
-    """Write a row's weights at that place, a byte each. As a tuple's, the length of ``levels`` is fixed."""
+    """Write a row's weights at that place, a byte each. ``levels`` is a tuple, to fix its length."""
     own, to, bits = np.uint64(row), np.uint64(place), np.uint64(len(levels))
     for block in range(np.uint64(packed.shape[1])):
         total = np.uint64(0)

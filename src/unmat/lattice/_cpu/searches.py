@@ -34,12 +34,12 @@ def _scan(
     """Return the heaps [parts, T, k] of the parts of the rows that threads took."""
     (count, width), rows = x.shape, len(stored[0])
     book, lookups = decoding_arrays(bits, width // BLOCK), width // BLOCK * bits
-    by_tiles = _has_byte_lookups()
-    per_query = width // 32 if by_tiles else lookups // (bits if prunes else 1)
+    by_permutes = _has_byte_lookups()
+    per_query = width // 32 if by_permutes else lookups // (bits if prunes else 1)
     # Any more queries had better share the rows' decoding. A table's sums must fit in 32 bits.
     if count * per_query <= lookups and 256 * width < 2**31:
         scan, work = table_scan.scan, count * per_query
-        prepared = *table_scan.tabulated(x, bits, prunes), by_tiles
+        prepared = *table_scan.tabulated(x, bits, prunes), by_permutes
     else:
         scan, work = tile_scan.scan, lookups + cdiv(count, COLUMNS) * width // 4
         prepared = tile_scan.rounded(x, book[1])

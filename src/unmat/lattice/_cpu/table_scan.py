@@ -101,7 +101,7 @@ def _may_count(of_rows: Any, row: int, of_query: tuple[float, ...], total: int) 
 
 
 @jit
-def _list_by_tiles(
+def _list_contenders(
     of_rows: Any, of_query: tuple[float, ...], sums: Array, flags: Array, listed: Array
 ) -> int:
     for row in range(np.uint64(len(sums))):
@@ -128,7 +128,7 @@ def scan(
     stored: Any, metric: int, x: Array, weights: Array, book: tuple[Array, Array], levels: Any,
     tabulation: tuple[Array, Array, Array, bool], lists: tuple[Array, Array], start: int, stop: int,
 ) -> None:  # fmt: skip
-    (words, offsets), (tables, of_queries, stages, has_tiles), (merits, found) = book, tabulation, lists
+    (words, offsets), (tables, of_queries, stages, by_permutes), (merits, found) = book, tabulation, lists
     packed, factors, terms = np.empty((1, x.shape[1] // 8), np.uint64), np.empty(_STRIP), np.empty(_STRIP)
     sums, flags, listed = np.empty(_STRIP, np.int32), np.zeros(_STRIP, np.uint8), np.empty(_STRIP, np.uint64)
     digits, of_rows = packed.view(np.uint8), (factors, terms)
@@ -139,10 +139,10 @@ def scan(
         for query in range(len(x)):
             (step, shift, length), weight, table = of_queries[query], weights[query], tables[query]
             of_whole = step, shift, weight, rounding * step
-            if has_tiles and height % _TILE == 0 and 8 * allowed > height:
+            if by_permutes and height % _TILE == 0 and 8 * allowed > height:
                 for first in range(0, height, _TILE):
                     look_up_tile(stored[0], top + first, table, sums, first, levels)
-                count = _list_by_tiles(of_rows, (*of_whole, merits[query, 0]), sums[:height], flags, listed)
+                count = _list_contenders(of_rows, (*of_whole, merits[query, 0]), sums[:height], flags, listed)
             else:
                 for row in range(np.uint64(height)):
                     listed[row], sums[row] = row, 0
