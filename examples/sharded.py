@@ -46,7 +46,6 @@ def main() -> None:
     )
     total, distinct = counts.to_coo().values().sum(), counts.nnz  # Every rank takes part in these.
     say(f"{dist.get_world_size()} ranks counted {total:,} pairs, {distinct:,} of them distinct")
-    dist.barrier()  # Gloo can abort a process that exits straight after an exchange.
     dist.destroy_process_group()
 
 

@@ -77,3 +77,18 @@ def test_a_call_breaks_a_compiled_graph_and_still_works(on_ranks):
 
 def test_the_example_runs_under_torchrun():
     assert "2 ranks counted 200,000 pairs" in torchrun(ROOT / "examples" / "sharded.py")
+
+
+def test_a_destroyed_group_is_gone_before_the_exit_that_its_threads_could_abort(tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        """
+import weakref, torch, torch.distributed as dist, unmat.distributed
+dist.init_process_group("gloo")
+group, points = weakref.ref(dist.group.WORLD), torch.ones(3, 2, requires_grad=True)
+optimiser = torch.optim.SGD([points], lr=1.0)
+loss = unmat.distributed.sinkhorn_implicit(points, torch.zeros(3, 2), epsilon=1.0).objective
+dist.destroy_process_group()
+print("gone" if group() is None else "kept")
+"""
+    )
+    assert torchrun(script).count("gone") == 2

@@ -1,11 +1,17 @@
 """A process group, and the exchanges that the families are built from."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# Its functions' default arguments hold the group that exists when it is first imported, and making an
+# optimiser imports it. Such a group's threads outlive destroy_process_group, and can abort the exit.
+if dist.is_available():
+    import_module("torch.distributed.nn")
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
