@@ -1,4 +1,4 @@
-"""What operators are built on. Only ``cpu`` brings Numba, so it is imported by its own name."""
+"""What operators are built on. Only ``cpu`` and ``simd`` bring Numba, so they are imported by name."""
 
 from .backend import Backend, Implementation, check_backend, choose_implementation, chooser, default_backend
 from .derivatives import first_order, needs_derivative, without_derivative

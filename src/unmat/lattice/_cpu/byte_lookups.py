@@ -12,11 +12,21 @@ from numba import void
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .byte_products import call_intrinsic, cpu_features
+from ..._runtime.simd import (
+    BYTE,
+    INT,
+    LONG,
+    array_of,
+    call_intrinsic,
+    cpu_features,
+    prefetch,
+    shuffled,
+    store,
+    transposed,
+)
 
 ROWS = 16
-_BYTE, _INT, _LONG = (ir.IntType(bits) for bits in (8, 32, 64))
-_BYTES, _WORDS = ir.VectorType(_BYTE, 64), ir.VectorType(_INT, ROWS)
+_BYTES, _WORDS = ir.VectorType(BYTE, 64), ir.VectorType(INT, ROWS)
 _RUN, _AHEAD = 8, 2  # blocks that are transposed together, and tiles that are asked for in advance
 
 
@@ -26,35 +36,19 @@ def is_supported() -> bool:
     return {"+avx512vbmi", "+avx512vnni"} <= cpu_features()
 
 
-def _picked(builder: Any, first: Any, second: Any, places: Any) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(places))(list(places)))
-
-
-def _columns(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Transpose 16 rows, which lie one after another in as many vectors as each has words."""
-    if len(vectors) == 1:
-        return vectors
-    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-    even, odd = (
-        _columns(builder, [_picked(builder, *pair, range(first, 2 * ROWS, 2)) for pair in pairs])
-        for first in (0, 1)
-    )
-    return [column for both in zip(even, odd, strict=True) for column in both]
-
-
 def _read_run(builder: Any, starts: list[Any], words: int) -> list[Any]:
     """Return each of the words at those addresses, for all 16 rows."""
-    kind, padded = ir.VectorType(_INT, words), 1 << (words - 1).bit_length()
+    kind, padded = ir.VectorType(INT, words), 1 << (words - 1).bit_length()
     parts = [builder.load(builder.bitcast(start, kind.as_pointer()), align=1) for start in starts]
-    parts = [_picked(builder, part, part, range(padded)) for part in parts]
+    parts = [shuffled(builder, part, part, range(padded)) for part in parts]
     while len(parts) > padded:
         pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [_picked(builder, *pair, range(2 * parts[0].type.count)) for pair in pairs]
-    return _columns(builder, parts)[:words]
+        parts = [shuffled(builder, *pair, range(2 * parts[0].type.count)) for pair in pairs]
+    return transposed(builder, parts)[:words]
 
 
 def _look_up(builder: Any, codes: Any, table: Any) -> Any:
-    quarters = [builder.load(builder.gep(table, [_LONG(k)]), align=1) for k in range(4)]
+    quarters = [builder.load(builder.gep(table, [LONG(k)]), align=1) for k in range(4)]
     low, high = (
         call_intrinsic(builder, "x86.avx512.vpermi2var.qi.512", _BYTES, quarters[k], codes, quarters[k + 1])
         for k in (0, 2)
@@ -66,19 +60,19 @@ def _emit_tile(builder: Any, codes: Any, row_bytes: Any, tables: Any, bits: int)
     totals = [cgutils.alloca_once(builder, _WORDS) for _ in range(4)]  # to hide the latency
     for total in totals:
         builder.store(_WORDS(None), total)
-    coming = builder.gep(codes, [builder.mul(row_bytes, _LONG(_AHEAD * ROWS))])
-    with cgutils.for_range(builder, builder.udiv(row_bytes, _LONG(_RUN * bits))) as run:
-        first = builder.mul(run.index, _LONG(_RUN * bits))
+    coming = builder.gep(codes, [builder.mul(row_bytes, LONG(_AHEAD * ROWS))])
+    with cgutils.for_range(builder, builder.udiv(row_bytes, LONG(_RUN * bits))) as run:
+        first = builder.mul(run.index, LONG(_RUN * bits))
         for line in range(2 * bits):
-            ahead = builder.gep(coming, [builder.add(builder.mul(first, _LONG(ROWS)), _LONG(64 * line))])
-            call_intrinsic(builder, "prefetch.p0", ir.VoidType(), ahead, _INT(0), _INT(3), _INT(1))
-        places = (builder.add(first, builder.mul(row_bytes, _LONG(row))) for row in range(ROWS))
+            ahead = builder.gep(coming, [builder.add(builder.mul(first, LONG(ROWS)), LONG(64 * line))])
+            prefetch(builder, ahead)
+        places = (builder.add(first, builder.mul(row_bytes, LONG(row))) for row in range(ROWS))
         columns = _read_run(builder, [builder.gep(codes, [place]) for place in places], 2 * bits)
         for word, column in enumerate(columns):
             owners = [divmod(at, bits) for at in range(4 * word, 4 * word + 4)]  # blocks and levels
             for block in sorted({block for block, _ in owners}):
-                number = builder.add(builder.mul(run.index, _LONG(_RUN)), _LONG(block))
-                table = builder.gep(tables, [builder.mul(number, _LONG(4))])
+                number = builder.add(builder.mul(run.index, LONG(_RUN)), LONG(block))
+                table = builder.gep(tables, [builder.mul(number, LONG(4))])
                 found = builder.bitcast(_look_up(builder, builder.bitcast(column, _BYTES), table), _WORDS)
                 weights = sum(1 << 8 * k + level for k, (owner, level) in enumerate(owners) if owner == block)
                 operands = builder.load(totals[block % 4]), _WORDS([weights] * ROWS), found
@@ -94,15 +88,12 @@ def look_up_tile(typing: Any, codes: Any, top: Any, table: Any, sums: Any, place
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if not is_supported():
             return
-        of_codes, of_table, of_sums = (
-            context.make_array(signature.args[k])(context, builder, arguments[k]) for k in (0, 2, 3)
-        )
+        of_codes, of_table, of_sums = (array_of(context, builder, signature, arguments, k) for k in (0, 2, 3))
         row_bytes, tables = (
             builder.extract_value(of_codes.shape, 1),
             builder.bitcast(of_table.data, _BYTES.as_pointer()),
         )
         first = builder.gep(of_codes.data, [builder.mul(arguments[1], row_bytes)])
-        target = builder.bitcast(builder.gep(of_sums.data, [arguments[4]]), _WORDS.as_pointer())
-        builder.store(_emit_tile(builder, first, row_bytes, tables, len(levels)), target, align=1)
+        store(builder, _emit_tile(builder, first, row_bytes, tables, len(levels)), of_sums.data, arguments[4])
 
     return void(codes, top, table, sums, place, levels), generate

@@ -6,37 +6,25 @@ from typing import Any
 from llvmlite import ir
 from numba import void
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
+from ..._runtime.simd import BYTE, INT, LONG, SHORT, array_of, call_intrinsic, cpu_features, splat
 
 Array = NDArray[Any]
 
 COLUMNS, ROWS = 16, 8
-_BYTE, _SHORT, _INT, _LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 # Takes vectors of sums, of four bytes from 0 to 63 for each, and of the four signed ones that meet them.
 Adder = Callable[[Any, Any, Any], Any]
-
-
-def cpu_features() -> set[str]:
-    """Return those that Numba compiles for, by which it also keys its cache."""
-    return set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
-
-
-def call_intrinsic(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    """Emit a call of one of LLVM's."""
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), arguments)
 
 
 def adder_for(builder: Any, features: set[str]) -> tuple[int, Adder]:
     """Return the number of sums in a vector, and the way to add to them on a CPU with these features."""
 
     def bytes_of(vector: Any) -> Any:
-        return builder.bitcast(vector, ir.VectorType(_BYTE, 4 * vector.type.count))
+        return builder.bitcast(vector, ir.VectorType(BYTE, 4 * vector.type.count))
 
     def by_vnni(sums: Any, row: Any, columns: Any) -> Any:
         return call_intrinsic(
@@ -44,7 +32,7 @@ def adder_for(builder: Any, features: set[str]) -> tuple[int, Adder]:
         )
 
     def by_avx2(sums: Any, row: Any, columns: Any) -> Any:
-        shorts = ir.VectorType(_SHORT, 16)
+        shorts = ir.VectorType(SHORT, 16)
         pairs = call_intrinsic(builder, "x86.avx2.pmadd.ub.sw", shorts, bytes_of(row), bytes_of(columns))
         return builder.add(
             sums, call_intrinsic(builder, "x86.avx2.pmadd.wd", sums.type, pairs, shorts([1] * 16))
@@ -55,7 +43,7 @@ def adder_for(builder: Any, features: set[str]) -> tuple[int, Adder]:
         return call_intrinsic(builder, name, sums.type, sums, bytes_of(row), bytes_of(columns))
 
     def by_any(sums: Any, row: Any, columns: Any) -> Any:
-        shorts = ir.VectorType(_SHORT, 16)  # Four of these products fit in one.
+        shorts = ir.VectorType(SHORT, 16)  # Four of these products fit in one.
         products = builder.mul(builder.sext(bytes_of(row), shorts), builder.sext(bytes_of(columns), shorts))
         parts = [builder.shuffle_vector(products, products, sums.type([*range(k, 16, 4)])) for k in range(4)]
         return builder.add(
@@ -74,7 +62,7 @@ def adder_for(builder: Any, features: set[str]) -> tuple[int, Adder]:
 def emit_tile(builder: Any, features: set[str], pointers: list[Any], words: Any, stride: Any) -> None:
     """Emit the code of ``_multiply_tile`` for these pointers to 32-bit words."""
     (rows, columns, sums), (lanes, add) = pointers, adder_for(builder, features)
-    vector, across = ir.VectorType(_INT, lanes), COLUMNS // lanes
+    vector, across = ir.VectorType(INT, lanes), COLUMNS // lanes
     down = ROWS // across  # 8 vectors of sums fit in any CPU's registers, and hide the latency.
 
     def at(pointer: Any, line: Any, length: Any, place: Any, kind: Any) -> Any:
@@ -86,20 +74,17 @@ def emit_tile(builder: Any, features: set[str], pointers: list[Any], words: Any,
         for total in (total for of_row in totals for total in of_row):
             builder.store(vector(None), total)
         with cgutils.for_range(builder, words) as loop:
-            places = (
-                at(columns, loop.index, _LONG(COLUMNS), _LONG(lanes * k), vector) for k in range(across)
-            )
+            places = (at(columns, loop.index, LONG(COLUMNS), LONG(lanes * k), vector) for k in range(across))
             parts = [builder.load(place, align=1) for place in places]
             for row, of_row in enumerate(totals, top):
-                word = builder.load(at(rows, _LONG(row), words, loop.index, _INT), align=1)
-                first = builder.insert_element(vector(None), word, _INT(0))
-                repeated = builder.shuffle_vector(first, first, vector(None))
+                word = builder.load(at(rows, LONG(row), words, loop.index, INT), align=1)
+                repeated = splat(builder, word, lanes)
                 for total, part in zip(of_row, parts, strict=True):
                     builder.store(add(builder.load(total), repeated, part), total)
         for row, of_row in enumerate(totals, top):
             for k, total in enumerate(of_row):
                 builder.store(
-                    builder.load(total), at(sums, _LONG(row), stride, _LONG(lanes * k), vector), align=1
+                    builder.load(total), at(sums, LONG(row), stride, LONG(lanes * k), vector), align=1
                 )
 
 
@@ -108,19 +93,16 @@ def _multiply_tile(typing: Any, rows: Any, columns: Any, sums: Any, top: Any, gr
     """Write the sums of ``ROWS`` rows from ``top`` on with that group of columns."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        arrays = [
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:3], arguments, strict=False)
-        ]
+        arrays = [array_of(context, builder, signature, arguments, k) for k in range(3)]
         words, stride = (builder.extract_value(array.shape, 1) for array in arrays[1:])
-        first_row, first_column = arguments[3], builder.mul(arguments[4], _LONG(COLUMNS))
+        first_row, first_column = arguments[3], builder.mul(arguments[4], LONG(COLUMNS))
         starts = (
             builder.mul(first_row, words),
             builder.mul(first_column, words),
             builder.add(builder.mul(first_row, stride), first_column),
         )
         pointers = [
-            builder.gep(builder.bitcast(array.data, _INT.as_pointer()), [start])
+            builder.gep(builder.bitcast(array.data, INT.as_pointer()), [start])
             for array, start in zip(arrays, starts, strict=True)
         ]
         emit_tile(builder, cpu_features(), pointers, words, stride)

@@ -15,12 +15,12 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
+from ..._runtime.simd import BYTE, LONG, array_of, call_intrinsic, prefetch
 
 Array = NDArray[Any]
 
 _MOST_SUMS = 8  # that fit in registers
-_BYTE, _INT, _LONG = (ir.IntType(bits) for bits in (8, 32, 64))
-_SIGNS = _LONG(0x8080_8080_8080_8080)
+_SIGNS = LONG(0x8080_8080_8080_8080)
 
 
 def _reader(builder: Any, array: Any) -> Callable[[Any, Any], Any]:
@@ -32,18 +32,18 @@ def _reader(builder: Any, array: Any) -> Callable[[Any, Any], Any]:
 def _weights(builder: Any, codes: Any, words: Any, block: Any, bits: int) -> Any:
     """Return a block's signed bytes. One read of all its codes is quicker, unless they are three."""
     first, of_codes, of_words = (
-        builder.mul(block, _LONG(bits)),
+        builder.mul(block, LONG(bits)),
         _reader(builder, codes),
         _reader(builder, words),
     )
-    whole, total = bits != 3 and builder.zext(of_codes(ir.IntType(8 * bits), block), _LONG), _LONG(0)
+    whole, total = bits != 3 and builder.zext(of_codes(ir.IntType(8 * bits), block), LONG), LONG(0)
     for level in range(bits):
         if whole:
-            code = builder.and_(builder.lshr(whole, _LONG(8 * level)), _LONG(255))
+            code = builder.and_(builder.lshr(whole, LONG(8 * level)), LONG(255))
         else:
-            code = builder.zext(of_codes(_BYTE, builder.add(first, _LONG(level))), _LONG)
-        total = builder.add(total, of_words(_LONG, builder.add(code, _LONG(256 * level))))
-    return builder.bitcast(builder.xor(total, _SIGNS), ir.VectorType(_BYTE, 8))
+            code = builder.zext(of_codes(BYTE, builder.add(first, LONG(level))), LONG)
+        total = builder.add(total, of_words(LONG, builder.add(code, LONG(256 * level))))
+    return builder.bitcast(builder.xor(total, _SIGNS), ir.VectorType(BYTE, 8))
 
 
 @intrinsic
@@ -55,35 +55,31 @@ def _add_tile(
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         of_codes, of_words, of_x, of_sums = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:4], arguments, strict=False)
+            array_of(context, builder, signature, arguments, k) for k in range(4)
         )
         eight = ir.VectorType(context.get_value_type(x.dtype), 8)
         height, row_bytes = cgutils.unpack_tuple(builder, of_codes.shape)
-        blocks, last = builder.udiv(row_bytes, _LONG(bits)), builder.sub(height, _LONG(1))
-        numbers = [builder.add(arguments[4], _LONG(row)) for row in range(rows + 1)]
+        blocks, last = builder.udiv(row_bytes, LONG(bits)), builder.sub(height, LONG(1))
+        numbers = [builder.add(arguments[4], LONG(row)) for row in range(rows + 1)]
         starts = [
             builder.mul(builder.select(builder.icmp_signed("<", n, last), n, last), blocks) for n in numbers
         ]
         totals = [cgutils.alloca_once_value(builder, eight(None)) for _ in range(rows * vectors)]
-        fused = f"llvm.fmuladd.v8f{x.dtype.bitwidth}"
-        fused = cgutils.get_or_insert_function(builder.module, ir.FunctionType(eight, [eight] * 3), fused)
-        hint = ir.FunctionType(ir.VoidType(), [of_codes.data.type, _INT, _INT, _INT])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [of_codes.data.type], hint)
+        fused = f"fmuladd.v8f{x.dtype.bitwidth}"
         with cgutils.for_range(builder, blocks) as loop:
-            coming = builder.mul(builder.add(starts[rows], builder.mul(loop.index, _LONG(rows))), _LONG(bits))
-            builder.call(prefetch, [builder.gep(of_codes.data, [coming]), _INT(0), _INT(2), _INT(1)])
-            places = (
-                builder.add(loop.index, builder.mul(blocks, _LONG(vector))) for vector in range(vectors)
-            )
+            coming = builder.mul(builder.add(starts[rows], builder.mul(loop.index, LONG(rows))), LONG(bits))
+            prefetch(builder, builder.gep(of_codes.data, [coming]), locality=2)
+            places = (builder.add(loop.index, builder.mul(blocks, LONG(vector))) for vector in range(vectors))
             xs = [_reader(builder, of_x)(eight, place) for place in places]
             for row in range(rows):
                 block = builder.add(starts[row], loop.index)
                 weights = builder.sitofp(_weights(builder, of_codes, of_words, block, bits), eight)
                 for own, total in zip(xs, totals[row * vectors :], strict=False):
-                    builder.store(builder.call(fused, [weights, own, builder.load(total)]), total)
+                    builder.store(
+                        call_intrinsic(builder, fused, eight, weights, own, builder.load(total)), total
+                    )
         for at, total in enumerate(totals):
-            place = builder.gep(builder.bitcast(of_sums.data, eight.as_pointer()), [_LONG(at)])
+            place = builder.gep(builder.bitcast(of_sums.data, eight.as_pointer()), [LONG(at)])
             builder.store(builder.load(total), place, align=1)
 
     return void(codes, words, x, sums, top, levels, group), generate

@@ -8,12 +8,12 @@ import math
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types, uint64
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
+from ..._runtime.simd import array_of, prefetch
 from .._header import BATCHES, CAPACITY, NEW_KEYS, SIZES, STORED, STRIDES, UPDATES
 from .._store import ACCEPTED, BAD_INDEX, MIN, NO_ROOM, SUM
 
@@ -31,12 +31,9 @@ _STRETCH = 1024  # keys, which stay in the nearest cache while each dimension is
 @intrinsic
 def _prefetch(context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), ir.IntType(8).as_pointer())
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
-        builder.call(function, [address, word(0), word(3), word(1)])  # to read, into every level, as data
+        prefetch(
+            builder, builder.gep(array_of(context, builder, signature, arguments, 0).data, [arguments[1]])
+        )
         return context.get_dummy_value()
 
     return types.void(array, types.int64), generate
