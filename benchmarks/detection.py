@@ -105,11 +105,19 @@ def tracks(n: int, random: np.random.Generator) -> np.ndarray:
     )
 
 
+COSTS = {  # how to draw each kind, and its sizes
+    "boxes": (tracks, (5, 30, 200, 1000, 2000)),
+    "uniform": (lambda n, random: random.random((n, n)), (30, 200, 1000)),
+    "uniform with an eighth more rows": (lambda n, random: random.random((n + n // 8, n)), (200, 1000)),
+    "uniform to two decimals": (lambda n, random: random.random((n, n)).round(2), (200, 1000)),
+}
+
+
 def _tracking(kind: str, n: int, call: str, device: torch.device) -> Row:
     import lap
 
     random, options = np.random.default_rng(0), CALLS[call]
-    costs = [tracks(n, random) if kind == "boxes" else random.random((n, n)) for _ in range(5)]
+    costs = [COSTS[kind][0](n, random) for _ in range(5)]
     for cost in costs:
         assert abs(lapjv(cost, **options)[0] - lap.lapjv(cost, **options)[0]) < 1e-9
     solvers = {"unmat": lapjv, "lapx": lap.lapjv}
@@ -117,7 +125,7 @@ def _tracking(kind: str, n: int, call: str, device: torch.device) -> Row:
         {name: ([partial(one, cost, **options) for cost in costs], device) for name, one in solvers.items()}
     )
     return Row(
-        f"{kind} {n:,} × {n:,}, {call}",
+        f"{kind}, {n:,} columns, {call}",
         f"`lapjv`, {call}",
         times.pop("unmat"),
         dict(times),
@@ -132,7 +140,7 @@ def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
         yield from (*rows[::2], *rows[1::2])
         return
     for call in CALLS:
-        for kind, sizes in (("boxes", (5, 30, 200, 1000, 2000)), ("uniform", (30, 200, 1000))):
+        for kind, (_, sizes) in COSTS.items():
             yield from (
-                _tracking(kind, n, call, device) for n in sizes if wanted(f"{kind} {n:,} × {n:,}, {call}")
+                _tracking(kind, n, call, device) for n in sizes if wanted(f"{kind}, {n:,} columns, {call}")
             )

@@ -1,5 +1,6 @@
 """The ``lap`` package's interface to the solvers, which multi-object trackers use."""
 
+import functools
 import math
 from typing import Any
 
@@ -72,10 +73,15 @@ def _solve(
         import unmat.assignment._cpu as _cpu  # A relative import would add a microsecond to every call.
 
         if 0 < min(n, m) <= _cpu.MAX_PATH_ROWS:
-            packed = _cpu.solve_by_paths(matrix[None], Scaling.of(torch.float64, n, m, False, limit, 0.0))
+            packed = _cpu.solve_by_paths(matrix[None], _scaling(min(n, m), limit))
             return packed.item(-1), packed.view(np.float64).item(-3), packed[: n + m].astype(np.int32)
     result = solve(torch.from_numpy(matrix), cost_limit=limit, check=False, backend=backend)
     return int(result.status), float(result.total), torch.cat([result.columns, result.rows]).int().numpy()
+
+
+@functools.lru_cache  # Making it takes a tenth of a small call.
+def _scaling(pairs: int, limit: float | None) -> Scaling:
+    return Scaling.of(torch.float64, pairs, pairs, False, limit, 0.0)
 
 
 def _with_finite_costs(matrix: NDArray[Any]) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ import numpy as np
 from ..._core._cpu.distances import Array
 from ..._runtime import cdiv
 from ..._runtime.cpu import jit
-from .paths import checked_cost, lesser
+from .offers import checked_cost, lesser
 
 MAX_STEPS = 255.0  # of ε in one bid: a sentinel cost must not become a price
 

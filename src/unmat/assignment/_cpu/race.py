@@ -10,8 +10,9 @@ from ..._flow._cpu.sources import MatrixEdges
 from ..._runtime.cpu import WORK_PER_CALL, stop_if_cancelled
 from .._problem import Scaling, failure, success
 from .._result import Assignment, Status
+from .bids import match_by_bids
 from .lists import ListSolver, Overtaken
-from .paths import match_cheapest, match_rows
+from .paths import match_rows
 
 # Random costs need fewer passes than this to make their lists, and real points hundreds.
 PASSES_BEFORE_EDGES = PASSES_BEFORE_RACE = 6
@@ -31,15 +32,21 @@ class Race:
         self.columns, self.levels, self.prices = np.full(n, -1), np.empty(0), np.zeros(m)
         self.credit = -PASSES_BEFORE_RACE * n * _STEPS_PER_LISTING
 
+    def _match_cheapest(self, columns: Array, levels: Array) -> tuple[int, int]:
+        """Give the first rows their cheapest columns, in one pass. Returns the status and the clashes."""
+        (factor, limit, _, magnitude), some = self.scaling, self.matrix[: len(columns)]
+        status, clashes = match_by_bids(some, factor, limit, magnitude, 0.0, columns, levels, self.prices)
+        return status, clashes
+
     def _tiles(self, rows: Array) -> Iterator[tuple[Array, Array, Array]]:
         yield rows, self.matrix, rows
         self.credit += len(rows) * _STEPS_PER_LISTING
         if self.credit <= 0:
             return
-        factor, limit, _, magnitude = self.scaling
+        factor, limit, _, _ = self.scaling
         if len(self.levels) == 0:
             self.levels = np.empty(len(self.columns))
-            match_cheapest(self.matrix, factor, limit, magnitude, self.columns, self.levels)
+            self._match_cheapest(self.columns, self.levels)
         while self.credit > 0:
             stop_if_cancelled()
             most = float(min(self.credit, 4 * WORK_PER_CALL // len(self.prices)))
@@ -59,15 +66,13 @@ class Race:
 
     def _is_nearly_greedy(self) -> bool:
         """Judge by a quarter of the rows whether most have their cheapest column to themselves."""
-        (factor, limit, _, magnitude), some = self.scaling, self.matrix[: len(self.matrix) // 4]
-        columns, levels = np.full(len(some), -1), np.empty(len(some))
-        clashes = match_cheapest(some, factor, limit, magnitude, columns, levels)[1]
-        return bool(clashes < _FEW_CLASHES * len(some))
+        some = len(self.matrix) // 4
+        return bool(self._match_cheapest(np.full(some, -1), np.empty(some))[1] < _FEW_CLASHES * some)
 
     def _finish_by_paths(self) -> bool:
         """Give the paths a start of a few steps a row. Returns whether that was enough."""
-        (factor, limit, _, magnitude), self.levels = self.scaling, np.empty(len(self.columns))
-        status, _ = match_cheapest(self.matrix, factor, limit, magnitude, self.columns, self.levels)
+        (factor, limit, _, _), self.levels = self.scaling, np.empty(len(self.columns))
+        status, _ = self._match_cheapest(self.columns, self.levels)
         if status != Status.OPTIMAL:
             return False
         most = float(min(_STEPS_PER_LISTING * len(self.columns), 4 * WORK_PER_CALL // len(self.prices)))
