@@ -1,8 +1,10 @@
-"""Numba's cache when the disk fails it, and Ctrl-C."""
+"""Numba's cache when the disk fails it, short work in threads, and Ctrl-C."""
 
 import os
 import runpy
 import signal
+import subprocess
+import sys
 import threading
 
 import numba
@@ -129,3 +131,68 @@ def test_ctrl_c_ends_large_problems_that_are_under_way(threads, monkeypatch):
     )
     keyboard.interrupt(lambda: solve(torch.rand(4, 1300, 1300)))
     assert 1 <= len(phases) <= threads
+
+
+@pytest.fixture
+def six_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(6)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("wanted", [2, 3, 6])
+def test_short_work_takes_as_many_threads_as_it_can_feed_and_may_nest(six_threads, wanted):
+    arrived, used, done = threading.Barrier(wanted, timeout=60), set(), []
+
+    def task(start, stop):
+        if threading.get_ident() not in used:
+            used.add(threading.get_ident())
+            arrived.wait()
+        for item in range(start, stop):
+            run_in_threads(lambda a, b, item=item: done.extend(range(4 * item + a, 4 * item + b)), 4, 10**5)
+
+    run_in_threads(task, 50, wanted * 2000)
+    assert (len(used), sorted(done)) == (wanted, list(range(200)))
+
+
+@pytest.mark.parametrize("on_caller", [True, False])
+def test_an_error_in_any_thread_of_short_work_reaches_the_caller(six_threads, on_caller):
+    arrived, caller = threading.Barrier(2, timeout=60), threading.get_ident()
+
+    def task(start, stop):
+        arrived.wait()
+        if (threading.get_ident() == caller) == on_caller:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        run_in_threads(task, 2, 10**5)
+
+
+FORKING = """
+import os, sys, torch
+torch.set_num_threads(2)
+
+def by_pytorch():
+    torch.ones(10**6).exp()
+
+def by_unmat():
+    from unmat._runtime.cpu import run_in_threads
+    run_in_threads(lambda start, stop: None, 2, 10**5)
+
+first, second = (globals()[name] for name in sys.argv[1:])
+first()
+if os.fork() == 0:
+    import signal
+    signal.alarm(60)
+    second()
+    os._exit(0)
+assert os.wait()[1] == 0
+first()
+"""
+
+
+@posix
+@pytest.mark.parametrize("steps", ["by_pytorch by_unmat", "by_unmat by_pytorch", "by_unmat by_unmat"])
+def test_a_fork_does_not_wait_for_its_parents_threads(steps):
+    subprocess.run([sys.executable, "-c", FORKING, *steps.split()], check=True, timeout=120)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ import torch
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
+from .openmp import openmp_team
 from .sizes import cdiv
 
 register_jitable(cdiv)
@@ -73,7 +75,7 @@ def run_in_threads(
     ``worst_per_item`` is for work that depends on the values. After Ctrl-C a piece may still be running, so
     a task must write only to memory that is this call's own.
 
-    The threads live for one call: a lasting pool, like Numba's own, is dead in a forked worker.
+    Our own threads live for one call: a lasting pool, like Numba's, is dead in a forked worker.
     """
     worst = max(work_per_item, worst_per_item)
     if count * work_per_item < 2 * _WORK_PER_THREAD and count * worst <= WORK_PER_CALL:
@@ -92,12 +94,18 @@ def run_in_threads(
     cancelled, waiting = threading.Event(), iter(list(pairwise(edges)))
 
     def work() -> None:
-        for start, stop in waiting:
-            stop_if_cancelled()
-            task(start, stop)
+        try:
+            for start, stop in waiting:
+                stop_if_cancelled()
+                task(start, stop)
+        finally:
+            deque(waiting, maxlen=0)  # After an error, no thread starts another piece.
 
-    # Starting a thread takes a good part of a short call, in which this one need not listen for Ctrl-C.
+    # This thread takes a share of a short call, in which it need not listen for Ctrl-C.
     helps = count * worst <= WORK_PER_CALL
+    if helps and (team := openmp_team()):
+        team.run(work, threads)
+        return
     pool = ThreadPoolExecutor(threads, initializer=_cancelled.set, initargs=(cancelled,))
     try:
         futures = [pool.submit(work) for _ in range(threads - helps)]

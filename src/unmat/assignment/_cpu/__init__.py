@@ -74,7 +74,8 @@ def _solve_large(cost: Tensor, parts: list[Part], scaling: Scaling) -> list[Assi
     if len(parts) == 1:  # It has threads of its own, and reports its progress from this one.
         solve_some(0, 1)
     else:
-        run_in_threads(solve_some, len(parts), cost.shape[1] * cost.shape[2])
+        _, n, m = cost.shape
+        run_in_threads(solve_some, len(parts), n * m, n * m * min(n, m) // 4)
     return [results[index] for index in range(len(parts))]
 
 
