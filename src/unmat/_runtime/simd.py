@@ -3,9 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
+from numpy.typing import NDArray
+
+from .cpu import jit
 
 BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
@@ -13,6 +17,13 @@ BYTE, SHORT, INT, LONG = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 def cpu_features() -> set[str]:
     """Return those that Numba compiles for, by which it also keys its cache."""
     return set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+
+
+@jit
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
+    """Return fresh memory that starts a cache line, so that no vector in it straddles two."""
+    room = np.empty(count + 64, np.uint8)
+    return room[-np.int64(room.ctypes.data) & 63 :][:count]
 
 
 def array_of(context: Any, builder: Any, signature: Any, arguments: Any, place: int) -> Any:

@@ -10,7 +10,17 @@ from numba.extending import intrinsic
 
 from ..._core._cpu.distances import Array
 from ..._runtime.cpu import jit
-from ..._runtime.simd import INT, LONG, array_of, call_intrinsic, cpu_features, load, shuffled, splat
+from ..._runtime.simd import (
+    INT,
+    LONG,
+    aligned_bytes,
+    array_of,
+    call_intrinsic,
+    cpu_features,
+    load,
+    shuffled,
+    splat,
+)
 
 _DOUBLE = ir.DoubleType()
 
@@ -84,9 +94,9 @@ def _emit_best_offers(builder: Any, costs: Any, prices: Any, width: Any, scaling
 @jit
 def padded(values: Array) -> Array:
     """Return a copy that starts a cache line, and that +inf extends to the next multiple of 64."""
-    size = (len(values) | 63) + 1
-    room = np.full(size + 8, np.inf)
-    copy = room[-(room.ctypes.data >> 3) & 7 :][:size]
+    copy = aligned_bytes(8 * ((len(values) | 63) + 1)).view(np.float64)
+    for j in range(len(copy)):
+        copy[j] = np.inf
     for j in range(len(values)):
         copy[j] = values[j]
     return copy

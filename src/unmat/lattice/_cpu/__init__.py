@@ -17,6 +17,7 @@ from .._backend import Product, Sizes, one_by_one
 from .._format import BLOCK, Rotation
 from ..reference import NEAR_OVERFLOW
 from . import dots, loops
+from .byte_products import has_byte_dots, in_groups
 from .coded_products import coded_products
 from .searches import search
 from .tables import decoding_arrays, rotation_arrays
@@ -27,16 +28,8 @@ Array = NDArray[Any]
 
 _CPU = torch.device("cpu")
 _TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
-_FEW_VECTORS, _GROUP = 32, 4
+_FEW_COLUMNS, _MOST_COLUMNS = 10, 64
 _SEARCH_WORK = 1000
-
-
-@functools.cache
-def _summing_arrays(bits: int) -> tuple[Array, Array]:
-    words, offsets = decoding_arrays(bits, 1)
-    quarters, levels = (offsets + 2) // 4, words.reshape(bits, 256).copy()
-    levels[0] += (128 - quarters).astype(np.uint8).view(np.uint64)
-    return levels, (4 * quarters - offsets).astype(np.float64)
 
 
 @functools.cache
@@ -71,17 +64,14 @@ def encode(targets: Tensor, bits: int) -> Tensor:
     return codes
 
 
-def _in_one_loop(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    (rows, blocks, bits), count = codes.shape, len(rotated)
-    (words, remainders), group = _summing_arrays(bits), 1 if count == 1 else _GROUP
-    # PyTorch's memory is aligned for whole vectors of the CPU, and NumPy's is not.
-    x = torch.nn.functional.pad(rotated, (0, 0, 0, -count % group)).numpy()
-    y = rotated.new_empty(count, rows)
-    units, shifts = np.empty((2, count))
-    dots.normalise(x[:count], remainders, units, shifts)
-    arrays = codes.flatten(1).numpy(), words, scales.numpy(), x, units, shifts, y.numpy()
-    task = functools.partial(dots.multiply, *arrays, (0,) * bits, (0,) * group)
-    run_in_threads(task, cdiv(rows, 4), blocks * (4 + count) // 2)
+def _in_integers(rotated: Tensor, codes: Tensor, scales: Tensor, places: int) -> Tensor:
+    (rows, blocks, bits), y = codes.shape, rotated.new_empty(len(rotated), len(codes))
+    words, offsets = decoding_arrays(bits, blocks)
+    columns, shifts, units = dots.fixed_point(rotated.numpy(), offsets, places)
+    groups = in_groups(columns if len(columns) > _FEW_COLUMNS else columns[:0])
+    matrix = codes.flatten(1).numpy(), words, scales.numpy(), (0,) * bits
+    task = functools.partial(dots.multiply, *matrix, columns, groups, shifts, units, y.numpy())
+    run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + len(columns)) // 6)
     return y
 
 
@@ -103,11 +93,14 @@ def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 @any_batch
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
     scales = scales.view(torch.float32)
-    is_few = len(x) <= _FEW_VECTORS
-    wide = x.to(torch.promote_types(x.dtype, torch.float32) if is_few else product_dtype(x.dtype, _CPU))
+    places = x.element_size()
+    is_cheap = places * len(x) <= _MOST_COLUMNS or (places == 2 and has_byte_dots())
+    in_integers = is_cheap and rotation.width <= dots.MAX_WIDTH
+    wide = x.to(torch.promote_types(x.dtype, torch.float32) if in_integers else product_dtype(x.dtype, _CPU))
     if (np.abs(wide.numpy()) > NEAR_OVERFLOW).any():
         wide = wide.double()
-    y = (_in_one_loop if is_few else _by_tiles)(rotate(wide, rotation), codes, scales)
+    rotated = rotate(wide, rotation)
+    y = _in_integers(rotated, codes, scales, places) if in_integers else _by_tiles(rotated, codes, scales)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 

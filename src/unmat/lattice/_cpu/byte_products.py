@@ -1,16 +1,31 @@
 """Exact products of decoded rows' bytes with columns of signed ones, by the CPU's own instruction."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import void
+from numba import int64, void
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from ..._runtime import cdiv
 from ..._runtime.cpu import jit
-from ..._runtime.simd import BYTE, INT, LONG, SHORT, array_of, call_intrinsic, cpu_features, splat
+from ..._runtime.simd import (
+    BYTE,
+    INT,
+    LONG,
+    SHORT,
+    aligned_bytes,
+    array_of,
+    call_intrinsic,
+    cpu_features,
+    load,
+    splat,
+    store,
+)
 
 Array = NDArray[Any]
 
@@ -111,6 +126,22 @@ def _multiply_tile(typing: Any, rows: Any, columns: Any, sums: Any, top: Any, gr
 
 
 @jit
+def in_groups(columns: Array) -> Array:
+    """Lay contiguous int8 ``columns`` [count, 4 × words] out for ``multiply_bytes``."""
+    words, groups = columns.view(np.int32), cdiv(len(columns), COLUMNS)
+    laid = (
+        aligned_bytes(groups * COLUMNS * columns.shape[1])
+        .view(np.int32)
+        .reshape(groups, words.shape[1], COLUMNS)
+    )
+    for column in range(groups * COLUMNS):
+        group, lane = np.uint64(column // COLUMNS), np.uint64(column % COLUMNS)
+        for word in range(np.uint64(words.shape[1])):
+            laid[group, word, lane] = words[np.uint64(column), word] if column < len(columns) else 0
+    return laid.view(np.int8).reshape(groups, words.shape[1], COLUMNS, 4)
+
+
+@jit
 def multiply_bytes(rows: Array, count: int, columns: Array, sums: Array) -> None:
     """Write ``sums`` [rows, 16 × groups] for the first ``count`` of ``rows`` [a multiple of 8, 4 × words].
 
@@ -119,3 +150,43 @@ def multiply_bytes(rows: Array, count: int, columns: Array, sums: Array) -> None
     for group in range(len(columns)):
         for top in range(0, count, ROWS):
             _multiply_tile(rows, columns, sums, top, group)
+
+
+@intrinsic
+def _dot_tile(typing: Any, rows: Any, columns: Any, sums: Any, top: Any, left: Any) -> Any:
+    """Write the sums of four rows with two columns, in vectors that run along them."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        of_rows, of_columns, of_sums = (array_of(context, builder, signature, arguments, k) for k in range(3))
+        (lanes, add), (top, left) = adder_for(builder, cpu_features()), arguments[3:]
+        vector, width = ir.VectorType(INT, lanes), builder.extract_value(of_rows.shape, 1)
+
+        def place(array: Any, line: Any, lines_on: int, along: Any) -> Any:
+            length = builder.extract_value(array.shape, 1)
+            return builder.add(builder.mul(builder.add(line, LONG(lines_on)), length), along)
+
+        totals = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in np.ndindex(4, 2)}
+        with cgutils.for_range_slice(builder, LONG(0), width, LONG(4 * lanes)) as (first, _):
+            for (row, column), total in totals.items():
+                of_row = load(builder, vector, of_rows.data, place(of_rows, top, row, first))
+                of_column = load(builder, vector, of_columns.data, place(of_columns, left, column, first))
+                builder.store(add(builder.load(total), of_row, of_column), total)
+        for (row, column), total in totals.items():
+            whole = call_intrinsic(builder, f"vector.reduce.add.v{lanes}i32", INT, builder.load(total))
+            store(builder, whole, of_sums.data, place(of_sums, top, row, builder.add(left, LONG(column))))
+
+    return void(rows, columns, sums, int64, int64), generate
+
+
+@jit
+def multiply_few_bytes(rows: Array, columns: Array, sums: Array) -> None:
+    """Do the same for plain ``columns`` [an even count, a multiple of 64] that would not fill a group."""
+    for top in range(0, len(rows), 4):
+        for left in range(0, len(columns), 2):
+            _dot_tile(rows, columns, sums, top, left)
+
+
+@functools.cache
+def has_byte_dots() -> bool:
+    """Say whether one instruction adds four products of bytes, so that two bytes cost less than a float."""
+    return not cpu_features().isdisjoint({"+avx512vnni", "+avxvnni", "+dotprod"})

@@ -7,23 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._runtime import cdiv
 from ..._runtime.cpu import jit, run_in_threads
 from .. import reference
-from .byte_products import COLUMNS, multiply_bytes
-from .loops import decode_bytes, dot
+from .byte_products import in_groups, multiply_bytes
+from .loops import decode_rows, dot
 from .tables import decoding_arrays
 
 Array = NDArray[Any]
 
 _TILE, _MOST_COLUMNS = 64, 256
 _MAX_BLOCKS = 2**16  # Beyond it, a sum could overflow 32 bits.
-
-
-@jit
-def _decode_all(codes: Array, words: Array, packed: Array, levels: Any) -> None:
-    for row in range(len(codes)):
-        decode_bytes(codes, row, words, packed, row, levels)
 
 
 @jit
@@ -39,7 +32,7 @@ def _multiply(
     digits, sums = packed.view(np.uint8), np.empty((_TILE, columns.shape[0] * columns.shape[2]), np.int32)
     for top in range(start, stop, _TILE):
         count = min(_TILE, stop - top)
-        _decode_all(codes[top : top + count], words, packed, levels)
+        decode_rows(codes[top:], words, packed[:count], levels)
         for row in range(count):
             row_shifts[row] = 4 * dot(digits[row], offsets)
         multiply_bytes(digits, count, columns, sums)
@@ -55,10 +48,10 @@ def _multiply(
 def _as_columns(codes: Tensor, row_offsets: Array) -> tuple[Array, Array]:
     count, blocks, bits = codes.shape
     words, offsets = decoding_arrays(bits, blocks)
-    packed = np.zeros((cdiv(count, COLUMNS) * COLUMNS, blocks), np.uint64)
-    _decode_all(codes.flatten(1).numpy(), words, packed, (0,) * bits)
-    columns = packed.view(np.int8).reshape(-1, COLUMNS, 2 * blocks, 4).swapaxes(1, 2).copy()
-    return columns, (4.0 * packed.view(np.uint8)[:count] - offsets) @ row_offsets.astype(np.float64)
+    packed = np.empty((count, blocks), np.uint64)
+    decode_rows(codes.flatten(1).numpy(), words, packed, (0,) * bits)
+    columns = in_groups(packed.view(np.int8))
+    return columns, (4.0 * packed.view(np.uint8) - offsets) @ row_offsets.astype(np.float64)
 
 
 def coded_products(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> Tensor:

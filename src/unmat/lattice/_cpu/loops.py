@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..._core._cpu.butterflies import butterflies
 from ..._runtime.cpu import jit, jit_with_sums_in_any_order
 from .. import _beam
+from .bit_slices import decode_most
 
 Array = NDArray[Any]
 
@@ -15,7 +16,7 @@ Array = NDArray[Any]
 _WIDTH, _INDEX_MASK = 8, 0xFFF
 assert (_WIDTH, _INDEX_MASK) == (_beam.WIDTH, _beam.INDEX_MASK)
 
-_TAKEN = 2**31 - 1
+_TAKEN, _DECODED_ROWS = 2**31 - 1, 8
 
 
 @jit
@@ -35,27 +36,30 @@ def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop:
 
 
 @jit
-def decode_bytes(codes: Array, row: int, words: Array, packed: Array, place: int, levels: Any) -> None:
-    """Write a row's weights at that place, a byte each. ``levels`` is a tuple, to fix its length."""
-    own, to, bits = np.uint64(row), np.uint64(place), np.uint64(len(levels))
-    for block in range(np.uint64(packed.shape[1])):
+def decode_rows(codes: Array, words: Array, packed: Array, levels: Any) -> None:
+    """Fill ``packed`` [rows, blocks] from the first rows, with a byte for each weight.
+
+    Both are contiguous. ``levels`` is a tuple, to fix its length.
+    """
+    source, target, bits = codes.reshape(-1), packed.reshape(-1), np.uint64(len(levels))
+    for block in range(np.uint64(decode_most(source, target, levels)), np.uint64(len(target))):
         total = np.uint64(0)
-        for level in range(np.uint64(len(levels))):
-            total += words[np.uint64(256) * level + np.uint64(codes[own, block * bits + level])]
-        packed[to, block] = total
+        for level in range(bits):
+            total += words[np.uint64(256) * level + np.uint64(source[block * bits + level])]
+        target[block] = total
 
 
 @jit
 def decode(
     codes: Array, words: Array, offsets: Array, scales: Array, tile: Array, levels: Any, start: int, stop: int
 ) -> None:
-    packed = np.empty((1, tile.shape[1] // 8), np.uint64)
-    digits = packed.view(np.uint8)[0]
-    for row in range(start, stop):
-        weights, scale = tile[row], scales[row]
-        decode_bytes(codes, row, words, packed, 0, levels)
-        for k in range(len(weights)):
-            weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
+    packed = np.empty((_DECODED_ROWS, tile.shape[1] // 8), np.uint64)
+    for top in range(start, stop, _DECODED_ROWS):
+        decode_rows(codes[top:], words, packed[: stop - top], levels)
+        for row in range(top, min(top + _DECODED_ROWS, stop)):
+            weights, scale, digits = tile[row], scales[row], packed[row - top].view(np.uint8)
+            for k in range(len(weights)):
+                weights[k] = np.float32(np.int32(np.int32(4) * digits[k] - offsets[k])) * scale
 
 
 @jit_with_sums_in_any_order

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
+from ..._runtime.simd import aligned_bytes
 from .._format import centre, codewords
 from . import byte_lookups
 from .byte_lookups import look_up_tile
-from .loops import decode_bytes
+from .loops import decode_rows
 from .scans import exact_product, row_terms
 from .shortlists import offer
 
@@ -72,8 +73,7 @@ def tabulated(x: Array, bits: int, prunes: bool) -> tuple[Array, Array, Array]:
     A stage has the gain that makes an estimate of the sum so far, and the allowance for its error.
     """
     words, remainders, stages = _constants(bits, prunes)
-    room = np.empty(32 * x.size + 64, np.int8)  # A table's vectors must not straddle the cache's lines.
-    tables = room[-room.ctypes.data % 64 :][: 32 * x.size].reshape(len(x), -1)
+    tables = aligned_bytes(32 * x.size).view(np.int8).reshape(len(x), -1)
     terms = [_tabulate(own, words, remainders, table) for own, table in zip(x, tables, strict=True)]
     return tables, np.array(terms), stages
 
@@ -156,7 +156,7 @@ def scan(
                         count = _drop_laggards(of_rows, (*stage, merits[query, 0]), sums, listed[:count])
             for row in listed[:count]:
                 if _may_count(of_rows, row, (*of_whole, merits[query, 0]), sums[row]):
-                    decode_bytes(stored[0], top + np.int64(row), words, packed, 0, levels)
+                    decode_rows(stored[0][top + np.int64(row) :], words, packed, levels)
                     merit = factors[row] * exact_product(x, query, digits, 0, offsets) + weight * terms[row]
                     offer(merits[query], found[query], merit, top + np.int64(row))
         top += height

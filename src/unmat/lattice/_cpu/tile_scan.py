@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ..._runtime.cpu import jit, jit_with_sums_in_any_order
 from . import byte_products
 from .byte_products import multiply_bytes
-from .loops import decode_bytes
+from .loops import decode_rows
 from .scans import exact_product, row_terms
 from .shortlists import offer
 
@@ -65,9 +65,11 @@ def scan(
         count, kept, numbers = min(_TILE, stop - top), 0, np.empty(_TILE, np.int64)
         row_terms(stored, metric, top, count, factors, terms)
         for row in range(count):
-            if not np.isnan(factors[row]):
-                decode_bytes(stored[0], top + row, words, packed, kept, levels)
-                numbers[kept], kept = row, kept + 1
+            numbers[kept] = row
+            kept += not np.isnan(factors[row])
+        together = count if kept == count else 1
+        for place in range(0, kept, together):
+            decode_rows(stored[0][top + numbers[place] :], words, packed[place : place + together], levels)
         multiply_bytes(digits, kept, columns, sums)
         for place in range(np.uint64(kept)):
             factor, term = factors[numbers[place]], terms[numbers[place]]
