@@ -69,7 +69,7 @@ def _in_integers(rotated: Tensor, codes: Tensor, scales: Tensor, places: int) ->
     words, offsets = decoding_arrays(bits, blocks)
     columns, shifts, units = dots.fixed_point(rotated.numpy(), offsets, places)
     groups = in_groups(columns if len(columns) > _FEW_COLUMNS else columns[:0])
-    matrix = codes.flatten(1).numpy(), words, scales.numpy(), (0,) * bits
+    matrix = codes.flatten(1).numpy(), words, scales.numpy(), (0,) * bits, (0,) * places
     task = functools.partial(dots.multiply, *matrix, columns, groups, shifts, units, y.numpy())
     run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + len(columns)) // 6)
     return y

@@ -1,5 +1,6 @@
 """Products with the codes, in integers. A vector is in fixed point, and each of its bytes is a column."""
 
+import functools
 import math
 from typing import Any
 
@@ -31,7 +32,7 @@ def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Ar
         aligned_bytes(x.size * places).view(np.int8).reshape(-1, width),
         np.empty(width, np.int64),
     )
-    shifts, units = np.empty(count * places), np.empty((count, 2))
+    shifts, units = np.empty(count * places), np.empty((2, count))
     for vector in range(count):
         own, bits = x[vector], np.int64(0)
         for k in range(width):  # Magnitudes have the order of their bits, in which NaN is highest.
@@ -39,7 +40,7 @@ def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Ar
         peak = np.int64(bits).view(np.float64)
         power = 2.0 ** min(max(math.frexp(peak)[1], -1000), 1000)  # keeps the next quotient finite
         gain = largest / (peak / power) if 0 < peak < np.inf else 0.0
-        units[vector, 0], units[vector, 1] = peak / power / largest + (peak - peak), power
+        units[0, vector], units[1, vector] = peak / power / largest + (peak - peak), power
         for k in range(width):
             wholes[k] = np.rint(own[k] * (1 / power) * gain) if gain else 0
         for column in range(vector * places, (vector + 1) * places):
@@ -51,22 +52,28 @@ def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Ar
     return columns, shifts, units
 
 
+@functools.partial(jit, inline="always")
+def _join_places(sums: Array, shifts: Array, units: Array, scale: float, places: Any, results: Array) -> None:
+    for vector in range(np.uint64(len(results))):
+        total, last = 0.0, (vector + np.uint64(1)) * np.uint64(len(places)) - np.uint64(1)
+        for place in range(np.uint64(len(places))):
+            total = 256 * total + (4.0 * sums[last - place] - shifts[last - place])
+        results[vector] = total * units[0, vector] * scale * units[1, vector]
+
+
 @jit
 def multiply(
-    codes: Array, words: Array, scales: Array, levels: Any, columns: Array, groups: Array, shifts: Array,
-    units: Array, y: Array, start: int, stop: int,
+    codes: Array, words: Array, scales: Array, levels: Any, places: Any, columns: Array, groups: Array,
+    shifts: Array, units: Array, y: Array, start: int, stop: int,
 ) -> None:  # fmt: skip
-    """Take these eights of rows. ``groups`` are the columns for ``multiply_bytes``, unless they are few."""
-    places, height, end = (
-        len(columns) // len(y),
-        ROWS * min(max(len(groups), 1), 8),
-        min(ROWS * stop, len(codes)),
-    )
+    """Take these eights of rows. ``groups`` are the columns for ``multiply_bytes``, unless they are few.
+
+    ``levels`` and ``places`` are tuples, to fix their lengths.
+    """
+    height, end = ROWS * min(max(len(groups), 1), 8), min(ROWS * stop, len(codes))
     packed = aligned_bytes(height * columns.shape[1]).view(np.uint64).reshape(height, -1)
-    digits, sums = (
-        packed.view(np.uint8),
-        np.empty((height, _COLUMNS * cdiv(len(columns), _COLUMNS)), np.int32),
-    )
+    sums = np.empty((height, _COLUMNS * cdiv(len(columns), _COLUMNS)), np.int32)
+    digits, results = packed.view(np.uint8), np.empty((height, len(y)), y.dtype)
     for top in range(ROWS * start, end, height):
         count = min(height, end - top)
         decode_rows(codes[top:], words, packed[:count], levels)
@@ -74,10 +81,8 @@ def multiply(
             multiply_bytes(digits, count, groups, sums)
         else:
             multiply_few_bytes(digits, columns, sums)
+        for row in range(count):
+            _join_places(sums[row], shifts, units, scales[top + row], places, results[row])
         for vector in range(np.uint64(len(y))):
             for row in range(np.uint64(count)):
-                total, place = 0.0, np.uint64(top) + row
-                for digit in range(places - 1, -1, -1):
-                    column = np.uint64(np.int64(vector) * places + digit)
-                    total = 256 * total + (4.0 * sums[row, column] - shifts[column])
-                y[vector, place] = total * units[vector, 0] * scales[place] * units[vector, 1]
+                y[vector, np.uint64(top) + row] = results[row, vector]
