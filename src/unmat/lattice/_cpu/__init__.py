@@ -1,4 +1,4 @@
-"""The lattice matrix on a CPU. One loop decodes and multiplies for a few vectors; more go by BLAS."""
+"""The lattice matrix on a CPU. Products are in integers where that is cheaper than decoding for BLAS."""
 
 import functools
 from collections.abc import Iterator
