@@ -36,17 +36,23 @@ def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop:
 
 
 @jit
-def decode_rows(codes: Array, words: Array, packed: Array, levels: Any) -> None:
-    """Fill ``packed`` [rows, blocks] from the first rows, with a byte for each weight.
+def decode_blocks(source: Array, words: Array, target: Array, levels: Any) -> None:
+    """Fill ``target`` from the first blocks, with a byte for each weight.
 
-    Both are contiguous. ``levels`` is a tuple, to fix its length.
+    Both are flat and contiguous. ``levels`` is a tuple, to fix its length.
     """
-    source, target, bits = codes.reshape(-1), packed.reshape(-1), np.uint64(len(levels))
+    bits = np.uint64(len(levels))
     for block in range(np.uint64(decode_most(source, target, levels)), np.uint64(len(target))):
         total = np.uint64(0)
         for level in range(bits):
             total += words[np.uint64(256) * level + np.uint64(source[block * bits + level])]
         target[block] = total
+
+
+@jit
+def decode_rows(codes: Array, words: Array, packed: Array, levels: Any) -> None:
+    """Fill ``packed`` [rows, blocks] from the first rows."""
+    decode_blocks(codes.reshape(-1), words, packed.reshape(-1), levels)
 
 
 @jit

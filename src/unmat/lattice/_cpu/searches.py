@@ -20,7 +20,7 @@ from .tables import decoding_arrays, rotation_arrays
 Array = NDArray[Any]
 
 _LEAST_PRUNED_ROWS = 4096
-_MOST_QUERIES, _WORK_PER_PART = 512, 2**21
+_MOST_QUERIES, _WORK_PER_PART = 512, 2**19
 _NO_DOUBLES, _NO_MASK, _NO_IDS = np.empty(0), np.empty(0, np.bool_), np.empty(0, np.int64)
 
 

@@ -15,7 +15,7 @@ from ..._runtime.simd import aligned_bytes
 from .._format import centre, codewords
 from . import byte_lookups
 from .byte_lookups import look_up_tile
-from .loops import decode_rows
+from .loops import decode_blocks
 from .scans import exact_product, row_terms
 from .shortlists import offer
 
@@ -131,7 +131,7 @@ def scan(
     (words, offsets), (tables, of_queries, stages, by_permutes), (merits, found) = book, tabulation, lists
     packed, factors, terms = np.empty((1, x.shape[1] // 8), np.uint64), np.empty(_STRIP), np.empty(_STRIP)
     sums, flags, listed = np.empty(_STRIP, np.int32), np.zeros(_STRIP, np.uint8), np.empty(_STRIP, np.uint64)
-    digits, of_rows = packed.view(np.uint8), (factors, terms)
+    digits, blocks, codes, of_rows = packed.view(np.uint8), packed[0], stored[0], (factors, terms)
     rounding, top = 0.501 * (2 ** len(levels) - 1) * packed.shape[1], start
     while top < stop:
         height = min(_STRIP, stop - top, max(2 * _TILE, top - start))  # The first rows set the floor.
@@ -141,7 +141,7 @@ def scan(
             of_whole = step, shift, weight, rounding * step
             if by_permutes and height % _TILE == 0 and 8 * allowed > height:
                 for first in range(0, height, _TILE):
-                    look_up_tile(stored[0], top + first, table, sums, first, levels)
+                    look_up_tile(codes, top + first, table, sums, first, levels)
                 count = _list_contenders(of_rows, (*of_whole, merits[query, 0]), sums[:height], flags, listed)
             else:
                 for row in range(np.uint64(height)):
@@ -150,13 +150,13 @@ def scan(
                 if allowed < height:  # Only a factor of NaN fails this.
                     count = _drop_laggards(of_rows, (0.0, 0.0, 0.0, 0.0, -1.0), sums, listed[:height])
                 for level in range(len(levels) - 1, -1, -1):
-                    _add_level(stored[0], top, level, table, listed[:count], sums, levels)
+                    _add_level(codes, top, level, table, listed[:count], sums, levels)
                     if level and stages[level, 1] < np.inf:
                         stage = stages[level, 0] * step, shift, weight, stages[level, 1] * length
                         count = _drop_laggards(of_rows, (*stage, merits[query, 0]), sums, listed[:count])
             for row in listed[:count]:
                 if _may_count(of_rows, row, (*of_whole, merits[query, 0]), sums[row]):
-                    decode_rows(stored[0][top + np.int64(row) :], words, packed, levels)
+                    decode_blocks(codes[top + np.int64(row)], words, blocks, levels)
                     merit = factors[row] * exact_product(x, query, digits, 0, offsets) + weight * terms[row]
                     offer(merits[query], found[query], merit, top + np.int64(row))
         top += height
