@@ -60,8 +60,14 @@ def coded_layers(weight: Tensor, bits: int) -> tuple[LatticeMatrix, list[Layer]]
 
 
 @functools.lru_cache(1)
-def _dense(weight: Tensor) -> list[Layer]:
-    return copies_of(lambda: functools.partial(linear, weight=weight.clone()), weight.nbytes)
+def _dense(weight: Tensor, product: Callable[..., Tensor] = linear) -> list[Layer]:
+    return copies_of(lambda: functools.partial(product, weight=weight.clone()), weight.nbytes)
+
+
+def _without_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """PyTorch's own kernel can be the quicker for one vector."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        return linear(x, weight)
 
 
 def _rounded(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -154,6 +160,7 @@ def _eager_products(device: torch.device, wanted: Wanted) -> Iterator[Row]:
                 "PyTorch int4": (_int4(weight), x),
             }
             if device.type == "cpu":
+                entries["bf16 without oneDNN"] = (_dense(weight, _without_onednn), x)
                 entries["dense fp32"] = (
                     copies_of(
                         lambda w=weight: functools.partial(linear, weight=w.float()), 2 * weight.nbytes

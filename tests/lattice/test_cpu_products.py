@@ -1,40 +1,57 @@
 """What only the CPU's product has: the circuit that decodes, and vectors in fixed point."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import torch
-from llvmlite import binding, ir
 
 from unmat.lattice import _cpu, matmul
-from unmat.lattice._cpu import bit_slices
+from unmat.lattice._cpu import bit_slices, coded_tiles
 
+from .emitted import run_emitted
 from .oracle import assert_near, codebook, dense, random_matrix
 
 
+def digits_of(codes):
+    words = 2 * (codebook() - codebook().min(0))
+    return sum(2**level * words[codes[..., level]] for level in range(codes.shape[-1]))
+
+
 @pytest.mark.parametrize(
-    ("feature", "bits"), [("avx2", 3), ("avx2", 4), *(("avx512bw", b) for b in (2, 3, 4))]
+    ("features", "bits"),
+    [("avx2", 3), ("avx2", 4), ("avx2 gfni", 3), *(("avx512bw", b) for b in (2, 3, 4)), ("avx512bw gfni", 4)],
 )
-def test_the_circuit_gives_the_codebooks_sums_at_each_width_of_vector(feature, bits):
-    module, pointer, long = ir.Module(), ir.IntType(8).as_pointer(), ir.IntType(64)
-    function = ir.Function(module, ir.FunctionType(long, [pointer, pointer, long]), "decode")
-    builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(bit_slices.emit_decoding(builder, {f"+{feature}"}, *function.args, bits))
-    machine = binding.Target.from_default_triple().create_target_machine()  # Its vectors are portable.
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
-    engine.finalize_object()
-    kind = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+def test_the_circuit_gives_the_codebooks_sums_at_each_width_of_vector(features, bits):
+    def emit(builder, features, codes, digits, blocks):
+        return bit_slices.emit_decoding(builder, features, codes, digits, blocks, bits)
 
     every = np.tile(np.arange(256, dtype=np.uint8)[:, None], (8, bits))
     codes = np.concatenate([every, np.random.default_rng(0).permuted(every, axis=0), every[:63]])
     digits = np.full((len(codes), 8), 255, np.uint8)
-    assert (
-        kind(engine.get_function_address("decode"))(codes.ctypes.data, digits.ctypes.data, len(codes)) == 4096
-    )
-    words = 2 * (codebook() - codebook().min(0))
-    assert (digits[:4096] == sum(2**level * words[codes[:4096, level]] for level in range(bits))).all()
+    assert run_emitted(emit, features, codes, digits, len(codes), is_portable="gfni" not in features) == 4096
+    assert (digits[:4096] == digits_of(codes[:4096])).all()
     assert (digits[4096:] == 255).all()
+
+
+@pytest.mark.parametrize("bits", [1, 3, 4])
+@pytest.mark.parametrize("features", ["avx512vnni gfni", "avx512vnni", "avxvnni gfni", "avx2", "dotprod", ""])
+def test_each_processors_product_with_a_tile_of_codes(features, bits):
+    def emit(builder, features, codes, runs, sums, length, count):
+        coded_tiles.emit_products(builder, features, [codes, runs, sums], length, count, bits)
+
+    rng, sums = np.random.default_rng(0), np.ones((6, 16), np.int32)
+    codes, columns = (
+        rng.integers(0, 256, (16, 72, bits), np.uint8),
+        rng.integers(-128, 128, (6, 576), np.int8),
+    )
+    codes[0], columns[0], columns[1] = codebook().sum(1).argmax(), 127, -128
+    run_emitted(emit, features, codes, coded_tiles.in_runs(columns), sums, 9, 6)
+    assert (sums == 1 + columns.astype(int) @ digits_of(codes).reshape(16, -1).T).all()
+
+
+@pytest.mark.parametrize("rows", [1, 15, 16, 17, 47])
+def test_rows_that_do_not_fill_their_tiles(rows):
+    w, x = random_matrix(rows, 200, 4, "cpu"), torch.randn(3, 200)
+    assert_near(matmul(x, w), x.double() @ dense(w).T)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])

@@ -1,16 +1,15 @@
 """What only the CPU's search has: pruning by the coarse levels, and each processor's product of bytes."""
 
-import ctypes
-
 import numpy as np
 import pytest
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from unmat.lattice import LatticeIndex, quantize
 from unmat.lattice._cpu import byte_products, table_scan
 
 from .conftest import force
+from .emitted import run_emitted
 from .oracle import codebook, integers
 
 
@@ -49,26 +48,14 @@ def test_pruning_loses_next_to_nothing(monkeypatch, kind, metric, bits):
     assert (pruned[:, :, None] == exact[:, None]).any(1).double().mean() >= 0.997
 
 
-def tile_module(feature, words):
-    module, pointer, long = ir.Module(), ir.IntType(32).as_pointer(), ir.IntType(64)
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer] * 3), "tile")
-    builder = ir.IRBuilder(function.append_basic_block())
-    byte_products.emit_tile(builder, {f"+{feature}"}, function.args, long(words), long(16))
-    builder.ret_void()
-    return binding.parse_assembly(str(module))
+@pytest.mark.parametrize("features", ["avx512vnni", "avxvnni", "avx2", "dotprod", ""])
+def test_each_processors_product_of_bytes(features):
+    def emit(builder, features, rows, columns, sums, words, stride):
+        pointers = [builder.bitcast(own, ir.IntType(32).as_pointer()) for own in (rows, columns, sums)]
+        byte_products.emit_tile(builder, features, pointers, words, stride)
 
-
-@pytest.mark.parametrize("feature", ["avx512vnni", "avxvnni", "avx2", "dotprod", "none"])
-def test_each_processors_product_of_bytes(feature):
-    features = binding.get_host_cpu_features()
-    if feature != "none" and not features.get(feature):
-        pytest.skip(f"this processor has no {feature}")
-    machine = binding.Target.from_default_triple().create_target_machine(features=features.flatten())
-    engine = binding.create_mcjit_compiler(tile_module(feature, 9), machine)
-    engine.finalize_object()
     rng, sums = np.random.default_rng(0), np.empty((8, 16), np.int32)
     rows, columns = rng.integers(0, 61, (8, 9, 4), np.uint8), rng.integers(-127, 128, (9, 16, 4), np.int8)
     rows[0], columns[:, 0], columns[:, 1] = 60, 127, -127
-    tile = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(engine.get_function_address("tile"))
-    tile(rows.ctypes.data, columns.ctypes.data, sums.ctypes.data)
+    run_emitted(emit, features, rows, columns, sums, 9, 16)
     assert (sums == np.einsum("rwk,wck->rc", rows.astype(int), columns.astype(int))).all()

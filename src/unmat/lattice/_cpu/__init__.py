@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..._core.batches import any_batch
 from ..._runtime import cdiv, product_dtype, without_autocast
@@ -17,8 +18,9 @@ from .._backend import Product, Sizes, one_by_one
 from .._format import BLOCK, Rotation
 from ..reference import NEAR_OVERFLOW
 from . import dots, loops
-from .byte_products import has_byte_dots, in_groups
+from .byte_products import has_byte_dots
 from .coded_products import coded_products
+from .coded_tiles import in_runs
 from .searches import search
 from .tables import decoding_arrays, rotation_arrays
 
@@ -28,7 +30,7 @@ Array = NDArray[Any]
 
 _CPU = torch.device("cpu")
 _TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
-_FEW_COLUMNS, _MOST_COLUMNS = 10, 64
+_MOST_COLUMNS, _CACHED_VECTORS = 64, 64
 _SEARCH_WORK = 1000
 
 
@@ -66,12 +68,14 @@ def encode(targets: Tensor, bits: int) -> Tensor:
 
 def _in_integers(rotated: Tensor, codes: Tensor, scales: Tensor, places: int) -> Tensor:
     (rows, blocks, bits), y = codes.shape, rotated.new_empty(len(rotated), len(codes))
-    words, offsets = decoding_arrays(bits, blocks)
-    columns, shifts, units = dots.fixed_point(rotated.numpy(), offsets, places)
-    groups = in_groups(columns if len(columns) > _FEW_COLUMNS else columns[:0])
-    matrix = codes.flatten(1).numpy(), words, scales.numpy(), (0,) * bits, (0,) * places
-    task = functools.partial(dots.multiply, *matrix, columns, groups, shifts, units, y.numpy())
-    run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + len(columns)) // 6)
+    if rows < dots.ROWS:
+        codes, scales = pad(codes, (0, 0, 0, 0, 0, dots.ROWS - rows)), pad(scales, (0, dots.ROWS - rows))
+    matrix = codes.numpy().reshape(len(codes), -1), scales.numpy(), (0,) * bits, (0,) * places
+    for first in range(0, len(y), _CACHED_VECTORS):
+        own = slice(first, first + _CACHED_VECTORS)
+        columns, *terms = dots.fixed_point(rotated.numpy()[own], decoding_arrays(bits, blocks)[1], places)
+        task = functools.partial(dots.multiply, *matrix, in_runs(columns), *terms, y.numpy()[own])
+        run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + len(columns)) // 3)
     return y
 
 

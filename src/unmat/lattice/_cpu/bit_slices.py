@@ -5,6 +5,7 @@ levels. One pass through the circuit then decodes them all, and each nibble that
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -12,7 +13,18 @@ from numba import int64
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..._runtime.simd import BYTE, LONG, SHORT, array_of, cpu_features, load, prefetch, shuffled, store
+from ..._runtime.simd import (
+    BYTE,
+    LONG,
+    SHORT,
+    array_of,
+    call_intrinsic,
+    cpu_features,
+    load,
+    prefetch,
+    shuffled,
+    store,
+)
 
 _LANE = 16  # bytes, within which x86 shuffles are cheap
 _AHEAD = 2048  # bytes of codes
@@ -33,6 +45,23 @@ def _zipped(builder: Any, a: Any, b: Any, size: int) -> list[Any]:
     return [shuffled(builder, a, b, (place + half for place in places)) for half in (0, _LANE // 2)]
 
 
+def _interleaved(builder: Any, vectors: list[Any], size: int) -> list[Any]:
+    """Take a unit of that many bytes from each vector in turn, lane by lane."""
+    groups = [[vector] for vector in vectors]
+    while len(groups) > 1:
+        groups = [
+            [half for a, b in zip(*pair, strict=True) for half in _zipped(builder, a, b, size)]
+            for pair in zip(groups[::2], groups[1::2], strict=True)
+        ]
+        size *= 2
+    return groups[0]
+
+
+def _in_each_lane(builder: Any, vector: Any, order: list[int]) -> Any:
+    places = (lane + place for lane in range(0, vector.type.count, _LANE) for place in order)
+    return shuffled(builder, vector, vector, places)
+
+
 def _constant(like: Any, byte: int) -> Any:
     return like.type([byte] * like.type.count)
 
@@ -44,25 +73,31 @@ def _shifted(builder: Any, vector: Any, places: int) -> Any:
     return builder.bitcast(shift(shorts, _constant(shorts, abs(places))), vector.type)
 
 
-def _levels(builder: Any, codes: Any, bits: int, size: int) -> list[Any]:
-    """Read ``size`` blocks, and return each level's codes in the order that ``_blocks`` undoes."""
-    lanes, quarter, kind = size // _LANE, size // 4, ir.VectorType(BYTE, size // 4 * bits)
-    places = [
-        bits * (2 * (pair * lanes + lane) + block) + level if level < bits else kind.count
-        for lane in range(lanes)
-        for level in range(4)
-        for pair in range(2)
-        for block in range(2)
+def _affine(builder: Any, vector: Any, matrices: Any) -> Any:
+    """Multiply each byte by its eight's matrix of bits, whose last byte gives the lowest (GFNI)."""
+    name = f"x86.vgf2p8affineqb.{8 * vector.type.count}"
+    return call_intrinsic(builder, name, vector.type, vector, matrices, BYTE(0))
+
+
+def _planes_by_gfni(builder: Any, parts: list[list[Any]]) -> list[Any]:
+    """Return what ``_planes`` does, but with each byte's bits reversed."""
+    kind, words = parts[0][0].type, []
+    identity = kind([1 << place % 8 for place in range(kind.count)])
+    for low, high in zip(*parts, strict=True):
+        for pairs in _zipped(builder, low, high, 4):
+            planes = _affine(builder, identity, pairs)
+            words.append(_in_each_lane(builder, planes, [k // 2 + k % 2 * 8 for k in range(_LANE)]))
+    return _interleaved(builder, words, 2)
+
+
+def _planes(builder: Any, parts: list[list[Any]]) -> list[Any]:
+    """Return a vector for each bit of a code. A nibble has that bit of one block's four levels."""
+    by_level = [k // 4 + k % 4 * 4 for k in range(_LANE)]
+    vectors = [
+        level
+        for own in parts
+        for level in _interleaved(builder, [_in_each_lane(builder, part, by_level) for part in own], 4)
     ]
-    parts = (load(builder, kind, codes, LONG(part * quarter * bits)) for part in range(4))
-    a, b, c, d = (shuffled(builder, part, kind(None), places) for part in parts)
-    halves = zip(_zipped(builder, a, b, 4), _zipped(builder, c, d, 4), strict=True)
-    return [level for pair in halves for level in _zipped(builder, *pair, 8)]
-
-
-def _bit_planes(builder: Any, vectors: list[Any]) -> list[Any]:
-    """Transpose each byte's 8 bits with the 8 vectors."""
-    vectors = list(vectors)
     for step, mask in ((1, 0x55), (2, 0x33), (4, 0x0F)):
         for low in (k for k in range(8) if not k & step):
             a, b = vectors[low], vectors[low + step]
@@ -107,29 +142,57 @@ def _codeword(builder: Any, b: list[Any]) -> list[tuple[Any, Any]]:
     return [(first, unspent), *reversed(found)]
 
 
-def _digits(
-    builder: Any, halves: Any, coordinates: list[tuple[Any, Any]], bits: int, nibble: int
-) -> list[Any]:
-    """Return each coordinate's Σ 2ᵐ digitₘ, for the blocks in the low nibbles or the high ones."""
-
-    def doubled(plane: Any) -> Any:
-        return builder.and_(_shifted(builder, plane, 1 - 4 * nibble), _constant(plane, 30))
-
-    half = builder.and_(_shifted(builder, halves, -4 * nibble), _constant(halves, 15))
-    zero, (ones, twos) = builder.sub(_constant(half, 2 * (2**bits - 1)), half), map(doubled, coordinates[0])
-    rest = (builder.add(builder.sub(doubled(up), doubled(down)), zero) for up, down in coordinates[1:])
-    return [functools.reduce(builder.add, (ones, twos, twos, half)), *rest]
+def _nibble(builder: Any, plane: Any, nibble: int, shift: int) -> Any:
+    places = shift - 4 * nibble
+    return builder.and_(_shifted(builder, plane, places), _constant(plane, 15 << shift))
 
 
-def _blocks(builder: Any, coordinates: list[Any]) -> list[Any]:
-    """Interleave 8 coordinates' vectors into whole blocks, in their stored order."""
-    groups = [[vector] for vector in coordinates]
-    for size in (1, 2, 4):
-        groups = [
-            [half for a, b in zip(*pair, strict=True) for half in _zipped(builder, a, b, size)]
-            for pair in zip(groups[::2], groups[1::2], strict=True)
-        ]
-    return groups[0]
+def _nibble_by_gfni(builder: Any, plane: Any, nibble: int, shift: int) -> Any:
+    matrix = [0] * 8
+    for level in range(4):
+        matrix[7 - shift - level] = 128 >> 4 * nibble + level
+    return _affine(builder, plane, plane.type(matrix * (plane.type.count // 8)))
+
+
+def as_part(builder: Any, codes: Any, firsts: Iterable[int], bits: int) -> Any:
+    """Return a lane for each four blocks, whose codes start at those places, with four levels to a block."""
+    places = [
+        first + block * bits + level if level < bits else codes.type.count
+        for first in firsts
+        for block in range(4)
+        for level in range(4)
+    ]
+    return shuffled(builder, codes, codes.type(None), places)
+
+
+def emit_digits(builder: Any, features: set[str], parts: list[list[Any]], bits: int) -> list[list[Any]]:
+    """Decode two sets of four parts. Each set gives its 8 coordinates' vectors of Σ 2ᵐ digitₘ.
+
+    A vector's bytes are in the order of lane, part and block.
+    """
+    to_planes, extract = (_planes_by_gfni, _nibble_by_gfni) if "+gfni" in features else (_planes, _nibble)
+    planes, sets = to_planes(builder, parts), []
+    coordinates = _codeword(builder, planes)
+    for nibble in range(2):
+        half = extract(builder, planes[7], nibble, 0)
+        zero = builder.sub(_constant(half, 2 * (2**bits - 1)), half)
+        (ones, twos), *signed = (
+            [extract(builder, plane, nibble, 1) for plane in pair] for pair in coordinates
+        )
+        rest = (builder.add(builder.sub(up, down), zero) for up, down in signed)
+        sets.append([functools.reduce(builder.add, (ones, twos, twos, half)), *rest])
+    return sets
+
+
+def _stored_part(builder: Any, codes: Any, part: int, size: int, bits: int) -> Any:
+    """Read a quarter of ``size`` blocks, in the order that interleaving their coordinates undoes."""
+    kind, lanes = ir.VectorType(BYTE, size // 4 * bits), size // _LANE
+    given = load(builder, kind, codes, LONG(part * kind.count))
+    pairs = (pair * lanes + lane for lane in range(lanes) for pair in range(2))
+    ordered = shuffled(
+        builder, given, given, (2 * bits * pair + k for pair in pairs for k in range(2 * bits))
+    )
+    return as_part(builder, ordered, range(0, kind.count, 4 * bits), bits)
 
 
 def emit_decoding(builder: Any, features: set[str], codes: Any, digits: Any, blocks: Any, bits: int) -> Any:
@@ -146,15 +209,9 @@ def emit_decoding(builder: Any, features: set[str], codes: Any, digits: Any, blo
         )
         for line in range(0, 2 * size * bits, 64):
             prefetch(builder, builder.gep(source, [LONG(_AHEAD + line)]))
-        starts = (builder.gep(source, [LONG(nibble * size * bits)]) for nibble in range(2))
-        planes = _bit_planes(
-            builder, [level for start in starts for level in _levels(builder, start, bits, size)]
-        )
-        coordinates = _codeword(builder, planes)
-        for nibble in range(2):
-            for place, vector in enumerate(
-                _blocks(builder, _digits(builder, planes[7], coordinates, bits, nibble))
-            ):
+        parts = [[_stored_part(builder, source, first + k, size, bits) for k in range(4)] for first in (0, 4)]
+        for nibble, coordinates in enumerate(emit_digits(builder, features, parts, bits)):
+            for place, vector in enumerate(_interleaved(builder, coordinates, 1)):
                 store(builder, vector, target, LONG((8 * nibble + place) * size))
     return builder.mul(runs, LONG(2 * size))
 

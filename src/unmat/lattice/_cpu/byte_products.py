@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import int64, void
+from numba import void
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
@@ -22,9 +22,7 @@ from ..._runtime.simd import (
     array_of,
     call_intrinsic,
     cpu_features,
-    load,
     splat,
-    store,
 )
 
 Array = NDArray[Any]
@@ -150,40 +148,6 @@ def multiply_bytes(rows: Array, count: int, columns: Array, sums: Array) -> None
     for group in range(len(columns)):
         for top in range(0, count, ROWS):
             _multiply_tile(rows, columns, sums, top, group)
-
-
-@intrinsic
-def _dot_tile(typing: Any, rows: Any, columns: Any, sums: Any, top: Any, left: Any) -> Any:
-    """Write the sums of four rows with two columns, in vectors that run along them."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        of_rows, of_columns, of_sums = (array_of(context, builder, signature, arguments, k) for k in range(3))
-        (lanes, add), (top, left) = adder_for(builder, cpu_features()), arguments[3:]
-        vector, width = ir.VectorType(INT, lanes), builder.extract_value(of_rows.shape, 1)
-
-        def place(array: Any, line: Any, lines_on: int, along: Any) -> Any:
-            length = builder.extract_value(array.shape, 1)
-            return builder.add(builder.mul(builder.add(line, LONG(lines_on)), length), along)
-
-        totals = {pair: cgutils.alloca_once_value(builder, vector(None)) for pair in np.ndindex(4, 2)}
-        with cgutils.for_range_slice(builder, LONG(0), width, LONG(4 * lanes)) as (first, _):
-            for (row, column), total in totals.items():
-                of_row = load(builder, vector, of_rows.data, place(of_rows, top, row, first))
-                of_column = load(builder, vector, of_columns.data, place(of_columns, left, column, first))
-                builder.store(add(builder.load(total), of_row, of_column), total)
-        for (row, column), total in totals.items():
-            whole = call_intrinsic(builder, f"vector.reduce.add.v{lanes}i32", INT, builder.load(total))
-            store(builder, whole, of_sums.data, place(of_sums, top, row, builder.add(left, LONG(column))))
-
-    return void(rows, columns, sums, int64, int64), generate
-
-
-@jit
-def multiply_few_bytes(rows: Array, columns: Array, sums: Array) -> None:
-    """Do the same for plain ``columns`` [an even count, a multiple of 64] that would not fill a group."""
-    for top in range(0, len(rows), 4):
-        for left in range(0, len(columns), 2):
-            _dot_tile(rows, columns, sums, top, left)
 
 
 @functools.cache

@@ -1,24 +1,21 @@
 """Products with the codes, in integers. A vector is in fixed point, and each of its bytes is a column."""
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._runtime import cdiv
 from ..._runtime.cpu import jit
 from ..._runtime.simd import aligned_bytes
-from . import byte_products
-from .byte_products import multiply_bytes, multiply_few_bytes
-from .loops import decode_rows
+from . import coded_tiles
+from .coded_tiles import multiply_codes
 
 Array = NDArray[Any]
 
 MAX_WIDTH = 2**18  # Beyond it, a sum could overflow 32 bits.
-_COLUMNS, ROWS = 16, 8
-assert (_COLUMNS, ROWS) == (byte_products.COLUMNS, byte_products.ROWS)  # Numba's cache would not notice.
+ROWS = 16
+assert ROWS == coded_tiles.ROWS  # Numba's cache would not notice a change there.
 
 
 @jit
@@ -28,10 +25,7 @@ def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Ar
     Returns the columns, each one's product with the offsets, and each vector's unit: NaN unless it is finite.
     """
     (count, width), largest = x.shape, 127.0 * 256.0 ** (places - 1)
-    columns, wholes = (
-        aligned_bytes(x.size * places).view(np.int8).reshape(-1, width),
-        np.empty(width, np.int64),
-    )
+    columns, wholes = np.empty((count * places, width), np.int8), np.empty(width, np.int64)
     shifts, units = np.empty(count * places), np.empty((2, count))
     for vector in range(count):
         own, bits = x[vector], np.int64(0)
@@ -52,37 +46,27 @@ def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Ar
     return columns, shifts, units
 
 
-@functools.partial(jit, inline="always")
-def _join_places(sums: Array, shifts: Array, units: Array, scale: float, places: Any, results: Array) -> None:
-    for vector in range(np.uint64(len(results))):
-        total, last = 0.0, (vector + np.uint64(1)) * np.uint64(len(places)) - np.uint64(1)
-        for place in range(np.uint64(len(places))):
-            total = 256 * total + (4.0 * sums[last - place] - shifts[last - place])
-        results[vector] = total * units[0, vector] * scale * units[1, vector]
-
-
 @jit
 def multiply(
-    codes: Array, words: Array, scales: Array, levels: Any, places: Any, columns: Array, groups: Array,
-    shifts: Array, units: Array, y: Array, start: int, stop: int,
+    codes: Array, scales: Array, levels: Any, places: Any, runs: Array, shifts: Array, units: Array,
+    y: Array, start: int, stop: int,
 ) -> None:  # fmt: skip
-    """Take these eights of rows. ``groups`` are the columns for ``multiply_bytes``, unless they are few.
+    """Take these tiles of rows. The codes fill at least one, and the last overlaps the one before.
 
     ``levels`` and ``places`` are tuples, to fix their lengths.
     """
-    height, end = ROWS * min(max(len(groups), 1), 8), min(ROWS * stop, len(codes))
-    packed = aligned_bytes(height * columns.shape[1]).view(np.uint64).reshape(height, -1)
-    sums = np.empty((height, _COLUMNS * cdiv(len(columns), _COLUMNS)), np.int32)
-    digits, results = packed.view(np.uint8), np.empty((height, len(y)), y.dtype)
-    for top in range(ROWS * start, end, height):
-        count = min(height, end - top)
-        decode_rows(codes[top:], words, packed[:count], levels)
-        if len(groups):
-            multiply_bytes(digits, count, groups, sums)
-        else:
-            multiply_few_bytes(digits, columns, sums)
-        for row in range(count):
-            _join_places(sums[row], shifts, units, scales[top + row], places, results[row])
-        for vector in range(np.uint64(len(y))):
-            for row in range(np.uint64(count)):
-                y[vector, np.uint64(top) + row] = results[row, vector]
+    sums = aligned_bytes(4 * ROWS * runs.shape[1]).view(np.int32).reshape(-1, ROWS)
+    results = np.empty(ROWS, y.dtype)
+    for top in range(ROWS * start, ROWS * stop, ROWS):
+        first = min(top, len(codes) - ROWS)
+        sums[:] = 0
+        multiply_codes(codes, first, runs, sums, levels)
+        for vector in range(len(y)):
+            unit, power, last = units[0, vector], units[1, vector], np.uint64((vector + 1) * len(places) - 1)
+            for row in range(np.uint64(len(results))):
+                total = 0.0
+                for place in range(np.uint64(len(places))):
+                    total = 256 * total + (4.0 * sums[last - place, row] - shifts[last - place])
+                results[row] = total * unit * scales[np.uint64(first) + row] * power
+            for row in range(top, min(top + ROWS, y.shape[1])):
+                y[vector, np.uint64(row)] = results[np.uint64(row - first)]
