@@ -119,6 +119,7 @@ def _plain_matrix(data: Embeddings, wanted: Wanted) -> Iterator[Row]:
             ("search", functools.partial(search, x, w, K), lambda x=x: (x @ dense.T).topk(K)),
             ("inner_products", functools.partial(inner_products, w[:count], w), lambda x=x: x @ dense.T),
         ):
+            ours()  # so that no compiling is timed
             yield _compared(
                 f"{name}, {count} by {title}", "A plain matrix", {"": [ours], peer: [theirs]}, device
             )
