@@ -55,7 +55,7 @@ def test_rows_that_do_not_fill_their_tiles(rows):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-def test_a_vectors_sums_are_the_same_alone_and_in_a_group(dtype):
+def test_a_vectors_sums_are_the_same_alone_and_in_a_batch(dtype):
     w, x = random_matrix(150, 700, 4, "cpu"), torch.randn(8, 700, dtype=dtype)
     assert torch.equal(matmul(x, w), torch.cat([matmul(one, w) for one in x.split(1)]))
 

@@ -60,6 +60,14 @@ def shuffled(builder: Any, first: Any, second: Any, places: Iterable[int]) -> An
     return builder.shuffle_vector(first, second, ir.VectorType(INT, len(places))(places))
 
 
+def concatenated(builder: Any, vectors: list[Any], count: int = 1) -> list[Any]:
+    """Join neighbours until ``count`` vectors are left. Both numbers are powers of two."""
+    while len(vectors) > count:
+        pairs, length = zip(vectors[::2], vectors[1::2], strict=True), 2 * vectors[0].type.count
+        vectors = [shuffled(builder, *pair, range(length)) for pair in pairs]
+    return vectors
+
+
 def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     """Return a vector of its copies."""
     vector = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, INT(0))

@@ -30,7 +30,8 @@ Array = NDArray[Any]
 
 _CPU = torch.device("cpu")
 _TILE_VALUES, _LEAST_TILE_ROWS = 2**21, 64
-_MOST_COLUMNS, _CACHED_VECTORS = 64, 64
+_MOST_COLUMNS = 64
+_CACHED_VECTORS = 64  # Every tile of rows reads all their columns, which should stay in L2.
 _SEARCH_WORK = 1000
 
 

@@ -18,6 +18,7 @@ from ..._runtime.simd import (
     LONG,
     array_of,
     call_intrinsic,
+    concatenated,
     cpu_features,
     prefetch,
     shuffled,
@@ -41,10 +42,7 @@ def _read_run(builder: Any, starts: list[Any], words: int) -> list[Any]:
     kind, padded = ir.VectorType(INT, words), 1 << (words - 1).bit_length()
     parts = [builder.load(builder.bitcast(start, kind.as_pointer()), align=1) for start in starts]
     parts = [shuffled(builder, part, part, range(padded)) for part in parts]
-    while len(parts) > padded:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [shuffled(builder, *pair, range(2 * parts[0].type.count)) for pair in pairs]
-    return transposed(builder, parts)[:words]
+    return transposed(builder, concatenated(builder, parts, padded))[:words]
 
 
 def _look_up(builder: Any, codes: Any, table: Any) -> Any:

@@ -14,7 +14,18 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ..._runtime.cpu import jit
-from ..._runtime.simd import BYTE, INT, LONG, array_of, cpu_features, load, prefetch, shuffled, splat, store
+from ..._runtime.simd import (
+    BYTE,
+    INT,
+    LONG,
+    array_of,
+    concatenated,
+    cpu_features,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 from .bit_slices import as_part, emit_digits
 from .byte_products import adder_for
 
@@ -38,13 +49,9 @@ def in_runs(columns: Array) -> Array:
 
 def _read_parts(builder: Any, starts: list[Any], bits: int) -> list[list[Any]]:
     """Read a run of each row, so that the digits come out in the rows' order."""
-    kind, parts = ir.VectorType(BYTE, _RUN * bits), []
-    for part in range(4):
-        rows = [load(builder, kind, start, LONG(0)) for start in starts[part::4]]
-        while len(rows) > 1:
-            pairs = zip(rows[::2], rows[1::2], strict=True)
-            rows = [shuffled(builder, *pair, range(2 * rows[0].type.count)) for pair in pairs]
-        parts.append(rows[0])
+    kind = ir.VectorType(BYTE, _RUN * bits)
+    rows = [load(builder, kind, start, LONG(0)) for part in range(4) for start in starts[part::4]]
+    parts = concatenated(builder, rows, 4)
     return [
         [as_part(builder, part, range(first, part.type.count, kind.count), bits) for part in parts]
         for first in (0, 4 * bits)
