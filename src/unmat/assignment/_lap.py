@@ -72,9 +72,10 @@ def _solve(
     if choose_implementation(backend, _CPU) == "cpu":
         import unmat.assignment._cpu as _cpu  # A relative import would add a microsecond to every call.
 
-        if 0 < min(n, m) <= _cpu.MAX_PATH_ROWS:
-            packed = _cpu.solve_by_paths(matrix[None], _scaling(min(n, m), limit))
-            return packed.item(-1), packed.view(np.float64).item(-3), packed[: n + m].astype(np.int32)
+        # A longer call could keep Ctrl-C waiting.
+        if n * m and max(n, m) <= _cpu.MAX_PATH_ROWS:
+            (factor, bound, _, magnitude), lines = _scaling(min(n, m), limit), np.empty(n + m, np.int32)
+            return *_cpu.paths.solve_one(matrix, factor, bound, magnitude, lines), lines
     result = solve(torch.from_numpy(matrix), cost_limit=limit, check=False, backend=backend)
     return int(result.status), float(result.total), torch.cat([result.columns, result.rows]).int().numpy()
 

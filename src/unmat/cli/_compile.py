@@ -26,6 +26,8 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
     for cost in (few, x @ x.T):
         transport.emd(cost, backend="kernel")
     assignment.solve(few.to_sparse(), backend="kernel")
+    if dtype.itemsize >= 4:
+        assignment.lapjv(few.numpy(), backend="kernel")
     for cost in (few, few.view(2, 32, 64)):
         transport.dual_ascent(cost, epsilon=1.0, max_iterations=2, check=False, backend="kernel")
         transport.dual_ascent_implicit(

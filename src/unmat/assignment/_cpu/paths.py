@@ -156,3 +156,19 @@ def solve_batch(
                 total += cost
         summary[problem], summary[batch + problem] = total / factor + 0.0, gap / abs(factor)
         packed[2 * (lines + batch) + problem] = status
+
+
+@jit
+def solve_one(
+    stored: Array, factor: float, limit: float, magnitude: float, lines: Array
+) -> tuple[int, float]:
+    """Return one problem's status and total. ``lines`` gets the rows' columns, and then the columns' rows.
+
+    Unpacking these in Python would take a third of a small call.
+    """
+    packed, no_mask = np.empty(2 * len(lines) + 3, np.int64), np.empty((0, 0), np.bool_)
+    start, stop = np.int64(0), np.int64(1)  # For literals, Numba would compile solve_batch again.
+    solve_batch(stored[np.newaxis], no_mask, no_mask, factor, limit, magnitude, packed, start, stop)
+    for k in range(len(lines)):
+        lines[k] = packed[k]
+    return packed[-1], packed.view(np.float64)[-3]
