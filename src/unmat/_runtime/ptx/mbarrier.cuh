@@ -13,6 +13,16 @@ DEVICE void mbarrier_init(Mbarrier& barrier, u32 arrivals) {
                ::"r"(shared_address(&barrier)), "r"(arrivals) : "memory");
 }
 
+// Sets up a ring's full barriers and then its empty ones. Lanes that each took one would take turns, with a fence each.
+template <int STAGES>
+DEVICE void mbarrier_init_ring(Mbarrier* barriers, u32 consumers) {
+#pragma unroll
+  for (int k = 0; k < 2 * STAGES - 1; ++k)
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 ::"r"(shared_address(barriers + k)), "r"(k < STAGES ? 1 : consumers) : "memory");
+  mbarrier_init(barriers[2 * STAGES - 1], consumers);
+}
+
 DEVICE void mbarrier_arrive(Mbarrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
@@ -22,10 +32,22 @@ DEVICE void mbarrier_wait(u32 phase, Mbarrier& barrier) {
                "@!ended bra again; }" ::"r"(shared_address(&barrier)), "r"(phase & 1) : "memory");
 }
 
+// The two sides of a barrier among COUNT threads, at which only one side waits.
+template <int COUNT> DEVICE void signal_consumers() { asm volatile("bar.arrive 3, %0;" ::"n"(COUNT) : "memory"); }
+template <int COUNT> DEVICE void wait_for_producers() { asm volatile("bar.sync 3, %0;" ::"n"(COUNT) : "memory"); }
+
 #else
+
+template <int COUNT> DEVICE void signal_consumers() { __syncthreads(); }
+template <int COUNT> DEVICE void wait_for_producers() { __syncthreads(); }
 
 DEVICE void mbarrier_init(Mbarrier& barrier, u32 arrivals) {
   barrier.arrivals = barrier.pending = arrivals, barrier.phase = barrier.bytes = 0;
+}
+
+template <int STAGES>
+DEVICE void mbarrier_init_ring(Mbarrier* barriers, u32 consumers) {
+  for (int k = 0; k < 2 * STAGES; ++k) mbarrier_init(barriers[k], k < STAGES ? 1 : consumers);
 }
 
 DEVICE void end_phase_if_due(Mbarrier& barrier) {

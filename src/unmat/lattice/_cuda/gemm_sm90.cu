@@ -13,7 +13,7 @@ constexpr int REGISTERS = COLUMNS < 128 ? 96 : COLUMNS < 256 ? 104 : 168, PRODUC
 
 struct Shared {
   BankedCodebook codebook;
-  Mbarrier barriers[2][2][2][MAX_STAGES];  // by team; for codes and digits; full and empty
+  Mbarrier barriers[2][2][2 * MAX_STAGES];  // by team; for codes and digits; full and empty
   Mbarrier has_sums[8];
 };
 static_assert(sizeof(Shared) <= CODES_AT);
@@ -45,14 +45,26 @@ struct Ring {
   }
 };
 
+// Those of experts are counted by an earlier kernel.
+DEVICE u32 count_batches(const GemmArgs& args) {
+  if (!args.source.places) return args.batches;
+  pdl_wait();
+  return uniform(*args.source.used_batches);
+}
+
 // A stage of codes is 128 bytes of each row, which start with a step's.
-DEVICE void produce(const GemmArgs& args, u32 batches, u32 team, bool of_digits) {
+DEVICE void produce(const GemmArgs& args, u32 team, bool of_digits) {
+  if (is_elected()) mbarrier_init_ring<MAX_STAGES>(shared().barriers[team][of_digits], args.team_warps);
+  __syncwarp();
+  signal_consumers<THREADS + 128>();  // The first copies need not wait for the codebook.
+  const u32 batches = team < args.teams ? count_batches(args) : 0;
   Ring ring(args, team, of_digits);
   Job job(args, batches, team, 0);
-  if (!of_digits && is_elected())
+  if (!of_digits && is_elected()) {
+    prefetch_tensor_maps(job.codes(args));
     for (u32 k = 0, step = job.step; k < args.lead && step < args.steps; ++k, step += job.stride)
       tma_prefetch(job.codes(args), job.stored_top, 16 * BITS * step);
-  __syncthreads();
+  }
   pdl_wait();
   for (u32 copies = 0; job.stride; job = Job(args, batches, team, job.round + 1))
     for (u32 step = job.step; step < args.steps; step += job.stride)
@@ -125,36 +137,34 @@ struct Consumer {
   }
 };
 
-DEVICE void consume(const GemmArgs& args, u32 batches, u32 warp) {
+DEVICE void consume(const GemmArgs& args, u32 warp) {
+  const Codewords codewords;
+  const u32 batches = count_batches(args);
+  raise_registers<(3 * REGISTERS - PRODUCER_REGISTERS) / 16 * 8>();
   const u32 team = warp >= u32(args.team_warps), rank = warp - team * u32(args.team_warps);
   Consumer consumer(args, team, rank);
   Job job(args, batches, team, 0);
-  __syncthreads();
+  codewords.share();
+  wait_for_producers<THREADS + 128>();
   pdl_wait();
 #pragma unroll 1
   for (; job.stride; job = Job(args, batches, team, job.round + 1)) {
     int sums[4 * CHUNKS] = {};
+    TileSums tile{args, job, team, rank, shared().has_sums[warp]};
+    tile.begin();
     consumer.add_steps(sums, job, args.steps);
-    TileSums{args, job, team, rank, shared().has_sums[warp]}.finish(sums);
+    tile.finish(sums);
   }
 }
 
 extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __maxnreg__(REGISTERS)
     lattice_gemm_sm90(const __grid_constant__ GemmArgs args) {
-  const Codewords codewords;
   const u32 warp = uniform(threadIdx.x / 32);
-  u32 batches = args.batches;
   pdl_launch_dependents();
-  if (args.source.places) pdl_wait(), batches = uniform(*args.source.used_batches);
   if (warp >= THREADS / 32) {
-    const u32 team = warp % 4 / 2, is_empty = lane() / MAX_STAGES;
     lower_registers<PRODUCER_REGISTERS>();
-    if (lane() < 2 * MAX_STAGES)
-      mbarrier_init(shared().barriers[team][warp % 2][is_empty][lane() % MAX_STAGES], is_empty ? args.team_warps : 1);
-    produce(args, team < args.teams ? batches : 0, team, warp % 2);
+    produce(args, warp % 4 / 2, warp % 2);
   } else {
-    raise_registers<(3 * REGISTERS - PRODUCER_REGISTERS) / 16 * 8>();
-    codewords.share();
-    consume(args, batches, warp);
+    consume(args, warp);
   }
 }

@@ -14,18 +14,21 @@ struct TileSums {
   bool writes = true;
   float scales[2], bias[2];
 
-  DEVICE void finish(const int (&sums)[4 * CHUNKS]) {
+  // It comes before the steps, whose first copies take longer.
+  DEVICE void begin() {
+    if (is_shared() && is_elected())
+      mbarrier_expect_bytes(has_sums, 32 * sizeof(Chunk) * max(1, CHUNKS >> args.teams));
     const MatrixArgs& matrix = job.of(args);
 #pragma unroll
     for (int k = 0; k < 2; ++k) {
       const u32 row = job.stored_top - job.top + min(job.top + 16 * rank + own_row() + k, u32(matrix.rows) - 1);
       scales[k] = matrix.scales[row], bias[k] = matrix.bias ? widened(matrix.bias[row]) : 0;
     }
-    if (is_shared()) {
-      if (is_elected()) mbarrier_expect_bytes(has_sums, 32 * sizeof(Chunk) * max(1u, CHUNKS / job.stride));
-      __syncwarp();
-      arrive_at_cluster();
-    }
+    __syncwarp();
+  }
+
+  DEVICE void finish(const int (&sums)[4 * CHUNKS]) {
+    if (is_shared()) arrive_at_cluster();
     if (COLUMNS == 256 || args.teams == 1) return join_blocks<CHUNKS, 0>(sums);
     int kept[2 * CHUNKS];
     exchange<CHUNKS, 0, false>(sums, kept, team);
@@ -83,6 +86,8 @@ struct TileSums {
     const bool is_plain = rows % 2 == 0 && !args.source.places;
     const VectorTerms* terms = args.source.terms + vector;
     Element* y = job.of(args).y + row;
+    u8* plain = reinterpret_cast<u8*>(y + u64(vector) * rows);
+    const int vectors_left = u32(args.source.vectors) - vector;
     VectorTerms coming[AT_ONCE];  // A group's are read before the last group's writes, which would hold them up.
 #pragma unroll
     for (int k = 0; k < AT_ONCE; ++k) coming[k] = terms[4 * k];
@@ -99,8 +104,8 @@ struct TileSums {
       if (is_plain) {
 #pragma unroll
         for (int k = 0; k < AT_ONCE; ++k)
-          if (const u32 place = vector + 4 * (first + k); place < u32(args.source.vectors))
-            *reinterpret_cast<u32*>(y + u64(place) * rows) = pairs[k];
+          if (const u32 ahead = 4 * (first + k); int(ahead) < vectors_left)
+            *reinterpret_cast<u32*>(plain + u64(rows) * u32(ahead * sizeof(Element))) = pairs[k];
       } else {
         int places[AT_ONCE];
 #pragma unroll
