@@ -184,7 +184,7 @@ def test_compile_fills_the_cache_that_launches_read_with_no_gpu(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("arch", "folder", "fault"),
-    [("75", ".", "80 or more"), ("990", ".", "sm_990"), ("90", "file", "Cannot fill")],
+    [("70", ".", "75 or more"), ("990", ".", "sm_990"), ("90", "file", "Cannot fill")],
 )
 def test_compile_refuses_what_it_could_not_cache(tmp_path, monkeypatch, capsys, arch, folder, fault):
     shim.require(importlib.util.find_spec("cuda"), "cuda-bindings")

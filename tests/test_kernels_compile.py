@@ -14,7 +14,7 @@ import pytest
 
 from unmat._runtime import nvrtc, registry, source
 
-from .cards import CARDS
+from .cards import CARDS, TRITON_CARDS
 from .shim import require
 
 ROOT = Path(__file__).parents[1]
@@ -31,15 +31,16 @@ def _covering(variants):
 
 
 def _cases(variants):
-    """Deal those out to the cards that run them, until Ampere, Hopper and Blackwell each have one."""
+    """Deal those out to the cards that run them, until each generation has one."""
     if os.environ.get("UNMAT_TEST_ALL_VARIANTS"):
-        return [(kernel, card) for kernel in variants for card in ([90] if kernel.needs_hopper else CARDS)]
+        return [(kernel, card) for kernel in variants for card in CARDS if kernel.runs_on(card)]
     on_hopper = [kernel for kernel in variants if kernel.needs_hopper]
     portable = [kernel for kernel in variants if not kernel.needs_hopper]
     cases = [(kernel, 90) for kernel in _covering(on_hopper)] if on_hopper else []
     if chosen := portable and list(_covering(portable)):
         cards = (80, 90, 100, 120, 86) if zlib.crc32(chosen[0].path.encode()) & 1 else (86, 90, 120, 100, 80)
         cases += itertools.islice(zip(itertools.cycle(chosen), itertools.cycle(cards)), max(len(chosen), 3))
+        cases += [(chosen[-1], 75)] * chosen[-1].runs_on(75)
     return cases
 
 
@@ -77,7 +78,7 @@ def test_cuda_variant_compiles_with_its_arrays_in_registers(kernel, capability):
     assert all(int(size) < 192 for size in re.findall(r"(\d+) bytes stack frame", log))
 
 
-@pytest.mark.parametrize("capability", CARDS)
+@pytest.mark.parametrize("capability", TRITON_CARDS)
 def test_the_triton_kernels_of_real_calls_fit_the_card(capability):
     require(importlib.util.find_spec("triton"), "Triton")
     # In this process the kernels may already be bound to the interpreter.

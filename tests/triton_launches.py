@@ -21,7 +21,7 @@ from unmat._flow._cuda.screen import Screen
 from unmat._runtime import gpu, launch
 from unmat.transport import dual_ascent_implicit, sinkhorn_implicit
 
-from .cards import CARDS
+from .cards import CARDS, TRITON_CARDS
 from .shim import take_cpu_calls
 
 TENSOR_MEMORY_COLUMNS = 512
@@ -57,10 +57,10 @@ class Compiler:
 
     def assemble_a_share(self):
         """The limits show before the machine code, which is slow to make. So each card makes a fifth."""
-        place = list(CARDS).index(self.limits.capability)
+        place = TRITON_CARDS.index(self.limits.capability)
 
         def for_a_share(stage):
-            return lambda *given: stage(*given) if len(self.kernels) % len(CARDS) == place else b""
+            return lambda *given: stage(*given) if len(self.kernels) % len(TRITON_CARDS) == place else b""
 
         CUDABackend.make_cubin = for_a_share(CUDABackend.make_cubin)
         llvm.optimize_module = for_a_share(llvm.optimize_module)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from tests.cards import require_triton
 from unmat._core.costs import PointCosts
 from unmat._flow._cuda.screen import Screen
 from unmat.assignment import Status, _cpu, _tiles, solve_implicit
@@ -168,15 +169,16 @@ def test_a_pair_at_distance_zero_has_no_slope(device):
 @pytest.mark.parametrize("metric", ["sqeuclidean", "dot"])
 @pytest.mark.parametrize("d", [1, 20, 64, 700])
 @pytest.mark.parametrize(("coarsely", "turned"), [(False, False), (True, True)])
-def test_screened_values_are_within_their_stated_error(device, metric, d, coarsely, turned):
-    if device.type == "cpu":
-        require_interpreter()
+@pytest.mark.parametrize("in_tiles", [False, True])
+def test_screened_values_are_within_their_stated_error(device, metric, d, coarsely, turned, in_tiles):
+    if not in_tiles:
+        require_interpreter() if device.type == "cpu" else require_triton()
     # All-positive products make truncation errors add up instead of cancelling.
     signs = (torch.arange(1500) % 2 * 2 - 1)[:, None]
     q, k = (torch.rand(130, d) + 1) * signs[:130] + 50, (torch.rand(1500, d) + 1) * signs + 50
     prices = torch.rand(1500, dtype=torch.float64) * d
     points = PointCosts.from_vectors(q[None].to(device), k[None].to(device), metric)
-    screen = Screen(points.turned(), -0.25).turned() if turned else Screen(points, -0.25)
+    screen = Screen(points.turned(), -0.25, in_tiles).turned() if turned else Screen(points, -0.25, in_tiles)
     offset, errors = screen.set_prices(prices.to(device))
     offset, error = offset.cpu()[:, None], errors[int(coarsely)].cpu()[:, None]
     values, columns, runner_up = (

@@ -6,7 +6,7 @@ from unmat.lattice._cuda import searches as on_gpu
 
 
 def _exact_product(a, b, result):
-    result.copy_(a.float() @ b.float())  # Only cuBLAS gives a float32 product of bfloat16 matrices.
+    result.copy_(a.float() @ b.float())  # Only cuBLAS gives a float32 product of float16 matrices.
 
 
 def use_small_pieces(monkeypatch):

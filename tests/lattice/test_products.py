@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.cards import require_hopper
 from unmat._runtime import gpu
 from unmat.lattice import LatticeMatrix, _cpu, _ops, inner_products, matmul, quantize
 from unmat.lattice._cuda import cublas, gemm_int8, gemm_sm90
@@ -57,6 +58,7 @@ def test_any_number_of_features(place, features, vectors):
 @pytest.mark.parametrize("shape", gemm_sm90.SHAPES, ids=str)
 def test_every_shape_on_hopper_gives_the_same_bits(kernels, monkeypatch, shape):
     """The tiles fill rounds in every way: half of one, a whole one, and several with a half to end."""
+    require_hopper()
     bits, blocks = 1 + gemm_sm90.SHAPES.index(shape) % 4, 4
     limits = gpu.limits(torch.device(kernels, 0))._replace(multiprocessors=blocks)
     monkeypatch.setattr(gpu, "limits", lambda device: limits)

@@ -8,8 +8,9 @@ from torch import func, nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.cards import require_hopper
 from tests.places import places
-from unmat._runtime import gpu, launch
+from unmat._runtime import launch
 from unmat.nn import SKLinear
 from unmat.nn._cuda import gemm_sm90, low_rank_sm90
 
@@ -18,12 +19,7 @@ from .test_layer import assert_follows_formula, by_formula
 HALF = torch.float16
 
 
-def _needs_hopper(monkeypatch, words):
-    if not gpu.is_hopper(torch.device("cuda", 0)):
-        pytest.skip("only Hopper runs it")
-
-
-place = places(_needs_hopper, "shim", "cuda")
+place = places(lambda *_: require_hopper(), "shim", "cuda")
 
 
 @pytest.fixture

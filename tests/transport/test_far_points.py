@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from tests.cards import require_triton
 from unmat.transport import (
     dual_ascent,
     dual_ascent_implicit,
@@ -123,6 +124,7 @@ def test_maximising_and_the_divergence_take_the_same_care(implicit_solver):
 
 @pytest.mark.parametrize("method", [sinkhorn_implicit, dual_ascent_implicit])
 def test_fixed_iterations_on_tensor_cores_say_when_the_products_are_too_coarse(tensor_core_solver, method):
+    require_triton()
     options = {
         "epsilon": 0.3 if method is sinkhorn_implicit else 30.0,
         "tolerance": None,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from .nvrtc import checked, cuda_binding
 from .torch_compat import current_raw_stream
 
-HOPPER = 90
+TURING, AMPERE, HOPPER = 75, 80, 90
 
 
 class Limits(NamedTuple):
@@ -26,12 +27,12 @@ class Limits(NamedTuple):
 def limits(device: torch.device) -> Limits:
     """Describe a GPU, or refuse one that the kernels do not run on."""
     card: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip or card.major < 8:
+    capability = 10 * card.major + card.minor
+    if torch.version.hip or capability < TURING:
         raise ValueError(
-            f"unmat's kernels need an NVIDIA GPU of compute capability 8.0 or later; {device} is "
+            f"unmat's kernels need an NVIDIA GPU of compute capability 7.5 or later; {device} is "
             f"{card.name}. Move the tensors to the CPU, or pass backend='reference'."
         )
-    capability = 10 * card.major + card.minor
     return Limits(
         capability, card.multi_processor_count, card.shared_memory_per_block_optin, card.total_memory
     )
@@ -42,6 +43,16 @@ def is_hopper(device: torch.device) -> bool:
     """Say whether a device is a Hopper GPU. Unlike ``limits``, this refuses none."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device) == divmod(HOPPER, 10)
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def runs_triton(device: torch.device) -> bool:
+    """Say whether the Triton kernels can run. Where they cannot, PyTorch does their work in tiles."""
+    return limits(device).capability >= AMPERE and _has_triton()
 
 
 @functools.cache

@@ -69,13 +69,22 @@ class Kernel:
         formats = source.argument_fields(self.path, name)
         self.layout, self._unset = struct.Struct("".join(formats.values())), dict.fromkeys(formats)
         self._functions: dict[torch.device, tuple[Any, Any]] = {}
-        self._prefers_shared = False
+        self._prefers_shared, self._least_capability = False, gpu.TURING
         self.made.append(self)
 
     def with_most_shared(self, is_wanted: bool = True) -> "Kernel":
         """Have it leave L1 its least. Kernels can share a multiprocessor only if they divide that alike."""
         self._prefers_shared = is_wanted
         return self
+
+    def from_ampere_on(self) -> "Kernel":
+        """Mark it as one that Turing cannot run."""
+        self._least_capability = gpu.AMPERE
+        return self
+
+    def runs_on(self, capability: int) -> bool:
+        """Say whether such a card has its instructions."""
+        return capability == gpu.HOPPER if self.needs_hopper else capability >= self._least_capability
 
     def __repr__(self) -> str:
         return f"{self.name}<{', '.join(f'{macro}={text[:12]}' for macro, text in self.defines.items())}>"

@@ -9,9 +9,16 @@ import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _EMBEDDED = {87, 101}  # Jetson's, whose code runs on no other card
 _FIRST_CUDA = {9: "12.0", 10: "12.8", 11: "13.0", 12: "12.8"}  # by the major version of the capability
+
+
+def install_command() -> str:
+    """Return the one that adds the bindings and NVRTC for PyTorch's release of CUDA."""
+    return f'pip install "unmat[cu{(torch.version.cuda or "13").partition(".")[0]}]"'
 
 
 @functools.cache
@@ -22,7 +29,7 @@ def cuda_binding(name: str) -> Any:
     except ImportError as error:
         raise RuntimeError(
             "unmat's CUDA kernels need cuda-bindings, which PyTorch's CUDA build for Linux installs. "
-            "Install the release of cuda-bindings that matches torch.version.cuda."
+            f"With this one, run: {install_command()}"
         ) from error
 
 

@@ -75,7 +75,8 @@ def _solve(
         # A longer call could keep Ctrl-C waiting.
         if n * m and max(n, m) <= _cpu.MAX_PATH_ROWS:
             (factor, bound, _, magnitude), lines = _scaling(min(n, m), limit), np.empty(n + m, np.int32)
-            return *_cpu.paths.solve_one(matrix, factor, bound, magnitude, lines), lines
+            status, total = _cpu.paths.solve_one(matrix, factor, bound, magnitude, lines)
+            return status, total, lines
     result = solve(torch.from_numpy(matrix), cost_limit=limit, check=False, backend=backend)
     return int(result.status), float(result.total), torch.cat([result.columns, result.rows]).int().numpy()
 

@@ -66,8 +66,8 @@ def run_cpu_loops(dtype: torch.dtype) -> None:
 def _capabilities(architectures: Sequence[int] | None) -> list[int]:
     present = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     found = sorted(set(architectures or (gpu.limits(torch.device("cuda", at)).capability for at in present)))
-    if found and found[0] < 80:
-        raise ValueError(f"--arch must be 80 or more, such as 90 for an H100; got {found[0]}.")
+    if found and found[0] < gpu.TURING:
+        raise ValueError(f"--arch must be {gpu.TURING} or more, such as 90 for an H100; got {found[0]}.")
     try:
         for capability in found:
             nvrtc.target_for(capability)
@@ -86,7 +86,7 @@ def run_compile(architectures: Sequence[int] | None) -> int:
         (kernel.source(), capability)
         for capability in capabilities
         for kernel in registry.kernels(only_usual=True)
-        if capability == gpu.HOPPER or not kernel.needs_hopper
+        if kernel.runs_on(capability)
     )
     pool = ThreadPoolExecutor(os.cpu_count())
     try:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from .. import __version__
-from .._runtime import choose_implementation, nvrtc
+from .._runtime import choose_implementation, gpu, nvrtc
 from ..assignment import solve
 from ..attention import PQIndex, sparse_attention
 from ..lattice import matmul, quantize
@@ -65,6 +65,17 @@ _FAMILIES: dict[str, Callable[[torch.device], bool]] = {
 }
 
 
+def _describe(family: str, device: torch.device) -> str:
+    """Name the code that runs, and the work that this GPU leaves to PyTorch."""
+    implementation, in_tiles = choose_implementation(None, device), {}
+    if implementation == "cuda" and not gpu.runs_triton(device):
+        in_tiles = dict.fromkeys(("assignment", "transport"), "large sets of points")
+        if gpu.limits(device).capability < gpu.AMPERE:
+            in_tiles.update(sketch="Gaussian and Rademacher sketches", lattice="searches")
+    rest = f", and PyTorch in tiles (slower) for {in_tiles[family]}" if family in in_tiles else ""
+    return _DESCRIPTIONS[implementation] + rest
+
+
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
@@ -82,17 +93,19 @@ def _nvrtc_version() -> str | None:
 def run_doctor() -> int:
     """Print the report. Returns 1 if something that this machine needs does not work."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    gpus = [torch.device("cuda", index) for index in range(count)]
+    gpus, triton = [torch.device("cuda", index) for index in range(count)], _version("triton")
+    needs_compiler = bool(triton) and any(torch.cuda.get_device_capability(card)[0] >= 8 for card in gpus)
     compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
+    for_kernels = f"CUDA kernels need it: {nvrtc.install_command()}" if gpus else "CUDA kernels need it"
     parts = [
         ("unmat", __version__, True, ""),
         ("Python", platform.python_version(), True, ""),
         ("PyTorch", torch.__version__, True, ""),
         ("Numba", _version("numba"), True, "CPU tensors need it"),
-        ("cuda-bindings", _version("cuda-bindings"), bool(gpus), "CUDA kernels need it"),
-        ("NVRTC", _nvrtc_version(), bool(gpus), "CUDA kernels need it"),
-        ("Triton", _version("triton"), bool(gpus), "large implicit problems on a GPU need it"),
-        ("C compiler", compiler, bool(gpus), "Triton needs gcc, clang or $CC at first use"),
+        ("cuda-bindings", _version("cuda-bindings"), bool(gpus), for_kernels),
+        ("NVRTC", _nvrtc_version(), bool(gpus), for_kernels),
+        ("Triton", triton, False, "it speeds up large sets of points on a GPU"),
+        ("C compiler", compiler, needs_compiler, "Triton needs gcc, clang or $CC at first use"),
         ("Transformers", _version("transformers"), False, "unmat.integrations needs it"),
     ]
     healthy = True
@@ -100,9 +113,9 @@ def run_doctor() -> int:
         print(f"{name:15}{found or f'missing ({use})'}")
         healthy &= bool(found) or not required
     print(f"{'Kernel cache':15}{nvrtc.cache_folder()}")
-    for gpu in gpus:
-        major, minor = torch.cuda.get_device_capability(gpu)
-        print(f"{gpu!s:15}{torch.cuda.get_device_name(gpu)}, sm_{major}{minor}")
+    for card in gpus:
+        major, minor = torch.cuda.get_device_capability(card)
+        print(f"{card!s:15}{torch.cuda.get_device_name(card)}, sm_{major}{minor}")
     if not gpus:
         print(f"{'GPU':15}none" + ("" if torch.version.cuda else " (this PyTorch is built without CUDA)"))
 
@@ -110,7 +123,7 @@ def run_doctor() -> int:
     for family, works in _FAMILIES.items():
         for device in (torch.device("cpu"), *gpus):
             try:
-                outcome = _DESCRIPTIONS[choose_implementation(None, device)]
+                outcome = _describe(family, device)
                 if not works(device):
                     raise RuntimeError("a small problem got a wrong answer")
             except Exception as error:  # Reporting faults, of any kind, is this command's job.

@@ -13,7 +13,7 @@ struct LowLevelsArgs {
   double scale;
 };
 
-constexpr int TILE_BITS = LEVELS > 13 ? LEVELS : 13, WARP_BITS = TILE_BITS - 10, THREADS = 32 << WARP_BITS;
+constexpr int WARP_BITS = TILE_BITS - 10, THREADS = 32 << WARP_BITS;
 constexpr int NEIGHBOURS = 32 >> WARP_BITS;  // For the last levels, a thread takes this many of each warp's block.
 
 extern "C" __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 1024 / THREADS : 1)

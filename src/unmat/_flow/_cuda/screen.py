@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..._core.costs import PointCosts
-from ..._runtime import cdiv, launch
+from ..._runtime import cdiv, gpu, launch
+from .screen_tiles import screen_in_tiles
 
 ROWS, SLOTS, WARPS, STAGES = 128, 64, 8, 3
 STEPS = (16, 32, 64)  # along the depth
@@ -53,8 +54,8 @@ class Screen:
     A coarse screening takes only its last third, the high halves.
     """
 
-    def __init__(self, points: PointCosts, factor: float) -> None:
-        x, y = points.x[0], points.y[0]
+    def __init__(self, points: PointCosts, factor: float, in_tiles: bool = False) -> None:
+        x, y, self.in_tiles = points.x[0], points.y[0], in_tiles
         x_centre, y_centre = x.mean(0), y.mean(0)
         weight = -2 * factor if points.power else factor
         self.offset = weight * (x @ y_centre)
@@ -65,7 +66,7 @@ class Screen:
         x_scale, y_scale = _unit_scale(x, x_centre), _unit_scale(y, y_centre)
         self.unit = unit = abs(weight) * x_scale * y_scale
 
-        depth = 3 * x.shape[1]
+        self.dimensions, depth = x.shape[1], 3 * x.shape[1]
         self.step = next((step for step in STEPS if depth <= 3 * step), STEPS[-1])
         self.low_steps = 2 * x.shape[1] // self.step
         self.x, x_norms = _split(x, x_centre, math.copysign(1, weight) * x_scale, 0, self.step)
@@ -106,9 +107,13 @@ class Screen:
         self, rows: Tensor, coarsely: bool = False, temperature: float = 0.0, seed: int = 0
     ) -> Screened:
         """Screen the given rows against every column, with Gumbel noise at any ``temperature`` above 0."""
+        count, m, device = len(rows), len(self.y), rows.device
+        temperature = temperature and min(temperature / float(self.unit), 1e35)
+        if self.in_tiles:
+            x, y = (side[:, : 2 * self.dimensions] for side in (self.x[rows], self.y))
+            return Screened(*screen_in_tiles(x, y, self.bias, PARTS * SLOTS, temperature, seed))
         from .screen_triton import screen_columns
 
-        count, m, device = len(rows), len(self.y), rows.device
         values = torch.empty(count, PARTS * SLOTS, dtype=torch.float32, device=device)
         columns = torch.empty(count, PARTS * SLOTS, dtype=torch.int32, device=device)
         runner_up = torch.empty(count, PARTS, dtype=torch.float32, device=device)
@@ -118,8 +123,7 @@ class Screen:
                 x=self.x, y=self.y, bias=self.bias, rows=rows, values=values, columns=columns,
                 runner_up=runner_up, row_count=count, column_count=m,
                 columns_per_part=cdiv(m, PARTS * SLOTS) * SLOTS, depth=self.x.shape[1] // self.step,
-                skipped=self.low_steps * coarsely,
-                temperature=temperature and min(temperature / float(self.unit), 1e35), seed=seed,
+                skipped=self.low_steps * coarsely, temperature=temperature, seed=seed,
                 NOISY=temperature > 0, ROWS=ROWS, SLOTS=SLOTS, STEP=self.step,
                 num_warps=WARPS, num_stages=STAGES,
             )()  # fmt: skip
@@ -130,5 +134,5 @@ def screen_of(points: PointCosts, factor: float) -> Screen | None:
     """Return None for costs that are no product, or outside the range in which the error bound holds."""
     if points.power == 1 or points.x.shape[2] == 0:
         return None
-    screen = Screen(points, factor)
+    screen = Screen(points, factor, not gpu.runs_triton(points.x.device))
     return screen if 1e-250 < float(screen.unit) < 1e250 else None

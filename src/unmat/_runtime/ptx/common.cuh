@@ -33,6 +33,8 @@ DEVICE Half to_half(float x) {
   return half;
 }
 
+#if __CUDA_ARCH__ >= 800
+
 // Rounds two numbers to the type of the first argument, and returns their bits.
 DEVICE u32 rounded_pair(Half, float low, float high) {
   u32 pair;
@@ -45,6 +47,27 @@ DEVICE u32 rounded_pair(BFloat16, float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+#else
+
+// Turing has no instructions for these. The mask is always of the whole warp.
+#define DEFINE_REDUCTION(name, Number, combined)                           \
+  DEVICE Number name(u32, Number x) {                                      \
+    _Pragma("unroll") for (int apart = 16; apart; apart /= 2) {            \
+      const Number other = __shfl_xor_sync(ALL_LANES, x, apart);           \
+      x = combined;                                                        \
+    }                                                                      \
+    return x;                                                              \
+  }
+#define DEFINE_REDUCTIONS(Number)                              \
+  DEFINE_REDUCTION(__reduce_add_sync, Number, x + other)       \
+  DEFINE_REDUCTION(__reduce_min_sync, Number, min(x, other))   \
+  DEFINE_REDUCTION(__reduce_max_sync, Number, max(x, other))
+
+DEFINE_REDUCTIONS(int)
+DEFINE_REDUCTIONS(u32)
+
+#endif
 
 // a & b | c in one instruction, where the compiler would take two for two constants.
 DEVICE u32 and_or(u32 a, u32 b, u32 c) {
@@ -106,13 +129,6 @@ DEVICE i64 nanoseconds() {
 DEVICE char* shared_memory() { return host::shared_memory(); }
 DEVICE float to_float(Half x) { return host::bit_cast<_Float16>(x.bits); }
 DEVICE Half to_half(float x) { return host::bit_cast<Half>(_Float16(x)); }
-DEVICE u32 rounded_pair(Half, float low, float high) { return u32(to_half(high).bits) << 16 | to_half(low).bits; }
-
-DEVICE u32 rounded_pair(BFloat16, float low, float high) {
-  const auto rounded = [](u32 x) { return x << 1 > 0xff000000 ? 0x7fff : x + 0x7fff + (x >> 16 & 1) >> 16; };
-  return rounded(__float_as_int(high)) << 16 | rounded(__float_as_int(low));
-}
-
 DEVICE u32 and_or(u32 a, u32 b, u32 c) { return a & b | c; }
 DEVICE void add_release(u64* counter, u64 amount) { *counter += amount; }
 DEVICE float power_of_two(float x) { return x < -126 ? 0 : exp2(x); }
@@ -129,6 +145,17 @@ DEVICE T* in_global_memory(T* address) { return address; }
 DEVICE u64 load_acquire(const u64* counter) {
   host::yield();  // The caller spins, so the other blocks must get their turn.
   return *counter;
+}
+
+#endif
+
+#if !defined(__CUDACC__) || __CUDA_ARCH__ < 800
+
+DEVICE u32 rounded_pair(Half, float low, float high) { return u32(to_half(high).bits) << 16 | to_half(low).bits; }
+
+DEVICE u32 rounded_pair(BFloat16, float low, float high) {
+  const auto rounded = [](u32 x) { return x << 1 > 0xff000000 ? 0x7fff : x + 0x7fff + (x >> 16 & 1) >> 16; };
+  return rounded(__float_as_int(high)) << 16 | rounded(__float_as_int(low));
 }
 
 #endif

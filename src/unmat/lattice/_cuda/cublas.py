@@ -82,12 +82,12 @@ def multiply_back(y: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation) 
 
 
 def integer_products(a: Tensor, b: Tensor) -> Tensor:
-    """Return the float32 products [rows of a, rows of b] of two matrices' integers, which bfloat16 holds."""
+    """Return the float32 products [rows of a, rows of b] of two matrices' integers, which float16 holds."""
     products, row_bytes = a.new_empty((len(a), len(b)), dtype=torch.float32), 2 * BLOCK * a.shape[1]
     for rows in _cuts(len(a), row_bytes):
-        left = decode(a[rows], None, torch.bfloat16)
+        left = decode(a[rows], None, torch.float16)
         for columns in _cuts(len(b), row_bytes):
-            _exact_product(left, decode(b[columns], None, torch.bfloat16).T, products[rows, columns])
+            _exact_product(left, decode(b[columns], None, torch.float16).T, products[rows, columns])
     return products
 
 

@@ -89,7 +89,9 @@ def bind(sizes: Sizes) -> Product | None:
         shape.teams * built.constants.DIGIT_BYTES,
     )
     is_widest = shape.vectors == 128  # Its blocks start only once the digits are made.
-    digit_stages = 4 if is_widest else min(built.constants.MAX_STAGES, max(3, _DIGIT_RING_BYTES // digit_bytes))
+    digit_stages = (
+        4 if is_widest else min(built.constants.MAX_STAGES, max(3, _DIGIT_RING_BYTES // digit_bytes))
+    )
     launch = built.bind(
         device, blocks, _THREADS, built.constants.DIGITS_AT + digit_stages * digit_bytes, pdl=True,
         **common, **operands.matrix_fields(sizes, shape.rows, b""), blocks=blocks, batches=batches,

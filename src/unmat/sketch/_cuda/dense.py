@@ -23,7 +23,7 @@ def kernel(kind: int, dtype: torch.dtype, lifts: bool, octets: int, on_hopper: b
     """Its blocks take 8 × ``octets`` vectors."""
     operand = "TensorFloat" if needs_tf32(kind, dtype) else dtype
     defines = dict(ELEMENT=dtype, OPERAND=operand, LIFTS=lifts, OCTETS=octets, ON_HOPPER=on_hopper)
-    return Kernel(__file__, "multiply_dense", on_hopper, **defines, **kind_defines(kind))
+    return Kernel(__file__, "multiply_dense", on_hopper, **defines, **kind_defines(kind)).from_ampere_on()
 
 
 def bind(product: Product) -> Bound:

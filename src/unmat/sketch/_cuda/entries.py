@@ -1,6 +1,7 @@
 """Products by cuBLAS, with the matrix written out a tile at a time.
 
-With many vectors, making each entry once beats making it for every 32 of them. Float64 has no other kernel.
+With many vectors, making each entry once beats making it for every 32 of them. Float64 has no other kernel,
+and nor has Turing.
 """
 
 from collections.abc import Iterator
@@ -9,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import any_batch
-from ..._runtime import Kernel, cdiv, kernel_variants, without_autocast
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants, product_dtype, without_autocast
 from .._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout, Product
-from .product import kind_defines, matrix_fields, needs_tf32, seed_address
+from .product import kind_defines, matrix_fields, seed_address
 
 _MOST_SPARSE_ROWS = 2048  # Past this, multiplying by the zeros costs more than Tensor Cores save.
 _TILE_BYTES, _TILE_ROWS = 2**24, 2048
@@ -25,8 +26,10 @@ def kernel(kind: int, dtype: torch.dtype) -> Kernel:
 def suits(product: Product) -> bool:
     """Say whether a product should be taken this way."""
     layout, dtype, vectors = product.layout, product.dtype, product.vectors
-    if dtype.itemsize > 2:
-        return dtype == torch.float64 and layout.kind in (GAUSSIAN, RADEMACHER)
+    if dtype == torch.float64 or gpu.limits(product.device).capability < gpu.AMPERE:
+        return layout.kind in (GAUSSIAN, RADEMACHER)
+    if dtype == torch.float32:
+        return False
     if layout.kind == SPARSE_SIGN:
         return vectors >= 1024 and layout.sketch_dim <= _MOST_SPARSE_ROWS
     if layout.kind == GAUSSIAN:
@@ -43,7 +46,7 @@ def _terms(
 ) -> Iterator[Tensor]:
     """Yield tiles of the type of ``like`` whose sum is exactly this part of the unscaled matrix."""
     height, width = rows.stop - rows.start, columns.stop - columns.start
-    is_split = needs_tf32(layout.kind, like.dtype)
+    is_split = layout.kind == GAUSSIAN and like.dtype == torch.bfloat16
     tile = like.new_empty(height, width, dtype=torch.float16 if is_split else like.dtype)
     warps, items = (chosen := kernel(layout.kind, tile.dtype)).constants.WARPS, chosen.constants.ITEMS
     blocks = cdiv(height * cdiv(width, 32 * items), warps)
@@ -55,11 +58,17 @@ def _terms(
 
 
 def _added(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype == torch.float64:
+    if a.itemsize > 2:
         return a @ b if total is None else total.addmm_(a, b)
     if total is None:
         return torch.mm(a, b, torch.float32)
     return torch.addmm(total, a, b, torch.float32, out=total)
+
+
+def _working_dtype(x: Tensor) -> torch.dtype:
+    """PyTorch sums bfloat16 into float32 only from Ampere on."""
+    is_narrow = x.itemsize == 2 and gpu.limits(x.device).capability >= gpu.AMPERE
+    return x.dtype if is_narrow else product_dtype(x.dtype, x.device)
 
 
 @any_batch
@@ -68,15 +77,15 @@ def multiply(source: Tensor, recipe: Tensor, offset: int, product: Product) -> T
     layout, width, lifts, seed = product.layout, product.width, product.lifts, seed_address(recipe)
     height = min(layout.sketch_dim, _TILE_ROWS)
     target = source.new_empty(len(source), width if lifts else layout.sketch_dim)
-    rows = _cuts(layout.sketch_dim, height)
-    columns = _cuts(width, _TILE_BYTES // (height * source.itemsize) // 8 * 8)
+    rows, working = _cuts(layout.sketch_dim, height), _working_dtype(source)
+    columns = _cuts(width, _TILE_BYTES // (height * working.itemsize) // 8 * 8)
     with without_autocast(source.device):
         for lines in columns if lifts else rows:
             total = None
             for depths in rows if lifts else columns:
-                place = (depths, lines) if lifts else (lines, depths)
-                for tile in _terms(seed, layout, offset, *place, source):
-                    total = _added(total, source[:, depths], tile if lifts else tile.T)
+                place, part = (depths, lines) if lifts else (lines, depths), source[:, depths].to(working)
+                for tile in _terms(seed, layout, offset, *place, part):
+                    total = _added(total, part, tile if lifts else tile.T)
             assert total is not None
             torch.mul(total, layout.scale, out=target[:, lines])
     return target

@@ -16,7 +16,7 @@ struct HadamardArgs {
   i64 busy_warps;  // The others only help to fill shared memory.
 };
 
-constexpr int WARPS = sizeof(Real) == 4 ? 16 : 8, SHUFFLE_ROUNDS = 6, SHIFT_STREAM = 7, HIGH_STREAM = 8;
+constexpr int SHUFFLE_ROUNDS = 6, SHIFT_STREAM = 7, HIGH_STREAM = 8;
 constexpr int MOST_TABLED = 64;
 
 struct Shared {

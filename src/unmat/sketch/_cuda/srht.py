@@ -7,19 +7,22 @@ from ..._runtime import Kernel, cdiv, gpu, kernel_variants
 from .._layout import BLOCK_BITS, Product
 from .product import DTYPES, Bound, best_cut, bind_pieces
 
+_ROOMY_BYTES = 96 * 1024
+
 
 @kernel_variants(
-    usual=[(dtype, False) for dtype in DTYPES],
-    rare=[(torch.double, False), (torch.half, True), (torch.float, True), (torch.double, True)],
+    usual=[(dtype, False, 16) for dtype in DTYPES],
+    rare=[(torch.double, False, 8), (torch.half, True, 8), (torch.float, True, 16), (torch.double, True, 4)],
 )
-def kernel(dtype: torch.dtype, lifts: bool) -> Kernel:
-    return Kernel(__file__, "multiply_srht", ELEMENT=dtype, LIFTS=lifts)
+def kernel(dtype: torch.dtype, lifts: bool, warps: int) -> Kernel:
+    return Kernel(__file__, "multiply_srht", ELEMENT=dtype, LIFTS=lifts, WARPS=warps)
 
 
 def bind(product: Product) -> Bound:
     """Give each warp a piece of one vector's band."""
-    layout, warps, block = product.layout, 64 // product.real_bytes, 1 << BLOCK_BITS
-    chosen, multiprocessors = kernel(product.dtype, product.lifts), gpu.limits(product.device).multiprocessors
+    layout, block, (_, multiprocessors, room, _) = product.layout, 1 << BLOCK_BITS, gpu.limits(product.device)
+    warps = (64 if room >= _ROOMY_BYTES else 32) // product.real_bytes
+    chosen = kernel(product.dtype, product.lifts, warps)
     tiles = product.vectors * (1 if product.lifts else layout.bands)
     most_tabled = chosen.constants.MOST_TABLED
     steps = cdiv(product.skipped + product.width, block)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import team_memory
-from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, per_shape
+from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, gpu, per_shape
 from .. import _barycenter_reference
 from .._barycenter_products import by_products
 from .._coupling import Coupling
@@ -91,7 +91,8 @@ def coupling(problem: Problem, packed: Tensor, settings: Settings, what: str) ->
     if settings.metric == "euclidean" and problem.dtype == torch.float64:
         is_large = False  # Such points can be closer than the root of a product resolves.
     # Sinkhorn's objective sums no plan, so no points need packing.
-    if is_large and what != "plan" and (what != "objective" or settings.quadratic):
+    sums_plan = what != "plan" and (what != "objective" or settings.quadratic)
+    if is_large and sums_plan and gpu.runs_triton(packed.device):
         on_tensor_cores = TensorCoreCoupling(problem, packed, settings)
         if on_tensor_cores.is_precise:
             return on_tensor_cores

@@ -50,6 +50,8 @@ def _solve_from(
     kind: Kind, problem: Problem, start: Tensor | None, settings: Settings, shards: Shards | None = None
 ) -> Tensor:
     """What float32 cannot bring to the tolerance goes on in float64 products, and then on exact costs."""
+    if kind.format != "direct" and not gpu.runs_triton(problem.first.device):
+        return _tile_totals.solve(problem, start, settings, shards)
     tolerance = settings.tolerance
     if tolerance is None or not may_wait(problem.first.device, settings):
         return _run(problem, start, settings, shards, kind, refinable=False)

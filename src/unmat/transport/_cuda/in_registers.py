@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from ..._runtime import Kernel, Launch, cdiv, kernel_variants, next_power_of_two
+from ..._runtime import Kernel, Launch, cdiv, gpu, kernel_variants, next_power_of_two
 from .stored import Batch
 
 # Within a warp, small tiles are quicker to start. Beyond it, large ones need fewer exchanges.
@@ -29,6 +29,8 @@ def bind(batch: Batch, accelerates: bool) -> Launch | None:
             threads, grid = max(32, size), dict(problems=count, height=height, width=width, team=1)
             fields = dict(dict.fromkeys(_UNUSED, 0), row_weight=1 / n, col_weight=1 / m, **grid)
             shared_bytes = tile * (28 * threads + (size // 2 * width if size > 32 else 0))
+            if shared_bytes > gpu.limits(batch.device).shared_bytes:
+                break
             blocks = cdiv(count * size, threads)
             return batch.bind(kernel(batch.cost, tile, accelerates), blocks, threads, shared_bytes, fields)
     return None
