@@ -14,13 +14,13 @@ DEVICE void mbarrier_init(Mbarrier& barrier, u32 arrivals) {
 }
 
 // Sets up a ring's full barriers and then its empty ones. Lanes that each took one would take turns, with a fence each.
-template <int STAGES>
+template <int COUNT>
 DEVICE void mbarrier_init_ring(Mbarrier* barriers, u32 consumers) {
 #pragma unroll
-  for (int k = 0; k < 2 * STAGES - 1; ++k)
+  for (int k = 0; k < 2 * COUNT - 1; ++k)
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                 ::"r"(shared_address(barriers + k)), "r"(k < STAGES ? 1 : consumers) : "memory");
-  mbarrier_init(barriers[2 * STAGES - 1], consumers);
+                 ::"r"(shared_address(barriers + k)), "r"(k < COUNT ? 1 : consumers) : "memory");
+  mbarrier_init(barriers[2 * COUNT - 1], consumers);
 }
 
 DEVICE void mbarrier_arrive(Mbarrier& barrier) {
@@ -45,9 +45,9 @@ DEVICE void mbarrier_init(Mbarrier& barrier, u32 arrivals) {
   barrier.arrivals = barrier.pending = arrivals, barrier.phase = barrier.bytes = 0;
 }
 
-template <int STAGES>
+template <int COUNT>
 DEVICE void mbarrier_init_ring(Mbarrier* barriers, u32 consumers) {
-  for (int k = 0; k < 2 * STAGES; ++k) mbarrier_init(barriers[k], k < STAGES ? 1 : consumers);
+  for (int k = 0; k < 2 * COUNT; ++k) mbarrier_init(barriers[k], k < COUNT ? 1 : consumers);
 }
 
 DEVICE void end_phase_if_due(Mbarrier& barrier) {

@@ -39,7 +39,7 @@ def kind_defines(kind: int) -> dict[str, Any]:
     """Return the macros of a kind of matrix."""
     defines = {"KIND": ("GAUSSIAN", "RADEMACHER", "SRHT", "SPARSE_SIGN")[kind]}
     if kind == GAUSSIAN:
-        words = normal_quantiles(torch.device("cpu"))[: 2**15].half().view(torch.int64)
+        words = normal_quantiles(torch.device("cpu"))[: 2**15].to(torch.float16).view(torch.int64)
         defines["QUANTILES"] = ",".join(map(hex, words.tolist()))
     return defines
 
