@@ -50,8 +50,9 @@ def test_sinkhorn_on_points_works_in_tiles(turing, monkeypatch):
     oracle.assert_solves(result, cost, oracle.entropic(cost, None, None, 0.2), 1e-5)
 
 
-def test_the_largest_problem_for_registers_fits(turing):
-    cost = torch.rand(64, 256)
+@pytest.mark.parametrize("shape", [(64, 256), (5, 2050)], ids=["the most for registers", "wide column sums"])
+def test_stored_sinkhorn_fits(turing, shape):
+    cost = torch.rand(shape)
     result = sinkhorn(cost, epsilon=0.2, tolerance=1e-5)
     oracle.assert_solves(result, cost, oracle.entropic(cost, None, None, 0.2), 1e-4)
 
@@ -79,7 +80,7 @@ def test_the_doctor_names_what_runs_in_tiles(turing):
     in_tiles = [
         name for name in _doctor._FAMILIES if "in tiles" in _doctor._describe(name, torch.device("cpu"))
     ]
-    assert in_tiles == ["assignment", "transport", "sketch", "lattice"]
+    assert in_tiles == ["assignment", "transport", "sketch"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or "UNMAT_TEST_AS" in os.environ, reason="the limits are known")

@@ -71,7 +71,7 @@ def _describe(family: str, device: torch.device) -> str:
     if implementation == "cuda" and not gpu.runs_triton(device):
         in_tiles = dict.fromkeys(("assignment", "transport"), "large sets of points")
         if gpu.limits(device).capability < gpu.AMPERE:
-            in_tiles.update(sketch="Gaussian and Rademacher sketches", lattice="searches")
+            in_tiles["sketch"] = "Gaussian and Rademacher sketches"
     rest = f", and PyTorch in tiles (slower) for {in_tiles[family]}" if family in in_tiles else ""
     return _DESCRIPTIONS[implementation] + rest
 

@@ -138,6 +138,7 @@ struct Consumer {
 };
 
 DEVICE void consume(const GemmArgs& args, u32 warp) {
+  TileSums::expect_sums(args, shared().has_sums[warp]);
   const Codewords codewords;
   const u32 batches = count_batches(args);
   raise_registers<(3 * REGISTERS - PRODUCER_REGISTERS) / 16 * 8>();
@@ -151,7 +152,7 @@ DEVICE void consume(const GemmArgs& args, u32 warp) {
   for (; job.stride; job = Job(args, batches, team, job.round + 1)) {
     int sums[4 * CHUNKS] = {};
     TileSums tile{args, job, team, rank, shared().has_sums[warp]};
-    tile.begin();
+    tile.prefetch_scales();
     consumer.add_steps(sums, job, args.steps);
     tile.finish(sums);
   }

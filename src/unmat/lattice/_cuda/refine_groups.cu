@@ -5,7 +5,7 @@
 #include "lattice/_cuda/merits.cuh"
 #include "lattice/_cuda/row_tiles.cuh"
 
-constexpr int MAX_K = 1024, ROOM = 2048, SLOTS = 4 * THREADS;
+constexpr int MAX_K = 2 * THREADS, ROOM = 4 * THREADS, SLOTS = 4 * THREADS;
 
 struct alignas(16) Candidate {
   double merit;
@@ -38,7 +38,7 @@ struct Shared {
   Picker<THREADS> picker;
   int listed, picked;
 };
-constexpr int SHARED_BYTES = 81 * 1024;
+constexpr int SHARED_BYTES = 41 * 1024 + 80 * THREADS;
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }

@@ -5,16 +5,22 @@ import torch
 from ..._runtime import Kernel, Launch, gpu, kernel_variants
 from .codebook import code_defines
 
-_THREADS = 512
+_THREADS = 512, 256  # The second is for a card with little shared memory.
 
 
-@kernel_variants([(4,)], [(1,), (3,)])
-def kernel(bits: int) -> Kernel:
-    shape = dict(THREADS=_THREADS, PIECE=4, ROW_TILES=2, COLUMN_TILES=1)
+@kernel_variants([(4, 512)], [(1, 512), (3, 256)])
+def kernel(bits: int, threads: int) -> Kernel:
+    shape = dict(THREADS=threads, PIECE=4, ROW_TILES=2, COLUMN_TILES=1)
     return Kernel(__file__, "refine_groups", **shape, **code_defines(bits))
+
+
+def choose(bits: int, device: torch.device) -> Kernel:
+    """Return the largest that fits."""
+    kernels = (kernel(bits, threads) for threads in _THREADS)
+    return next(one for one in kernels if gpu.limits(device).shared_bytes >= one.constants.SHARED_BYTES)
 
 
 def bind(bits: int, device: torch.device, queries: int) -> Launch:
     """Give each query a thread block."""
-    pdl = gpu.limits(device).capability >= gpu.HOPPER
-    return kernel(bits).bind(device, queries, _THREADS, kernel(bits).constants.SHARED_BYTES, pdl=pdl)
+    chosen, pdl = choose(bits, device), gpu.limits(device).capability >= gpu.HOPPER
+    return chosen.bind(device, queries, chosen.constants.THREADS, chosen.constants.SHARED_BYTES, pdl=pdl)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import as_vectors
-from ..._runtime import Launch, address, allocator, cdiv, gpu, per_shape, without_autocast
+from ..._runtime import Launch, address, allocator, cdiv, per_shape, without_autocast
 from .._format import BLOCK, Rotation, largest_integer
 from .._scoring import METRICS, Rows, score_dtype, search_by_products
 from . import bound_groups, bound_groups_sm90, cublas, prepare_queries, refine_groups, sweep
@@ -75,12 +75,7 @@ def _bind(
     metric: str, row_digits: int,
 ) -> Callable[[Tensor, Rows, int], tuple[Tensor, Tensor]]:  # fmt: skip
     """The number of rows has so many binary digits, which seldom changes while an index grows."""
-    refining = refine_groups.kernel(bits).constants
-    if (
-        k > refining.MAX_K
-        or rotation.width > MAX_WIDTH
-        or gpu.limits(device).shared_bytes < refining.SHARED_BYTES
-    ):
+    if k > refine_groups.choose(bits, device).constants.MAX_K or rotation.width > MAX_WIDTH:
         return lambda x, rows, _: _by_products(x, rows, rotation, k, metric)
     if queries > (most := min(_MOST_QUERIES, _MOST_QUERY_VALUES // rotation.width)):
         return lambda x, rows, _: _in_pieces(x.split(most), rows, rotation, k, metric)

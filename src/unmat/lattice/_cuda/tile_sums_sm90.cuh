@@ -1,6 +1,7 @@
 // From a tile's integer sums to y. Those who shared the tile add theirs up in pairs: first teams, and then blocks.
 // Each time a warp keeps half of its chunks and gives the rest away. Down to one, both have it and one writes.
 #include "_runtime/ptx/cluster.cuh"
+#include "_runtime/ptx/streaming.cuh"
 #include "lattice/_cuda/tiles_sm90.cuh"
 
 using Chunk = Run<int, 4>;
@@ -14,20 +15,23 @@ struct TileSums {
   bool writes = true;
   float scales[2], bias[2];
 
-  // It comes before the steps, whose first copies take longer.
-  DEVICE void begin() {
-    if (is_shared() && is_elected())
-      mbarrier_expect_bytes(has_sums, 32 * sizeof(Chunk) * max(1, CHUNKS >> args.teams));
-    const MatrixArgs& matrix = job.of(args);
-#pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      const u32 row = job.stored_top - job.top + min(job.top + 16 * rank + own_row() + k, u32(matrix.rows) - 1);
-      scales[k] = matrix.scales[row], bias[k] = matrix.bias ? widened(matrix.bias[row]) : 0;
-    }
-    __syncwarp();
+  // A block shares at most one tile, its last.
+  static DEVICE void expect_sums(const GemmArgs& args, Mbarrier& has_sums) {
+    if (is_elected()) mbarrier_expect_bytes(has_sums, 32 * sizeof(Chunk) * max(1, CHUNKS >> args.teams));
   }
 
+  DEVICE u32 stored_row(int k) const {
+    return job.stored_top - job.top + min(job.top + 16 * rank + own_row() + k, u32(job.of(args).rows) - 1);
+  }
+
+  // Reading them before the steps would hold up the first.
+  DEVICE void prefetch_scales() const { prefetch_line(job.of(args).scales + stored_row(0)); }
+
   DEVICE void finish(const int (&sums)[4 * CHUNKS]) {
+    const MatrixArgs& matrix = job.of(args);
+#pragma unroll
+    for (int k = 0; k < 2; ++k)
+      scales[k] = matrix.scales[stored_row(k)], bias[k] = matrix.bias ? widened(matrix.bias[stored_row(k)]) : 0;
     if (is_shared()) arrive_at_cluster();
     if (COLUMNS == 256 || args.teams == 1) return join_blocks<CHUNKS, 0>(sums);
     int kept[2 * CHUNKS];

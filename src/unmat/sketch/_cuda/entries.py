@@ -79,11 +79,13 @@ def multiply(source: Tensor, recipe: Tensor, offset: int, product: Product) -> T
     target = source.new_empty(len(source), width if lifts else layout.sketch_dim)
     rows, working = _cuts(layout.sketch_dim, height), _working_dtype(source)
     columns = _cuts(width, _TILE_BYTES // (height * working.itemsize) // 8 * 8)
+    is_copied = source.stride(0) >= 2**31  # cuBLAS takes no such stride.
     with without_autocast(source.device):
         for lines in columns if lifts else rows:
             total = None
             for depths in rows if lifts else columns:
-                place, part = (depths, lines) if lifts else (lines, depths), source[:, depths].to(working)
+                place, part = (depths, lines) if lifts else (lines, depths), source[:, depths]
+                part = part.to(working, memory_format=torch.contiguous_format, copy=is_copied)
                 for tile in _terms(seed, layout, offset, *place, part):
                     total = _added(total, part, tile if lifts else tile.T)
             assert total is not None

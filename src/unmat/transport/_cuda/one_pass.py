@@ -36,6 +36,7 @@ def bind(batch: Batch) -> Launch | None:
         return None
     threads = max(lanes, stored.block_threads(n * lanes // team // (4 if batch.is_crowded else 1)))
     sums_at = shared.take(threads * width * real, wanted=threads > lanes)
+    threads = threads if sums_at else lanes  # Only a lone group can do without that room.
     fields = batch.lay_out(False, threads, shared, m + -m % 4)
     if batch.contiguous_side != ROWS and not fields["costs_at"]:
         return None

@@ -28,7 +28,9 @@ struct Sinkhorn {
       double highest = top;
       for (double value : values) highest = greater(highest, value);
       raise(highest);
-      for (double value : values) sum += term(value);
+      Real part = 0;  // One by one, the small terms of a long line would be rounded away.
+      for (double value : values) part += term(value);
+      sum += part;
     }
 
     DEVICE void merge(double other_top, Real other_sum) {
