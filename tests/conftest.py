@@ -46,6 +46,14 @@ def _repeatable(monkeypatch):
     launch.forget_shapes()  # An earlier test may have changed what they were worked out from.
 
 
+@pytest.fixture(autouse=True)
+def _leaving_room():
+    """The workers share one GPU."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return torch.device(request.param)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests import places, shim
+from tests.cards import require_triton
 from tests.transport.conftest import force
 from unmat import distributed, transport
 from unmat._runtime import gpu
@@ -185,6 +186,8 @@ def _one_falls_short(here):
 
 
 def test_all_ranks_finish_in_float64_when_one_must(on_ranks):
+    if torch.cuda.is_available():
+        require_triton()
     on_ranks(_one_falls_short)
 
 

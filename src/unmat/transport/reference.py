@@ -14,7 +14,7 @@ from torch import Tensor
 from .._core.costs import paired_costs
 from . import _annealing, _barycenter_reference
 from ._coupling import coupling
-from ._problem import ACCELERATED, COLUMNS, ROWS, SYMMETRIC, Problem, Settings, pack, potentials
+from ._problem import ACCELERATED, COLUMNS, ROWS, SYMMETRIC, Problem, Settings, may_wait, pack, potentials
 from ._retry import solve_with_retry
 from ._route_reference import route
 from ._shards import REACH, Shards, needs_new_shifts
@@ -140,8 +140,8 @@ class _Run:
             error = torch.maximum(error, self.rounding(f, g))
         self.result = torch.where(ending[:, None], pack(f, g, error, torch.full_like(error, at)), self.result)
         self.running = self.running & ~ending
-        may_wait = error.is_cpu or (self.settings.tolerance is not None and at % 4 == 3)
-        return last or (may_wait and not self.running.any())
+        asks = error.is_cpu or (at % 4 == 3 and may_wait(error.device, self.settings))
+        return last or (asks and not self.running.any())
 
 
 def sinkhorn(soft_maximum: SoftMaximum, problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:

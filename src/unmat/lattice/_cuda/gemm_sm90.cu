@@ -56,7 +56,9 @@ DEVICE u32 count_batches(const GemmArgs& args) {
 DEVICE void produce(const GemmArgs& args, u32 team, bool of_digits) {
   if (is_elected()) mbarrier_init_ring<MAX_STAGES>(shared().barriers[team][of_digits], args.team_warps);
   __syncwarp();
-  signal_consumers<THREADS + 128>();  // The first copies need not wait for the codebook.
+  // The widest block starts late, and its copies need not wait for the codebook. Any other starts beside the
+  // preparation, whose reads of x its prefetches would hold up if they came sooner.
+  COLUMNS == 256 ? arrive_at_barrier<THREADS + 128>() : wait_at_barrier<THREADS + 128>();
   const u32 batches = team < args.teams ? count_batches(args) : 0;
   Ring ring(args, team, of_digits);
   Job job(args, batches, team, 0);
@@ -146,7 +148,7 @@ DEVICE void consume(const GemmArgs& args, u32 warp) {
   Consumer consumer(args, team, rank);
   Job job(args, batches, team, 0);
   codewords.share();
-  wait_for_producers<THREADS + 128>();
+  wait_at_barrier<THREADS + 128>();
   pdl_wait();
 #pragma unroll 1
   for (; job.stride; job = Job(args, batches, team, job.round + 1)) {

@@ -78,7 +78,8 @@ def multiply(source: Tensor, recipe: Tensor, offset: int, product: Product) -> T
     height = min(layout.sketch_dim, _TILE_ROWS)
     target = source.new_empty(len(source), width if lifts else layout.sketch_dim)
     rows, working = _cuts(layout.sketch_dim, height), _working_dtype(source)
-    columns = _cuts(width, _TILE_BYTES // (height * working.itemsize) // 8 * 8)
+    tallest = height if working == source.dtype else max(height, len(source))  # with any converted vectors
+    columns = _cuts(width, max(8, _TILE_BYTES // (tallest * working.itemsize) // 8 * 8))
     is_copied = source.stride(0) >= 2**31  # cuBLAS takes no such stride.
     with without_autocast(source.device):
         for lines in columns if lifts else rows:
