@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: demo test test-quick lint format sanitize wheel environment
+.PHONY: demo test test-quick lint format docs sanitize wheel environment
 
 demo: .venv/.package
 	$(BIN)/unmat match
@@ -26,6 +26,10 @@ lint: .venv/.tools
 format: .venv/.tools
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: .venv/.tools
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
 
 sanitize: .venv/.tools
 	PYTHON=$(BIN)/python sh tests/sanitize.sh

@@ -1,4 +1,4 @@
-"""Times a family against its peers, or rebuilds docs/performance.md from the stored results."""
+"""Times a family against its peers, or rebuilds the performance pages from the stored results."""
 
 import argparse
 import dataclasses

@@ -158,12 +158,12 @@ def _hub_row(name: str, context: Context) -> Row:
     times = wall_times(
         {"ours": (calls, key.device), TORCH: ([_torch_selector(shape, key.device)], key.device)}
     )
-    note = f"target: 80 µs; {graph_time(calls) * 1e6:.1f} µs on the GPU; the peer only selects"
+    note = f"{graph_time(calls) * 1e6:.1f} µs on the GPU; the peer only selects"
     return Row(name, "Eager calls", times["ours"], {TORCH: times[TORCH]}, note=note)
 
 
-def _build_row(name: str, context: Context, note: str = "") -> Row:
-    return Row(name, "Eager calls", wall_time([context.build], context.device), note=note)
+def _build_row(name: str, context: Context) -> Row:
+    return Row(name, "Eager calls", wall_time([context.build], context.device))
 
 
 def _append_row(name: str, context: Context) -> Row:
@@ -203,7 +203,7 @@ def run(device: torch.device, wanted: Callable[[str], bool]) -> Iterator[Row]:
     if wanted(name := "decode: 131,072 keys, reranked"):
         yield _decode_row(name, context(LONG), None, rerank_keys=context(LONG).keys)
     if wanted(name := "build: 8 KV heads, 131,072 keys, 16×4 bits"):
-        yield _build_row(name, context(LONG), "target: 50 ms")
+        yield _build_row(name, context(LONG))
     if wanted(name := "append: one key to those"):
         yield _append_row(name, context(LONG))
     if wanted(name := "build: the same, 8×8 bits"):

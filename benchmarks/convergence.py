@@ -1,6 +1,8 @@
 """Transport to a tolerance on real data, Gromov-Wasserstein, barycenters, and the CPU's sizes."""
 
 import itertools
+import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -17,11 +19,34 @@ from .matching import SETS, ellipsoid
 from .report import duration
 from .transport import FIXED, Job, timed, true_error
 
-PACKAGES = ("triton", "numba", "pot", "scikit-image")
+PACKAGES = ("triton", "numba", "pot", "ott-jax", "geomloss", "pykeops", "scikit-image")
 
 
 def _points(kind: str, n: int, device: torch.device) -> list[Tensor]:
     return [make(n).to(device) for make in SETS[kind]]
+
+
+def _ott_time(q: Tensor, k: Tensor, epsilon: float) -> float | str:
+    """Return the less of its times with momentum from iteration 20 and from 50."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if (ott := optional("ott")) is None:
+        return "missing"
+    import jax
+
+    def time_from(start: int) -> float:
+        momentum = ott.solvers.linear.acceleration.Momentum(start=start)
+
+        @jax.jit
+        def solve(x: Any, y: Any) -> Any:
+            points = ott.geometry.pointcloud.PointCloud(x, y, epsilon=epsilon)
+            found = ott.solvers.linear.solve(points, threshold=1e-3, max_iterations=20_000, momentum=momentum)
+            return found.potentials, found.converged
+
+        sides = [jax.dlpack.from_dlpack(side.contiguous()) for side in (q, k)]
+        assert solve(*sides)[1]
+        return wall_time([lambda: jax.block_until_ready(solve(*sides))], q.device)
+
+    return min(time_from(20), time_from(50))
 
 
 def to_tolerance(kind: str, n: int, epsilon: float, metric: str, name: str, device: torch.device) -> Row:
@@ -33,6 +58,8 @@ def to_tolerance(kind: str, n: int, epsilon: float, metric: str, name: str, devi
     assert metric != "sqeuclidean" or true_error(q, k, result.f, result.g, epsilon) < 1.2e-3
     row = timed(name, "To a marginal error of 1e-3", device, ours, {"plain iterations": plain})
     row.note = f"{result.iterations} iterations against {plain().iterations:,}"
+    if kind == "colours":
+        row.peers["OTT-JAX"] = _ott_time(q, k, epsilon)
     return row
 
 
@@ -43,7 +70,17 @@ def divergence(kind: str, n: int, epsilon: float, metric: str, name: str, device
     assert abs(value - close) < 1e-3 * close
     both = wall_time([lambda: ours().backward()], device)
     note = f"{value:.5f}, or {close:.5f} at tolerance 3e-4; {duration(both)} with the backward pass"
-    return Row(name, "The divergence, by default", wall_time([ours], device), note=note)
+    row = Row(
+        name, "The divergence, by default", wall_time([ours], device), {"GeomLoss": "missing"}, note=note
+    )
+    if (geomloss := optional("geomloss")) and optional("pykeops"):
+        power, blur = (1, epsilon) if metric == "euclidean" else (2, math.sqrt(epsilon / 2))
+        theirs = partial(
+            geomloss.SamplesLoss(p=power, blur=blur, scaling=0.9, backend="multiscale"), x.detach(), y
+        )
+        row.note += f"; GeomLoss gives {power * theirs().item():.5f}"
+        row.peers["GeomLoss"] = wall_time([theirs], device)
+    return row
 
 
 def _once(call: Callable[[], object]) -> tuple[object, float]:

@@ -15,9 +15,9 @@ from torch.nn.functional import normalize, unfold
 
 from unmat.assignment import Assignment, solve, solve_implicit
 
-from .harness import Row, wall_time
+from .harness import Row, optional, wall_time
 
-PACKAGES = ("triton", "numba", "scipy", "scikit-image")
+PACKAGES = ("triton", "numba", "scipy", "lapx", "scikit-image")
 Points = Callable[[int], Tensor]
 _MOST_CHECKED = 1 << 37  # costs: a larger problem has a sample of its rows checked
 
@@ -157,9 +157,9 @@ def _row(job: Job, group: str, device: torch.device) -> Row:
         train = lambda: solve_implicit(leaf, k, **options).total.sum().backward()  # noqa: E731
         row.note += f"; {wall_time([train], device) * 1e3:.0f} ms with the backward pass"
     if not on_gpu and job.n <= 5000:
-        row.peers["SciPy"] = wall_time(
-            [partial(scipy_solve, _distances(q.double(), k.double())[0].numpy())], device
-        )
+        cost, lap = _distances(q.double(), k.double())[0].numpy(), optional("lap")
+        row.peers["SciPy"] = wall_time([partial(scipy_solve, cost)], device)
+        row.peers["lapx"] = wall_time([partial(lap.lapjv, cost)], device) if lap else "missing"
     return row
 
 

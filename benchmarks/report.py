@@ -1,31 +1,17 @@
-"""Turns stored results into the tables and plots of docs/performance.md."""
+"""Turns stored results into the tables and plots of docs/performance.md and the pages under it."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .headlines import ON_GENERATED_DATA, ON_REAL_DATA, Headline
+
 RESULTS = Path(__file__).with_name("results")
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS / "performance.md", *sorted((DOCS / "performance").glob("*.md"))]
 _SECTION = re.compile(r"(<!-- generated: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
-# The README's plot: a result, the row in it, and what to call that.
-_HEADLINES = (
-    ("assignment-cuda", "DETR-like 96×900×100", "Assignment, 96×900×100"),
-    ("assignment-cuda", "uniform 64×1024×1024", "Assignment, 64×1024×1024"),
-    ("transport-cuda", "bf16 N = 16,384, D = 64", "Sinkhorn, 16,384 points a side"),
-    ("transport-cuda", "Sinkhorn 1×16384×16384", "Sinkhorn, stored 16384×16384"),
-    ("sparse-cuda", "10⁷ stored, 10⁵ updates", "Sparse sum, 10⁵ into 10⁷"),
-    (
-        "attention-cuda",
-        "decode: 8 KV heads, 131,072 keys, 16×4 bits, k = 2,048",
-        "Attention, 2,048 of 131,072 keys",
-    ),
-    ("sketch-cuda", "SRHTSketch 16384×8,192→1024", "SRHT, 8,192 → 1,024"),
-    ("lattice-cuda", "8192×8192, batch 1, 4 bits", "4-bit product, 8192×8192"),
-    ("lattice-cuda", "8192×8192, batch 1, 4 bits, quantised peers", "4-bit product, 8192×8192"),
-)
 
 Row = dict[str, Any]
 
@@ -48,30 +34,35 @@ def _percent(share: float) -> str:
 
 
 def _cells(row: Row) -> dict[str, str]:
-    ratio, target = speedup(row), row["target"]
+    ratio = speedup(row)
     return {
         "Workload": row["name"],
         "unmat": duration(row["ours"]),
         **{name: duration(time) for name, time in row["peers"].items()},
         "Speed-up": f"{ratio:,.{0 if ratio >= 100 else 1 if ratio >= 0.1 else 2}f}×" if ratio else "",
-        "Target": f"{target:g}×" + (", missed" if ratio and ratio < target else "") if target else "",
         "Share of ceiling": _percent(row["floor"] / row["ours"]) if row["floor"] else "",
         "Note": row["note"],
     }
 
 
 def summary(row: Row) -> str:
-    return "; ".join(f"{name}: {cell}" for name, cell in _cells(row).items() if cell).removeprefix(
-        "Workload: "
-    )
+    """Word a row for whoever runs the benchmark, with any speed-up that it is meant to keep."""
+    cells, ratio = _cells(row), speedup(row)
+    if target := row["target"]:
+        cells["Target"] = f"{target:g}×" + (", missed" if ratio and ratio < target else "")
+    return "; ".join(f"{name}: {cell}" for name, cell in cells.items() if cell).removeprefix("Workload: ")
+
+
+def _markdown(names: list[str], cells: list[dict[str, str]]) -> str:
+    lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in cells)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _table(rows: list[Row]) -> str:
     cells = [_cells(row) for row in rows]
     every_peer = {peer: "" for row in rows for peer in row["peers"]}
     names = [name for name in _cells(rows[0] | {"peers": every_peer}) if any(row.get(name) for row in cells)]
-    lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in cells)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _markdown(names, cells)
 
 
 def _load(name: str) -> dict[str, Any]:
@@ -79,22 +70,31 @@ def _load(name: str) -> dict[str, Any]:
 
 
 def _section(name: str) -> str:
+    if name == "headline":
+        cells = [_headline(one)[1] for one in ON_REAL_DATA + ON_GENERATED_DATA]
+        return _markdown(list(cells[0]), cells) + "\n"
     run = _load(name)
     parts = ["; ".join(f"{part}: {value}" for part, value in run["machine"].items()) + "."]
-    parts.append(f"![Speed-up over the fastest peer](plots/{name}.svg)")
-    for group, rows in groupby(run["rows"], lambda row: row["group"]):
-        parts += [f"### {group}", _table(list(rows))]
+    parts.append(f"![Speed-up over the fastest peer](../plots/{name}.svg)")
+    for group in dict.fromkeys(row["group"] for row in run["rows"]):
+        parts += [f"### {group}", _table([row for row in run["rows"] if row["group"] == group])]
     return "\n\n".join(parts) + "\n"
 
 
-def _headline_rows() -> Iterator[Row]:
-    for name, workload, label in _HEADLINES:
-        row = next(row for row in _load(name)["rows"] if row["name"] == workload)
-        times = {peer: time for peer, time in row["peers"].items() if not isinstance(time, str)}
-        yield row | {"name": f"{label} ({min(times, key=times.get)})"}
+def _headline(headline: Headline) -> tuple[Row, dict[str, str]]:
+    """Return the stored row under a name for the plot, and its cells in the table."""
+    run = _load(headline.results)
+    row = next(row for row in run["rows"] if row["name"] == headline.row)
+    times = {peer: time for peer, time in row["peers"].items() if not isinstance(time, str)}
+    peer, machine = min(times, key=times.get, default=None), run["machine"]
+    device = machine["GPU"].split()[1] if "GPU" in machine else machine["CPU"].split()[-2] + " CPU cores"
+    cells = {"Job": headline.job, "Data": headline.data, "On": device, "unmat": duration(row["ours"])}
+    cells["Fastest peer"] = f"{peer}: {duration(times[peer])}" if peer else "none run"
+    cells["Speed-up"] = _cells(row)["Speed-up"]
+    return row | {"name": f"{headline.job} ({device}; {peer})"}, cells
 
 
-def _plot(name: str, rows: Iterable[Row], against: str = "the fastest peer") -> None:
+def _plot(name: str, rows: Iterable[Row]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -105,22 +105,25 @@ def _plot(name: str, rows: Iterable[Row], against: str = "the fastest peer") -> 
     colours = ["#3b7dd8" if ratio >= 1 else "#d8643b" for ratio in ratios]
     bars = axes.barh([row["name"] for row in rows], [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [_cells(row)["Speed-up"] for row in rows], padding=3)
-    axes.set(xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 4), xlabel=f"Speed-up over {against}")
+    axes.set(
+        xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 4), xlabel="Speed-up over the fastest peer"
+    )
     axes.margins(y=0.01)
     axes.axvline(1, color="black", linewidth=0.8)
     with matplotlib.rc_context(
         {"svg.fonttype": "none", "svg.hashsalt": name}
     ):  # The same data gives the same file.
-        figure.savefig(PAGE.parent / "plots" / f"{name}.svg", metadata={"Date": None})
+        figure.savefig(DOCS / "plots" / f"{name}.svg", metadata={"Date": None})
 
 
-def filled_page() -> str:
-    """Return the page with each generated section made anew."""
-    return _SECTION.sub(lambda found: found[1] + _section(found[2]) + found[3], PAGE.read_text("utf-8"))
+def filled(page: Path) -> str:
+    """Return a page with each generated section made anew."""
+    return _SECTION.sub(lambda found: found[1] + _section(found[2]) + found[3], page.read_text("utf-8"))
 
 
 def write_docs() -> None:
-    PAGE.write_text(filled_page(), "utf-8")
-    for _, name, _ in _SECTION.findall(PAGE.read_text("utf-8")):
-        _plot(name, _load(name)["rows"])
-    _plot("headline", _headline_rows(), "the peer in brackets")
+    for page in PAGES:
+        page.write_text(filled(page), "utf-8")
+    for file in RESULTS.glob("*.json"):
+        _plot(file.stem, _load(file.stem)["rows"])
+    _plot("headline", [_headline(one)[0] for one in ON_REAL_DATA])

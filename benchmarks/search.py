@@ -79,7 +79,11 @@ def _with_size(data: Embeddings, size: int, wanted: Wanted) -> Iterator[Row]:
     start = time.perf_counter()
     index.add(rows, torch.arange(size))
     adding = time.perf_counter() - start
-    peer = ("fp16 matmul + topk", _dense_search(rows)) if rows.is_cuda else ("RaBitQfs4", _faiss_search(rows))
+    peer = (
+        ("fp16 matmul + topk", _dense_search(rows))
+        if rows.is_cuda
+        else ("FAISS RaBitQfs4", _faiss_search(rows))
+    )
     queries = data.queries.half() if rows.is_cuda else data.queries
     ways = {"": lambda some, k: index.search(some, k)[1]} | ({peer[0]: peer[1]} if peer[1] else {})
     for count, target in targets.items():

@@ -59,5 +59,6 @@ def test_another_querys_tokens_are_not_verified():
         attention.verify(context.select(context.queries[1]), context.index.scores(context.queries[0]), shape)
 
 
-def test_the_performance_page_shows_the_stored_results():
-    assert report.filled_page() == report.PAGE.read_text("utf-8")
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_a_performance_page_shows_the_stored_results(page):
+    assert report.filled(page) == page.read_text("utf-8")

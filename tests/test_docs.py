@@ -9,13 +9,15 @@ import pytest
 import torch
 import transformers
 
+import unmat
+
 from .attention import test_generate as language
 from .detectors import build as detector
-from .detectors import targets
 from .distributed.world import torchrun
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {str(page.relative_to(ROOT / "docs")): page for page in sorted((ROOT / "docs").rglob("*.md"))}
+PAGES["README.md"] = ROOT / "README.md"
 BLOCKS = {
     name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.S) for name, page in PAGES.items()
 }
@@ -36,10 +38,8 @@ def test_a_modules_examples_hold(name):
 def _readers_own(name, monkeypatch):
     """Return what a page leaves to its reader. Tiny random models stand in for those that it downloads."""
     model, inputs = language.build(), language.prompts("cpu", (30,))
-    if name == "quantized-models.md":
-        model.save_pretrained("dense")
-        return {"name": "dense", "batches": [inputs]}
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: language.build())
+    model.save_pretrained("HuggingFaceTB/SmolLM2-135M")  # A folder of that name comes before the Hub.
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: lambda *_, **__: inputs)
     monkeypatch.setattr(
         transformers.DetrForObjectDetection,
         "from_pretrained",
@@ -47,8 +47,7 @@ def _readers_own(name, monkeypatch):
     )
     return {
         "nn.md": {"model": model, "batches": [inputs], "config": model.config},
-        "long-contexts.md": {"inputs": inputs},
-        "transformers.md": {"pixel_values": torch.rand(1, 3, 32, 32), "labels": targets([2])},
+        "quantized-models.md": {"batches": [inputs]},
     }.get(name, {})
 
 
@@ -72,3 +71,8 @@ def test_a_pages_links_lead_to_files_and_headings(name):
         assert target.exists()
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_public_module_is_in_the_api_reference():
+    pages = "".join(page.read_text("utf-8") for page in (ROOT / "docs" / "api").glob("*.rst"))
+    assert set(re.findall(r"automodule:: unmat\.(\w+)", pages)) == set(unmat.__all__)

@@ -2,6 +2,8 @@
 
 Nodes are numbered rows first. Every edge leads from a row to a column, and amounts are whole numbers.
 A row's potential is its level and a column's is its price: an edge is tight if cost + price = level.
+
+Push-relabel would take several times as many barriers on real weights, and leave cycles in the plan.
 """
 
 from typing import NamedTuple

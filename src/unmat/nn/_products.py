@@ -1,4 +1,7 @@
-"""A sketched layer's two products: by our kernels where those win, and otherwise by PyTorch's own."""
+"""A sketched layer's two products: by our kernels where those win, and otherwise by PyTorch's own.
+
+The kernels serve only inference: a backward pass in Python would cost the host more than they save the GPU.
+"""
 
 from collections.abc import Sequence
 

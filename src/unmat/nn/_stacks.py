@@ -1,6 +1,7 @@
 """Two parameters kept as the rows of one matrix, so that a product can read both without a copy.
 
-Zero rows follow them, up to a multiple of ``ROW_MULTIPLE``.
+Zero rows follow them, up to a multiple of ``ROW_MULTIPLE``. The second factor thus lies as the transpose of
+a dense layer's weight. As columns, its halves would be strided, which FSDP2 and safetensors refuse.
 """
 
 import torch

@@ -187,7 +187,7 @@ class SparseAccumulator:
 
         Args:
             indices: Integers [D, U], or [U] if D = 1, with any repeats. None may be negative.
-            values: [U, *dense_shape] of the accumulator's dtype, or of a half dtype if that is float32.
+            values: ``[U, *dense_shape]`` of the accumulator's dtype, or of a half dtype if that is float32.
                 They are detached.
             reduce: ``"sum"``, ``"min"`` or ``"max"``. Under the last two, an absent key takes the
                 update's value, and NaN wins.
@@ -231,7 +231,7 @@ class SparseAccumulator:
         self._store.add(*batch)
 
     def lookup(self, indices: Tensor, *, check: bool = True) -> Tensor:
-        """Return the entries [U, *dense_shape] at ``indices``, with 0 for an absent key.
+        """Return the entries ``[U, *dense_shape]`` at ``indices``, with 0 for an absent key.
 
         An index out of range raises ``ValueError``. With ``check=False`` it gives 0, and the call makes
         no sync, so it does not count as a read that reports a rejected batch.

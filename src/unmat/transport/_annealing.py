@@ -1,6 +1,8 @@
 """How a solve with a tolerance chooses its ε and its momentum. ``_cuda/annealing.cuh`` has the same rules.
 
 The functions take numbers, or tensors of them. docs/transport-design.md gives the reasons.
+Anderson's method and L-BFGS would save about a quarter of the rounds, but need ten vectors and as many sums a
+round, for which the small kernels have no room.
 """
 
 from typing import Any

@@ -54,7 +54,10 @@ def tuned_shape(kind: Kind, quadratic: bool, costs: int, limits: gpu.Limits) -> 
 
 
 class TritonPass:
-    """The log-sum-exp of each of a side's lines, or dual ascent's totals of their slacks."""
+    """The log-sum-exp of each of a side's lines, or dual ascent's totals of their slacks.
+
+    Slacks stay in float32: packed halves would round them, and Triton's conversions make those slower.
+    """
 
     def __init__(self, packed: PackedPoints, side: int, quadratic: bool, shape: Shape) -> None:
         self.packed, self.side, self.quadratic, self.shape = packed, side, quadratic, shape
