@@ -55,7 +55,8 @@ def summary(row: Row) -> str:
 
 def _markdown(names: list[str], cells: list[dict[str, str]]) -> str:
     lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in cells)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return re.sub(r"(?<=\d) (?=[µm]?s\b)", "\N{NO-BREAK SPACE}", table)
 
 
 def _table(rows: list[Row]) -> str:

@@ -19,10 +19,14 @@ from ._problem import check_has_float64, flat_batch
 class Allocation(NamedTuple):
     """Each row's columns. An infeasible or invalid problem has none, a total of 0 and an infinite gap."""
 
-    columns: Tensor  # int64 [..., N, per_row], ascending; -1 for a row that takes no part
-    total: Tensor  # float64 [...], differentiable in the costs or the vectors
-    gap: Tensor  # how far from the optimum that can be, as the duals prove
-    status: Tensor  # values of ``Status``
+    columns: Tensor
+    """int64 [..., N, per_row], ascending; −1 for a row that takes no part."""
+    total: Tensor
+    """float64 [...], differentiable in the costs or the vectors."""
+    gap: Tensor
+    """How far from the optimum that can be, as the duals prove."""
+    status: Tensor
+    """Values of ``Status``."""
 
 
 def allocate(

@@ -57,12 +57,12 @@ class Assignment:
 
     @property
     def row_duals(self) -> Tensor:
-        """float64 [..., N]."""
+        """The rows' part of the proof: float64 [..., N]."""
         return self._field(self._n + self._m, self._n).view(torch.float64)
 
     @property
     def col_duals(self) -> Tensor:
-        """float64 [..., M]."""
+        """The columns' part of the proof: float64 [..., M]."""
         return self._field(2 * self._n + self._m, self._m).view(torch.float64)
 
     @property

@@ -15,10 +15,12 @@ MAX_CHOICES = 1 << 26  # tokens × top_k, twice which a team can count
 
 
 class Routing(NamedTuple):
-    """Each token's experts, best first, and their weights: both [..., tokens, top_k]."""
+    """Where each token goes."""
 
     experts: Tensor
+    """int64 [..., tokens, top_k], best first."""
     weights: Tensor
+    """[..., tokens, top_k]: the share of each in the token's output."""
 
 
 def route(
