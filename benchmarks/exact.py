@@ -16,7 +16,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 from unmat.assignment import allocate_implicit, solve
 from unmat.transport import ExactTransport, emd, emd_implicit
 
-from .harness import Row, wall_time
+from .harness import Row, first_call, wall_time
 from .matching import photograph
 
 PACKAGES = ("triton", "numba", "pot", "scipy", "scikit-image")
@@ -131,13 +131,7 @@ def _ours(job: Job, device: torch.device) -> tuple[Row, float]:
     doors: dict[str, Any] = {"emd": emd, "emd_implicit": emd_implicit, "solve": solve}
     doors["allocate_implicit"] = lambda q, k: allocate_implicit(q, k, capacity=len(q) // len(k))
     call, row = partial(doors[job.door], *parts), Row(job.name, f"`{job.door}`", 0, target=job.target)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    start, result = time.perf_counter(), call()
-    row.ours = time.perf_counter() - start
-    if on_gpu:
-        row.note = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:,.0f} MiB above the inputs"
+    result, row.ours, row.note = first_call(call, device)
     assert not result.status.any()
     if job.door == "emd_implicit":
         certify(result, *parts)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -62,6 +63,19 @@ def wall_time(calls: list[Call], device: torch.device, budget: float = 0.5) -> f
     while len(times) < 1000 and sum(times) < (4 * budget if len(times) < 3 else budget):
         times.append(once())
     return statistics.median(times)
+
+
+def first_call(call: Call, device: torch.device) -> tuple[Any, float, str]:
+    """Return a waiting call's result and time and, on a GPU, a note of the memory that it took."""
+    if on_gpu := device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    start, result = time.perf_counter(), call()
+    seconds = time.perf_counter() - start
+    note = (
+        f"{(torch.cuda.max_memory_allocated() - before) / 2**20:,.0f} MiB above the inputs" if on_gpu else ""
+    )
+    return result, seconds, note
 
 
 def wall_times(entries: dict[str, tuple[list[Call], torch.device]]) -> dict[str, float]:

@@ -1,7 +1,6 @@
 """``solve_implicit`` on photographs, point clouds and Gaussian points."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch.nn.functional import normalize, unfold
 
 from unmat.assignment import Assignment, solve, solve_implicit
 
-from .harness import Row, optional, wall_time
+from .harness import Row, first_call, optional, wall_time
 
 PACKAGES = ("triton", "numba", "scipy", "lapx", "scikit-image")
 Points = Callable[[int], Tensor]
@@ -134,13 +133,7 @@ def certify(result: Assignment, q: Tensor, k: Tensor, **options: Any) -> None:
 def _row(job: Job, group: str, device: torch.device) -> Row:
     (q, k), options, on_gpu = job.points(device), dict(job.options), device.type == "cuda"
     ours, row = partial(solve_implicit, q, k, **options), Row(job.name, group, 0)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-    start, result = time.perf_counter(), ours()
-    row.ours = time.perf_counter() - start
-    if on_gpu:
-        row.note = f"{(torch.cuda.max_memory_allocated() - before) / 2**20:,.0f} MiB above the inputs"
+    result, row.ours, row.note = first_call(ours, device)
     certify(result, q, k, **options)
     if job.n < 1_000_000:
         row.ours = wall_time([ours], device)

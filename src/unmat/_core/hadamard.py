@@ -12,11 +12,7 @@ def _fake(x: Tensor, backend: str | None) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _batched(_: object, dims: tuple[int, None], x: Tensor, backend: str | None) -> tuple[Tensor, int]:
-    return transform(x.movedim(dims[0], 0), backend), 0
-
-
-@define_linear_op("_hadamard(Tensor x, str? backend) -> Tensor", _fake, _batched)
+@define_linear_op("_hadamard(Tensor x, str? backend) -> Tensor", _fake)
 def transform(x: Tensor, backend: str | None) -> Tensor:
     """Take floats [..., n], where n is a power of two up to ``MAX_LENGTH``."""
     hadamard = backend_for(backend, x.device).hadamard

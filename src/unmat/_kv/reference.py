@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._core.hadamard import transform
+from .._runtime import slices
 from ..attention import Selection
 from ..attention._internal import COUNTS, LENGTH, Logits, factors, weighted_mean
 from ..lattice._internal import BLOCK, FINENESS, UNITS, backend_for, round_to_codes
@@ -41,7 +42,7 @@ def _vectors_of(codes: Tensor, scales: Tensor, backend: str | None) -> Tensor:
 
 def _pieces(tokens: int, like: Tensor) -> list[slice]:
     step = SEGMENT * max(1, _PIECE_VALUES // (SEGMENT * like[:, :, 0].numel()))
-    return [slice(start, min(start + step, tokens)) for start in range(0, tokens, step)]
+    return slices(tokens, step)
 
 
 def encode(state: Coded, keys: Tensor, values: Tensor, first: int, backend: str | None) -> None:

@@ -8,10 +8,11 @@ from .memory import Region, address, aligned, allocate, allocator, contiguous
 from .ops import INTERCEPTOR, PLAIN_TENSORS, define_op, is_watched, uncompiled
 from .precision import is_autocasting, product_dtype, rounds_float32_products, without_autocast
 from .registry import kernel_variants
-from .sizes import cdiv, next_power_of_two
+from .sizes import cdiv, next_power_of_two, slices
 from .source import Constants
 from .streams import current_stream, is_capturing
 from .tuning import read_table
+from .vmap import vmap_rule
 
 __all__ = [
     "FLOAT_TYPES", "INTERCEPTOR", "PLAIN_TENSORS", "Backend", "Constants", "Fields", "Implementation",
@@ -19,6 +20,6 @@ __all__ = [
     "choose_implementation", "chooser", "contiguous", "current_stream", "default_backend",
     "define_linear_op", "define_op", "first_order", "is_autocasting", "is_capturing", "is_unrecorded",
     "is_watched", "kernel_variants", "may_be_differentiated", "needs_derivative", "next_power_of_two",
-    "per_shape", "product_dtype", "read_table", "rounds_float32_products", "uncompiled", "without_autocast",
-    "without_derivative",
+    "per_shape", "product_dtype", "read_table", "rounds_float32_products", "slices", "uncompiled",
+    "vmap_rule", "without_autocast", "without_derivative",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import torch_compat
 from .ops import LIBRARY, PLAIN_TENSORS, Function, define_op, is_watched
+from .vmap import vmap_rule
 
 
 def may_be_differentiated(x: Tensor) -> bool:
@@ -35,22 +36,26 @@ def is_unrecorded(*tensors: Tensor | None) -> bool:
 
 
 def define_linear_op(
-    schema: str, fake: Callable[..., Tensor], vmap: Callable[..., Any], copies_options: bool = True
+    schema: str,
+    fake: Callable[..., Tensor],
+    takes_any_batch: bool = True,
+    copies_options: bool = True,
 ) -> Callable[[Function], Function]:
     """Register a function as ``torch.ops.unmat.<name>(x, *options)``.
 
     It is its own transpose, once any option named ``transposed`` is flipped. Tensors among the options
     are copied for the backward pass, unless they are too large for that and ``copies_options`` is off.
+    ``takes_any_batch`` says that x is vectors, with any leading dimensions.
     """
 
     def register(run: Function) -> Function:
         plain_call = define_op(schema, fake)(run)
         op = _with_derivatives(schema, copies_options)
-        torch.library.register_vmap(op, vmap, lib=LIBRARY)
 
         def call(x: Tensor, *options: Any) -> Tensor:
             return op(x, *options) if may_be_differentiated(x) else plain_call(x, *options)
 
+        torch.library.register_vmap(op, vmap_rule(call, takes_any_batch), lib=LIBRARY)
         return cast(Function, call)
 
     return register

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.rng import uniforms
+from .._runtime import slices
 from ._codec import Codec
 
 Assign = Callable[[Tensor, Tensor], Tensor]
@@ -88,8 +89,7 @@ def train(
     size = min(tokens, max(_LEAST_POINTS, min(_POINTS_PER_CENTROID * count, _MOST_POINTS)))
     phi = _greatest_norms(keys, mask, codec) if codec.augmented else None
     step, parts = max(1, _TILE_ELEMENTS // (kv_heads * size * dimensions)), []
-    for first in range(0, max(1, batch), step):
-        rows = slice(first, first + step)
+    for rows in slices(max(1, batch), step):
         sample, counts = _sample(keys[rows], None if mask is None else mask[rows], size, seed)
         points = codec.split(sample, None if phi is None else phi[rows])
         parts.append(_cluster(points, counts, count, iterations, seed, assign))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core import progress
-from .._runtime import without_autocast
+from .._runtime import slices, without_autocast
 from . import _beam
 from ._backend import LatticeBackend, backend_for
 from ._feedback import Feedback, feedback_for
@@ -86,8 +86,7 @@ def encode(
         raise ValueError(f"calibration holds NaN or an infinity among the inputs for {name}.")
     with without_autocast(weight.device), progress.showing_progress("encoding", "rows"):
         feedback = [] if gram is None else feedback_for(gram.to(weight.device), rotation, implementation)
-        for top in range(0, len(weight), height):
-            rows = slice(top, top + height)
+        for rows in slices(len(weight), height):
             codes[rows], scales[rows] = encode_rows(weight[rows], bits, rotation, feedback, implementation)
-            progress.report(min(top + height, len(weight)), len(weight))
+            progress.report(rows.stop, len(weight))
     return codes, scales

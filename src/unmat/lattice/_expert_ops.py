@@ -11,7 +11,6 @@ from .._runtime import (
     default_backend,
     define_linear_op,
     is_unrecorded,
-    without_autocast,
 )
 from ._backend import Product, backend_for, pairs_by_expert
 from ._format import Rotation
@@ -42,20 +41,11 @@ def _fake_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *opt
     return x.new_empty(chosen.numel(), codes.shape[0] // experts)
 
 
-def _batched_experts(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
-    members = [
-        [tensor] * info.batch_size if dim is None else tensor.unbind(dim)
-        for tensor, dim in zip(arguments[:4], dims, strict=False)
-    ]
-    with without_autocast(arguments[0].device):
-        return torch.stack([multiply_experts(*one, *arguments[4:]) for one in zip(*members, strict=True)]), 0
-
-
 @define_linear_op(
     "_lattice_multiply_experts(Tensor x, Tensor chosen, Tensor codes, Tensor scales, SymInt features, "
     "SymInt seed, SymInt experts, SymInt repeats, bool transposed, str? backend) -> Tensor",
     _fake_experts,
-    _batched_experts,
+    takes_any_batch=False,
     copies_options=False,
 )
 def multiply_experts(x: Tensor, chosen: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core import progress
-from .._runtime import Backend, cdiv
+from .._runtime import Backend, cdiv, slices
 from . import _encoding, _ops, reference
 from ._backend import backend_for
 from ._format import BLOCK, Rotation
@@ -100,15 +100,14 @@ def code_into(target: Columns, vectors: Tensor, centre: Tensor, metric: str, rot
     lattice, height = backend_for(None, vectors.device), max(1, _PIECE_VALUES // rotation.width)
     bits = target.codes.shape[2]
     with progress.showing_progress("adding", "rows"):
-        for top in range(0, len(vectors), height):
-            own = slice(top, top + height)
+        for own in slices(len(vectors), height):
             x, heights = about_centre(vectors[own], centre, metric)
             lengths, (dealt, following) = x.norm(dim=1), stirred(units(x).float(), rotation, lattice.rotate)
             codes, fits = _encoding.encode_rows(dealt, bits, following, [], lattice)
             products = fits * lattice.decode(codes, None, torch.float32).square_().sum(1)
             target.codes[own], target.scales[own] = codes, (lengths / products).masked_fill_(products == 0, 0)
             target.terms[own] = lengths if metric == "sqeuclidean" else heights
-            progress.report(min(top + height, len(vectors)), len(vectors))
+            progress.report(own.stop, len(vectors))
 
 
 def varying_scores(

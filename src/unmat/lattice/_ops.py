@@ -12,6 +12,7 @@ from .._runtime import (
     define_linear_op,
     define_op,
     per_shape,
+    slices,
     without_autocast,
 )
 from ._backend import LatticeBackend, Product, Sizes, backend_for
@@ -37,23 +38,10 @@ def _fake_product(x: Tensor, codes: Tensor, scales: Tensor, features: int, *opti
     return x.new_empty(*x.shape[:-1], features if transposed else codes.shape[0])
 
 
-def _batched(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
-    tensors, options = arguments[:3], arguments[3:]
-    if dims[1] is None and dims[2] is None:
-        return multiply(tensors[0].movedim(dims[0], 0), *tensors[1:], *options), 0
-    members = [  # an ensemble of matrices
-        [tensor] * info.batch_size if dim is None else tensor.unbind(dim)
-        for tensor, dim in zip(tensors, dims, strict=False)
-    ]
-    with without_autocast(tensors[0].device):
-        return torch.stack([multiply(*member, *options) for member in zip(*members, strict=True)]), 0
-
-
 @define_linear_op(
     "_lattice_multiply(Tensor x, Tensor codes, Tensor scales, SymInt features, SymInt seed, bool mixes, "
     "bool transposed, str? backend) -> Tensor",
     _fake_product,
-    _batched,
     copies_options=False,
 )
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Tensor:
@@ -82,8 +70,7 @@ def dequantize(codes: Tensor, scales: Tensor, features: int, *options: Any) -> T
     weight = codes.new_empty(len(codes), features, dtype=dtype)
     height, working = max(1, _TILE_VALUES // max(1, features)), torch.promote_types(dtype, torch.float32)
     with without_autocast(codes.device):
-        for top in range(0, len(codes) if features else 0, height):
-            rows = slice(top, top + height)
+        for rows in slices(len(codes) if features else 0, height):
             weight[rows] = implementation.rotate(
                 implementation.decode(codes[rows], scales[rows], working), rotation, True
             )

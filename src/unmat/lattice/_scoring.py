@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime import slices
 from ._format import WIDTH_MULTIPLE, Rotation
 
 METRICS = ("dot", "sqeuclidean", "cosine")  # Kernels take a metric's place here.
@@ -115,12 +116,11 @@ def _search_together(
         x, rotation = stirred(x, rotation, rotate)
     best, found = x.new_full((len(x), k), -math.inf), x.new_full((len(x), k), -1, dtype=torch.int64)
     height = max(k, _MERITS_AT_ONCE // len(x))
-    for top in range(0, len(rows.codes), height):
-        own = slice(top, min(top + height, len(rows.codes)))
+    for own in slices(len(rows.codes), height):
         products = multiply(x, rows.codes[own], rows.scales[own], rotation, None)
         merits, places = _merits(products, weights, rows, own, metric).topk(min(k, products.shape[1]))
         best, kept = torch.cat([best, merits], 1).topk(k)
-        found = torch.cat([found, places + top], 1).gather(1, kept)
+        found = torch.cat([found, places + own.start], 1).gather(1, kept)
     is_missing, scores = best == -math.inf, best
     if metric != "dot":
         scores = (1 - best if metric == "cosine" else x.square().sum(1, keepdim=True) - 2 * best).clamp(min=0)

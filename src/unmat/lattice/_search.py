@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import checked_count
-from .._runtime import Backend, aligned, define_op, needs_derivative, without_autocast
+from .._runtime import Backend, aligned, define_op, needs_derivative, vmap_rule, without_autocast
 from .._runtime.torch_compat import unsafe_view
 from . import _ops
 from ._backend import backend_for
@@ -53,21 +53,7 @@ def best_rows(queries: Tensor, codes: Tensor, scales: Tensor, *arguments: Any) -
     return find_best_rows(queries, rows, rotation, k, metric, backend)
 
 
-def _batched(info: Any, dims: tuple[Any, ...], queries: Tensor, *rest: Any) -> tuple[Any, tuple[int, int]]:
-    if all(dim is None for dim in dims[1:]):
-        return best_rows(queries.movedim(dims[0], 0), *rest), (0, 0)
-    members = (  # an ensemble of matrices
-        [
-            one if dim is None else one.select(dim, at).contiguous()
-            for one, dim in zip((queries, *rest), dims, strict=True)
-        ]
-        for at in range(info.batch_size)
-    )
-    scores, ids = zip(*(best_rows(*member) for member in members), strict=True)
-    return (torch.stack(scores), torch.stack(ids)), (0, 0)
-
-
-torch.library.register_vmap("unmat::_lattice_search", _batched)
+torch.library.register_vmap("unmat::_lattice_search", vmap_rule(best_rows))
 
 
 def with_derivative_of(varying: Tensor, scores: Tensor) -> Tensor:

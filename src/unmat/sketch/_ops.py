@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import default_backend, define_linear_op, per_shape, without_autocast
+from .._runtime import default_backend, define_linear_op, per_shape
 from ._backend import backend_for
 from ._layout import BLOCK_BITS, Layout, Product
 
@@ -26,22 +26,10 @@ def _fake(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], width if transposed else sketch_dim)
 
 
-def _batched(
-    _: object, dims: tuple[Any, ...], x: Tensor, recipe: Tensor, *options: Any
-) -> tuple[Tensor, int]:
-    if dims[1] is None:
-        return multiply(x.movedim(dims[0], 0), recipe, *options), 0
-    recipes = recipe.unbind(dims[1])  # an ensemble of sketches, each with its own seed
-    inputs = [x] * len(recipes) if dims[0] is None else x.unbind(dims[0])
-    with without_autocast(x.device):
-        return torch.stack([multiply(*pair, *options) for pair in zip(inputs, recipes, strict=True)]), 0
-
-
 @define_linear_op(
     "_sketch_multiply(Tensor x, Tensor recipe, int kind, SymInt input_dim, SymInt sketch_dim, SymInt offset, "
     "SymInt width, bool transposed, str? backend) -> Tensor",
     _fake,
-    _batched,
 )
 def multiply(x: Tensor, recipe: Tensor, *options: Any) -> Tensor:
     """Multiply by ``width`` columns from ``offset``, or by their transpose."""

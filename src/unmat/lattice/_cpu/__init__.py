@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._core.batches import any_batch
-from ..._runtime import cdiv, product_dtype, without_autocast
+from ..._runtime import cdiv, product_dtype, slices, without_autocast
 from ..._runtime.cpu import run_in_threads
 from .. import _beam
 from .._backend import Product, Sizes, one_by_one
@@ -72,8 +72,7 @@ def _in_integers(rotated: Tensor, codes: Tensor, scales: Tensor, places: int) ->
     if rows < dots.ROWS:
         codes, scales = pad(codes, (0, 0, 0, 0, 0, dots.ROWS - rows)), pad(scales, (0, dots.ROWS - rows))
     matrix = codes.numpy().reshape(len(codes), -1), scales.numpy(), (0,) * bits, (0,) * places
-    for first in range(0, len(y), _CACHED_VECTORS):
-        own = slice(first, first + _CACHED_VECTORS)
+    for own in slices(len(y), _CACHED_VECTORS):
         columns, *terms = dots.fixed_point(rotated.numpy()[own], decoding_arrays(bits, blocks)[1], places)
         task = functools.partial(dots.multiply, *matrix, in_runs(columns), *terms, y.numpy()[own])
         run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + len(columns)) // 3)
@@ -82,8 +81,7 @@ def _in_integers(rotated: Tensor, codes: Tensor, scales: Tensor, places: int) ->
 
 def _tiles(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     height = max(_LEAST_TILE_ROWS, _TILE_VALUES // (BLOCK * codes.shape[1]))
-    for top in range(0, len(codes), height):
-        rows = slice(top, top + height)
+    for rows in slices(len(codes), height):
         yield rows, decode(codes[rows], scales[rows], dtype)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..._runtime import slices
 from ..._runtime.cpu import jit, run_in_threads
 from .. import reference
 from .byte_products import in_groups, multiply_bytes
@@ -61,8 +62,7 @@ def coded_products(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor) -> 
     products, (words, row_offsets) = a_scales.new_empty(len(a), rows), decoding_arrays(bits, blocks)
     offsets = decoding_arrays(a.shape[2], blocks)[1].astype(np.float64)
     right = b.flatten(1).numpy(), b_scales.numpy(), words, offsets, (0,) * bits
-    for first in range(0, len(a), _MOST_COLUMNS):
-        own = slice(first, first + _MOST_COLUMNS)
+    for own in slices(len(a), _MOST_COLUMNS):
         left = *_as_columns(a[own], row_offsets), a_scales[own].numpy()
         task = functools.partial(_multiply, left, *right, products[own].numpy())
         run_in_threads(task, rows, blocks * (1 + len(left[0])) // 2)

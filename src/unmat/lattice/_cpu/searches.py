@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..._runtime import cdiv
+from ..._runtime import cdiv, slices
 from ..._runtime.cpu import WORK_PER_CALL, run_in_threads, stop_if_cancelled
 from .._format import BLOCK, Rotation
 from .._scoring import METRICS, Rows, score_dtype
@@ -69,8 +69,7 @@ def search(queries: Tensor, rows: Rows, rotation: Rotation, k: int, metric: str)
     prunes = rows.centre is not None and height >= _LEAST_PRUNED_ROWS
     scores = queries.new_empty(len(given), k, dtype=score_dtype(queries.dtype))
     ids = queries.new_empty(len(given), k, dtype=torch.int64)
-    for first in range(0, len(given), _MOST_QUERIES):
-        own = slice(first, first + _MOST_QUERIES)
+    for own in slices(len(given), _MOST_QUERIES):
         x, weights, squares = scans.prepare(given[own], about, number, mixing, rotation.width)
         lists = _scan(stored, number, x, weights, bits, k, prunes)
         scans.finish(*lists, squares, number, names, scores.numpy()[own], ids.numpy()[own])

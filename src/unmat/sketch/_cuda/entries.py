@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.batches import any_batch
-from ..._runtime import Kernel, cdiv, gpu, kernel_variants, product_dtype, without_autocast
+from ..._runtime import Kernel, cdiv, gpu, kernel_variants, product_dtype, slices, without_autocast
 from .._layout import GAUSSIAN, RADEMACHER, SPARSE_SIGN, Layout, Product
 from .product import kind_defines, matrix_fields, seed_address
 
@@ -35,10 +35,6 @@ def suits(product: Product) -> bool:
     if layout.kind == GAUSSIAN:
         return vectors >= (256 if dtype == torch.float16 else 1024)
     return layout.kind == RADEMACHER and vectors >= 2048
-
-
-def _cuts(length: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def _terms(
@@ -77,9 +73,9 @@ def multiply(source: Tensor, recipe: Tensor, offset: int, product: Product) -> T
     layout, width, lifts, seed = product.layout, product.width, product.lifts, seed_address(recipe)
     height = min(layout.sketch_dim, _TILE_ROWS)
     target = source.new_empty(len(source), width if lifts else layout.sketch_dim)
-    rows, working = _cuts(layout.sketch_dim, height), _working_dtype(source)
+    rows, working = slices(layout.sketch_dim, height), _working_dtype(source)
     tallest = height if working == source.dtype else max(height, len(source))  # with any converted vectors
-    columns = _cuts(width, max(8, _TILE_BYTES // (tallest * working.itemsize) // 8 * 8))
+    columns = slices(width, max(8, _TILE_BYTES // (tallest * working.itemsize) // 8 * 8))
     is_copied = source.stride(0) >= 2**31  # cuBLAS takes no such stride.
     with without_autocast(source.device):
         for lines in columns if lifts else rows:

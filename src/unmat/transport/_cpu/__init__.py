@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._runtime import slices
 from ..._runtime.cpu import run_in_threads
 from .. import _barycenter_reference, _tile_totals, reference
 from .._barycenter_products import by_products
@@ -50,7 +51,7 @@ def _solve_once(problem: Problem, start: Tensor | None, settings: Settings) -> T
     # PyTorch's workers spin for a while after making the costs. Of two cores, that leaves one.
     step = 1 if threads <= 2 and n * m > _COSTS_IN_CACHE else max(1, _COSTS_AT_ONCE // (n * m)) * threads
     kernels = np.empty((min(step, batch), n, m))  # A new thread's own memory would first have to be paged in.
-    for some in (slice(first, first + step) for first in range(0, batch, step)):
+    for some in slices(batch, step):
         costs = Tiles(problem if step >= batch else problem.take(some), settings).costs(ROWS).numpy()
         _solve_small(rules, kernels, costs, a[some], b[some], given[some], scales[some], results[some])
     return torch.from_numpy(results)
