@@ -40,6 +40,7 @@ sparse() {
 attention() {
     sanitize 'not reference and (survey and every_codec or equal_keys or padding or misaligned or head_size and 80 or past_the or survey and extend_the)' \
         tests/attention/test_select.py tests/attention/test_attend.py tests/attention/test_hub.py
+    sanitize 'not reference and (near_elsewhere or over_the_decoded)' tests/attention/test_coded_tokens.py
 }
 
 sketch() {
@@ -51,7 +52,7 @@ sketch() {
 
 lattice() {
     # Racecheck aborts in cuBLAS's own kernel for a 100×128×64 product.
-    sanitize "$([ "$tool" = racecheck ] && echo 'not ampere-100 and ')"'not reference and (every_rate or every_type or on_hopper or each_vector_meets or share_an_input or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or inner_products or no_bound_rules and plain or several_pieces or allowed_part or far_from_the_origin or ends_of_their)' \
+    sanitize "$([ "$tool" = racecheck ] && echo 'not ampere-100 and ')"'not reference and (every_rate or every_type or on_hopper or each_vector_meets or under_their_weights or is_swiglu or share_an_input or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or inner_products or no_bound_rules and plain or several_pieces or allowed_part or far_from_the_origin or ends_of_their)' \
         tests/lattice
 }
 

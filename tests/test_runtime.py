@@ -1,5 +1,6 @@
 import importlib.util
 import struct
+import sys
 
 import pytest
 import torch
@@ -68,6 +69,13 @@ def test_an_nvrtc_with_no_architecture_for_the_card_names_the_pytorch_needed(cac
     monkeypatch.setattr(nvrtc, "_known_capabilities", lambda: CUDA_12_8[:-3])
     with pytest.raises(RuntimeError, match=f"sm_{card}. Install a build of PyTorch for {build}"):
         nvrtc.cached_cubin(SOURCE, card)
+
+
+def test_missing_bindings_name_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    with pytest.raises(RuntimeError, match=r"unmat\[cu12\]"):
+        nvrtc.cuda_binding.__wrapped__("driver")
 
 
 def test_only_a_request_sends_a_cuda_tensor_to_the_reference():

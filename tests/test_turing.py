@@ -1,14 +1,13 @@
 """The paths that only a T4 takes, in the shim. ``UNMAT_TEST_AS=75`` gives its limits to every test."""
 
 import os
-import sys
 import types
 
 import pytest
 import torch
 
 from unmat._flow._cuda import screen
-from unmat._runtime import gpu, launch, nvrtc
+from unmat._runtime import gpu, launch
 from unmat.assignment import _tiles, solve_implicit
 from unmat.assignment._cuda import implicit
 from unmat.cli import _doctor
@@ -89,10 +88,3 @@ def test_an_older_card_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     with pytest.raises(ValueError, match=r"7\.5 or later; cuda:0 is Tesla V100"):
         gpu.limits(torch.device("cuda", 0))
-
-
-def test_missing_bindings_name_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
-    with pytest.raises(RuntimeError, match=r"unmat\[cu12\]"):
-        nvrtc.cuda_binding.__wrapped__("driver")
