@@ -191,6 +191,21 @@ def test_all_ranks_finish_in_float64_when_one_must(on_ranks):
     on_ranks(_one_falls_short)
 
 
+def _without_triton(here):
+    q, k = inputs((), N, M)[:2]
+    with mock.patch.object(gpu, "runs_triton", return_value=False):
+        ours, one, _ = solve_both(here, (q, k), epsilon=2.0, tolerance=1e-6)
+    assert_close(ours.objective, one.objective, 1e-6)
+    if here.size > 1:
+        mixed = mock.patch.object(gpu, "runs_triton", return_value=here.is_last)
+        with mixed, pytest.raises(ValueError, match="runs_triton must be the same on every rank"):
+            solve_both(here, (q, k), epsilon=2.0)
+
+
+def test_ranks_without_triton_solve_together_but_not_with_others(on_ranks):
+    on_ranks(_without_triton)
+
+
 def _fill_values(here, relax):
     q, k = torch.rand(2, 20, 3)
     q[-1] = k[3] = 1e20

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.costs import Metric, checked_points
-from .._runtime import Backend, choose_implementation, uncompiled, without_autocast
+from .._runtime import Backend, choose_implementation, gpu, uncompiled, without_autocast
 from ..transport import Transport
 from ..transport._internal import (
     ROWS,
@@ -77,7 +77,9 @@ def sinkhorn_implicit(
         own, settings = checked_settings(own, batch_shape, False, metric, maximize, *options)
         start = None if init is None else checked_start(init, own, batch_shape, settings.maximize)
         agreed.same(**settings._replace(backend=None)._asdict(), check=bool(check), device=q.device.type)
-        agreed.same(backend=choose_implementation(backend, q.device))
+        agreed.same(backend=(implementation := choose_implementation(backend, q.device)))
+        # Ranks that work in tiles exchange other sums.
+        agreed.same(runs_triton=implementation == "cuda" and gpu.runs_triton(q.device))
         agreed.same(batch_shape=tuple(batch_shape), dtype=own.dtype, k=checksum(k), b=checksum(b))
         agreed.same(a=None if a is None else a.dtype, init=checksum(None if init is None else init.g))
         agreed.same(epsilon=checksum(own.scales), relative_epsilon=checked_switch(relative_epsilon))
