@@ -27,7 +27,7 @@ def _points(kind: str, n: int, device: torch.device) -> list[Tensor]:
 
 
 def _ott_time(q: Tensor, k: Tensor, epsilon: float) -> float | str:
-    """Return the less of its times with momentum from iteration 20 and from 50."""
+    """Return its better time, with momentum from iteration 20 or from 50."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if (ott := optional("ott")) is None:
         return "missing"
