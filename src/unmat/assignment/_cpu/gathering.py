@@ -9,9 +9,10 @@ from numba.extending import intrinsic
 
 from ..._core._cpu.distances import Array
 from ..._runtime.cpu import jit
-from ..._runtime.simd import LONG, array_of, load, store, transposed
+from ..._runtime.simd import LONG, array_of, load, prefetch, store, transposed
 
 _TILE, _STRIP = 8, 128
+_AHEAD = 2 * _TILE  # A strip has more lines than the processor follows by itself.
 
 
 @jit
@@ -36,7 +37,10 @@ def _turn_tile(typing: Any, source: Any, target: Any, top: Any, left: Any) -> An
             return [builder.add(builder.mul(builder.add(top, LONG(k)), width), left) for k in range(_TILE)]
 
         kind, corner = ir.VectorType(of_source.data.type.pointee, _TILE), arguments[2:]
-        rows = [load(builder, kind, of_source.data, place) for place in places(of_source, *corner)]
+        starts = places(of_source, *corner)
+        for start in starts:
+            prefetch(builder, builder.gep(of_source.data, [builder.add(start, LONG(_AHEAD))]), 2)
+        rows = [load(builder, kind, of_source.data, start) for start in starts]
         for column, place in zip(transposed(builder, rows), places(of_target, *corner[::-1]), strict=True):
             store(builder, column, of_target.data, place)
 
@@ -50,14 +54,14 @@ def gathered(stored: Array, row_ids: Array, col_ids: Array, turned: bool) -> Arr
     if (n, m) == stored.shape and not turned:
         return stored
     matrix = np.empty((n, m), stored.dtype)
+    # A strip's lines stay in the cache while they are turned, unless their stride puts them in a few sets.
+    strip = m if not turned else _STRIP if stored.strides[0] % 512 else _TILE
     if turned and (m, n) == stored.shape and n >= _TILE:
-        for first in range(0, m, _STRIP):
+        for first in range(0, m, strip):
             for i in range(0, n, _TILE):
-                for j in range(first, min(first + _STRIP, m), _TILE):  # The last tiles overlap others.
+                for j in range(first, min(first + strip, m), _TILE):  # The last tiles overlap others.
                     _turn_tile(stored, matrix, min(j, m - _TILE), min(i, n - _TILE))
         return matrix
-    # A strip's lines stay in the cache while they are turned, unless their stride puts them in a few sets.
-    strip = m if not turned else _STRIP if stored.strides[0] % 512 else 8
     rows, cols = row_ids.astype(np.uint64), col_ids.astype(np.uint64)  # Unsigned indices need no sign test.
     for first in range(0, m, max(strip, 1)):
         for i in range(n):

@@ -44,11 +44,22 @@ def match_rows(
         row, reached, scanned, queued, column = start, 0.0, 0, 0, -1
         while True:
             least, level = np.inf, levels[row]
-            unsigned_row = np.uint64(row)  # spares the loop Numba's test for a negative index
-            for j in range(m):
-                through = _distance(stored[unsigned_row, j], factor, limit, open_prices[j], level, reached)
-                distances[j] = known = lesser(through, distances[j])
-                least = lesser(known, least)
+            first = np.uint64(row)  # spares the loops Numba's test for a negative index
+            if scanned < queued:  # Two tied rows share a pass. A function for both loops would cost a tenth.
+                second, scanned = np.uint64(owners[queue[scanned]]), scanned + 1
+                second_level = levels[second]
+                for j in range(m):
+                    through = lesser(
+                        _distance(stored[first, j], factor, limit, open_prices[j], level, reached),
+                        _distance(stored[second, j], factor, limit, open_prices[j], second_level, reached),
+                    )
+                    distances[j] = known = lesser(through, distances[j])
+                    least = lesser(known, least)
+            else:
+                for j in range(m):
+                    through = _distance(stored[first, j], factor, limit, open_prices[j], level, reached)
+                    distances[j] = known = lesser(through, distances[j])
+                    least = lesser(known, least)
             if scanned == queued:
                 reached = max(least, reached)  # Rounding can put an offer below its row's level.
             if reached == np.inf:
