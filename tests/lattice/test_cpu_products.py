@@ -44,7 +44,10 @@ def test_each_processors_product_with_a_tile_of_codes(features, bits):
         rng.integers(-128, 128, (6, 576), np.int8),
     )
     codes[0], columns[0], columns[1] = codebook().sum(1).argmax(), 127, -128
-    run_emitted(emit, features, codes, coded_tiles.in_runs(columns), sums, 9, 6)
+    runs = np.empty((9, 6, 64), np.int8)
+    for column, digits in enumerate(columns):
+        coded_tiles.lay_column(digits, runs, column)
+    run_emitted(emit, features, codes, runs, sums, 9, 6)
     assert (sums == 1 + columns.astype(int) @ digits_of(codes).reshape(16, -1).T).all()
 
 

@@ -55,7 +55,7 @@ def test_each_processors_product_of_bytes(features):
         byte_products.emit_tile(builder, features, pointers, words, stride)
 
     rng, sums = np.random.default_rng(0), np.empty((8, 16), np.int32)
-    rows, columns = rng.integers(0, 61, (8, 9, 4), np.uint8), rng.integers(-127, 128, (9, 16, 4), np.int8)
-    rows[0], columns[:, 0], columns[:, 1] = 60, 127, -127
-    run_emitted(emit, features, rows, columns, sums, 9, 16)
+    rows, columns = rng.integers(0, 64, (8, 10, 4), np.uint8), rng.integers(-128, 128, (10, 16, 4), np.int8)
+    rows[0], columns[:, 0], columns[:, 1] = 63, 127, -128
+    run_emitted(emit, features, rows, columns, sums, 10, 16)
     assert (sums == np.einsum("rwk,wck->rc", rows.astype(int), columns.astype(int))).all()

@@ -31,6 +31,13 @@ def array_of(context: Any, builder: Any, signature: Any, arguments: Any, place: 
     return context.make_array(signature.args[place])(context, builder, arguments[place])
 
 
+def align_stack(builder: Any) -> None:
+    """Start the function's frame on a cache line. LLVM would spill vectors across two, in some processes."""
+    anchor = cgutils.alloca_once(builder, BYTE)
+    anchor.align = 64
+    builder.asm(ir.FunctionType(ir.VoidType(), [anchor.type]), "", "r", [anchor], side_effect=True)
+
+
 def call_intrinsic(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
     """Emit a call of one of LLVM's."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])

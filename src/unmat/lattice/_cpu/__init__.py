@@ -20,7 +20,6 @@ from ..reference import NEAR_OVERFLOW
 from . import dots, loops
 from .byte_products import has_byte_dots
 from .coded_products import coded_products
-from .coded_tiles import in_runs
 from .searches import search
 from .tables import decoding_arrays, rotation_arrays
 
@@ -41,13 +40,23 @@ def _search_arrays() -> tuple[Array, Array]:
     return words.T.copy(), words @ words.T
 
 
+def _padded(x: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Return a contiguous copy."""
+    if missing := width - x.shape[1]:
+        return pad(x.to(dtype), (0, missing))
+    return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _rotate_in_place(padded: Array, rotation: Rotation, back: bool = False) -> None:
+    if rotation.mixes:
+        task = functools.partial(loops.rotate, padded, *rotation_arrays(rotation), back)
+        run_in_threads(task, len(padded), padded.shape[1] // 2)
+
+
 def rotate(x: Tensor, rotation: Rotation, back: bool = False) -> Tensor:
     """Take float32 or float64 vectors [T, features] to [T, width], or back."""
-    padded = x.new_zeros(len(x), rotation.width)
-    padded[:, : x.shape[1]] = x
-    if rotation.mixes:
-        task = functools.partial(loops.rotate, padded.numpy(), *rotation_arrays(rotation), back)
-        run_in_threads(task, len(x), rotation.width // 2)
+    padded = _padded(x, rotation.width, x.dtype)
+    _rotate_in_place(padded.numpy(), rotation, back)
     return padded[:, : rotation.features].contiguous() if back else padded
 
 
@@ -67,16 +76,21 @@ def encode(targets: Tensor, bits: int) -> Tensor:
     return codes
 
 
-def _in_integers(rotated: Tensor, codes: Tensor, scales: Tensor, places: int) -> Tensor:
-    (rows, blocks, bits), y = codes.shape, rotated.new_empty(len(rotated), len(codes))
-    if rows < dots.ROWS:
-        codes, scales = pad(codes, (0, 0, 0, 0, 0, dots.ROWS - rows)), pad(scales, (0, dots.ROWS - rows))
-    matrix = codes.numpy().reshape(len(codes), -1), scales.numpy(), (0,) * bits, (0,) * places
+def _in_integers(rotated: Array, codes: Array, scales: Array, places: int) -> Tensor:
+    """This takes arrays, since a tensor's methods would take a tenth of a product."""
+    rows, blocks, bits = codes.shape
+    y, offsets = np.empty((len(rotated), rows), rotated.dtype), decoding_arrays(bits, blocks)[1]
+    if (missing := dots.ROWS - rows) > 0:
+        codes, scales = np.pad(codes, [(0, missing), (0, 0), (0, 0)]), np.pad(scales, (0, missing))
+    matrix = codes.reshape(len(codes), -1), scales, (0,) * bits, (0,) * places
     for own in slices(len(y), _CACHED_VECTORS):
-        columns, *terms = dots.fixed_point(rotated.numpy()[own], decoding_arrays(bits, blocks)[1], places)
-        task = functools.partial(dots.multiply, *matrix, in_runs(columns), *terms, y.numpy()[own])
-        run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + len(columns)) // 3)
-    return y
+        count = len(vectors := rotated[own])
+        runs = np.empty((blocks // 8, count * places, 64), np.int8)
+        shifts, units = np.empty(count * places), np.empty((2, count))
+        dots.to_fixed_point(vectors, offsets, runs, shifts, units)
+        task = functools.partial(dots.multiply, *matrix, runs, shifts, units, y[own])
+        run_in_threads(task, cdiv(rows, dots.ROWS), blocks * (12 + count * places) // 3)
+    return torch.from_numpy(y)
 
 
 def _tiles(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -95,15 +109,18 @@ def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 
 @any_batch
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
-    scales = scales.view(torch.float32)
-    places = x.element_size()
-    is_cheap = places * len(x) <= _MOST_COLUMNS or (places == 2 and has_byte_dots())
-    in_integers = is_cheap and rotation.width <= dots.MAX_WIDTH
-    wide = x.to(torch.promote_types(x.dtype, torch.float32) if in_integers else product_dtype(x.dtype, _CPU))
-    if (np.abs(wide.numpy()) > NEAR_OVERFLOW).any():
-        wide = wide.double()
-    rotated = rotate(wide, rotation)
-    y = _in_integers(rotated, codes, scales, places) if in_integers else _by_tiles(rotated, codes, scales)
+    scales, places, width = scales.view(torch.float32), x.element_size(), rotation.width
+    is_cheap = places * x.shape[0] <= _MOST_COLUMNS or (places == 2 and has_byte_dots())
+    in_integers = is_cheap and width <= dots.MAX_WIDTH
+    dtype = torch.promote_types(x.dtype, torch.float32) if in_integers else product_dtype(x.dtype, _CPU)
+    padded = _padded(x, width, dtype)
+    if loops.exceeds(vectors := padded.numpy(), NEAR_OVERFLOW):
+        vectors = (padded := padded.double()).numpy()
+    _rotate_in_place(vectors, rotation)
+    if in_integers:
+        y = _in_integers(vectors, codes.numpy(), scales.numpy(), places)
+    else:
+        y = _by_tiles(padded, codes, scales)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 

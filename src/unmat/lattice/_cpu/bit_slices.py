@@ -17,6 +17,7 @@ from ..._runtime.simd import (
     BYTE,
     LONG,
     SHORT,
+    align_stack,
     array_of,
     call_intrinsic,
     cpu_features,
@@ -170,6 +171,7 @@ def emit_digits(builder: Any, features: set[str], parts: list[list[Any]], bits: 
 
     A vector's bytes are in the order of lane, part and block.
     """
+    align_stack(builder)
     to_planes, extract = (_planes_by_gfni, _nibble_by_gfni) if "+gfni" in features else (_planes, _nibble)
     planes, sets = to_planes(builder, parts), []
     coordinates = _codeword(builder, planes)

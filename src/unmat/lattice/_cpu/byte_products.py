@@ -22,6 +22,7 @@ from ..._runtime.simd import (
     array_of,
     call_intrinsic,
     cpu_features,
+    shuffled,
     splat,
 )
 
@@ -29,39 +30,42 @@ Array = NDArray[Any]
 
 COLUMNS, ROWS = 16, 8
 
-# Takes vectors of sums, of four bytes from 0 to 63 for each, and of the four signed ones that meet them.
-Adder = Callable[[Any, Any, Any], Any]
+# Takes a vector of sums and two terms. A term has four bytes from 0 to 63 for each sum, and four signed ones.
+Terms = list[tuple[Any, Any]]
+Adder = Callable[[Any, Terms], Any]
 
 
 def adder_for(builder: Any, features: set[str]) -> tuple[int, Adder]:
     """Return the number of sums in a vector, and the way to add to them on a CPU with these features."""
+    shorts = ir.VectorType(SHORT, 16)  # Four of the products fit in one.
 
-    def bytes_of(vector: Any) -> Any:
-        return builder.bitcast(vector, ir.VectorType(BYTE, 4 * vector.type.count))
+    def bytes_of(term: tuple[Any, Any]) -> list[Any]:
+        return [builder.bitcast(vector, ir.VectorType(BYTE, 4 * vector.type.count)) for vector in term]
 
-    def by_vnni(sums: Any, row: Any, columns: Any) -> Any:
-        return call_intrinsic(
-            builder, f"x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, row, columns
-        )
+    def by_vnni(sums: Any, terms: Terms) -> Any:
+        for term in terms:
+            name = f"x86.avx512.vpdpbusd.{32 * sums.type.count}"
+            sums = call_intrinsic(builder, name, sums.type, sums, *term)
+        return sums
 
-    def by_avx2(sums: Any, row: Any, columns: Any) -> Any:
-        shorts = ir.VectorType(SHORT, 16)
-        pairs = call_intrinsic(builder, "x86.avx2.pmadd.ub.sw", shorts, bytes_of(row), bytes_of(columns))
+    def by_avx2(sums: Any, terms: Terms) -> Any:
+        pairs = (call_intrinsic(builder, "x86.avx2.pmadd.ub.sw", shorts, *bytes_of(term)) for term in terms)
+        fours = builder.add(*pairs)
         return builder.add(
-            sums, call_intrinsic(builder, "x86.avx2.pmadd.wd", sums.type, pairs, shorts([1] * 16))
+            sums, call_intrinsic(builder, "x86.avx2.pmadd.wd", sums.type, fours, shorts([1] * 16))
         )
 
-    def by_neon(sums: Any, row: Any, columns: Any) -> Any:
-        name = "aarch64.neon.sdot.v4i32.v16i8"
-        return call_intrinsic(builder, name, sums.type, sums, bytes_of(row), bytes_of(columns))
+    def by_neon(sums: Any, terms: Terms) -> Any:
+        for term in terms:
+            sums = call_intrinsic(builder, "aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *bytes_of(term))
+        return sums
 
-    def by_any(sums: Any, row: Any, columns: Any) -> Any:
-        shorts = ir.VectorType(SHORT, 16)  # Four of these products fit in one.
-        products = builder.mul(builder.sext(bytes_of(row), shorts), builder.sext(bytes_of(columns), shorts))
-        parts = [builder.shuffle_vector(products, products, sums.type([*range(k, 16, 4)])) for k in range(4)]
-        return builder.add(
-            sums, builder.sext(builder.add(builder.add(*parts[:2]), builder.add(*parts[2:])), sums.type)
-        )
+    def by_any(sums: Any, terms: Terms) -> Any:
+        for term in terms:
+            products = builder.mul(*(builder.sext(vector, shorts) for vector in bytes_of(term)))
+            parts = (shuffled(builder, products, products, range(k, 16, 4)) for k in range(4))
+            sums = builder.add(sums, builder.sext(functools.reduce(builder.add, parts), sums.type))
+        return sums
 
     ways = {
         "+avx512vnni": (16, by_vnni),
@@ -86,14 +90,18 @@ def emit_tile(builder: Any, features: set[str], pointers: list[Any], words: Any,
         totals = [[cgutils.alloca_once(builder, vector) for _ in range(across)] for _ in range(down)]
         for total in (total for of_row in totals for total in of_row):
             builder.store(vector(None), total)
-        with cgutils.for_range(builder, words) as loop:
-            places = (at(columns, loop.index, LONG(COLUMNS), LONG(lanes * k), vector) for k in range(across))
-            parts = [builder.load(place, align=1) for place in places]
+        with cgutils.for_range_slice(builder, LONG(0), words, LONG(2)) as (first, _):
+            pair = first, builder.add(first, LONG(1))
+            places = (
+                [at(columns, word, LONG(COLUMNS), LONG(lanes * k), vector) for word in pair]
+                for k in range(across)
+            )
+            parts = [[builder.load(place, align=1) for place in both] for both in places]
             for row, of_row in enumerate(totals, top):
-                word = builder.load(at(rows, LONG(row), words, loop.index, INT), align=1)
-                repeated = splat(builder, word, lanes)
-                for total, part in zip(of_row, parts, strict=True):
-                    builder.store(add(builder.load(total), repeated, part), total)
+                own = (builder.load(at(rows, LONG(row), words, word, INT), align=1) for word in pair)
+                repeated = [splat(builder, word, lanes) for word in own]
+                for total, both in zip(of_row, parts, strict=True):
+                    builder.store(add(builder.load(total), list(zip(repeated, both, strict=True))), total)
         for row, of_row in enumerate(totals, top):
             for k, total in enumerate(of_row):
                 builder.store(
@@ -143,7 +151,7 @@ def in_groups(columns: Array) -> Array:
 def multiply_bytes(rows: Array, count: int, columns: Array, sums: Array) -> None:
     """Write ``sums`` [rows, 16 × groups] for the first ``count`` of ``rows`` [a multiple of 8, 4 × words].
 
-    ``columns`` is [groups, words, 16, 4]. All three are contiguous.
+    ``columns`` is [groups, words, 16, 4]. All three are contiguous, and the count of words is even.
     """
     for group in range(len(columns)):
         for top in range(0, count, ROWS):

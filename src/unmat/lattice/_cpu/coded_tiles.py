@@ -4,6 +4,7 @@ The circuit leaves one coordinate of four blocks in a word, and a row in each wo
 columns in that order, a dot product of bytes adds straight to the rows' sums.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -36,15 +37,12 @@ _RUN = 8  # blocks
 
 
 @jit
-def in_runs(columns: Array) -> Array:
-    """Lay int8 ``columns`` [count, 64 × runs] out as [runs, count, 2 sets × 8 coordinates × 4 blocks]."""
-    laid = np.empty((columns.shape[1] // 64, len(columns), 64), np.int8)
-    for run in range(np.uint64(len(laid))):
-        for column in range(np.uint64(len(columns))):
-            for k in range(64):
-                weight = np.uint64(k // 32 * 32 + k % 4 * 8 + k // 4 % 8)
-                laid[run, column, k] = columns[column, np.uint64(64) * run + weight]
-    return laid
+def lay_column(digits: Array, runs: Array, column: int) -> None:
+    """Write it in ``runs`` [runs, columns, 2 sets × 8 coordinates × 4 blocks]."""
+    for run in range(np.uint64(len(runs))):
+        for k in range(64):
+            weight = np.uint64(k // 32 * 32 + k % 4 * 8 + k // 4 % 8)
+            runs[run, np.uint64(column), k] = digits[np.uint64(64) * run + weight]
 
 
 def _read_parts(builder: Any, starts: list[Any], bits: int) -> list[list[Any]]:
@@ -82,13 +80,15 @@ def emit_products(
         of_run = after(columns, builder.mul(run.index, count), 64)
         with cgutils.for_range_slice(builder, LONG(0), count, LONG(2)) as (left, _):
             words, target = after(of_run, left, 64), after(after(sums, left, 4 * ROWS), top, 4)
-            for column in range(2):
-                totals, place = [vector(None)] * 2, LONG(4 * ROWS * column)  # two, to hide the latency
-                for k, own in enumerate(digits):
-                    word = splat(builder, load(builder, INT, words, LONG(64 * column + 4 * k)), lanes)
-                    totals[k % 2] = add(totals[k % 2], own, word)
-                before = load(builder, vector, target, place)
-                store(builder, builder.add(before, builder.add(*totals)), target, place)
+            places = [LONG(4 * ROWS * column) for column in range(2)]
+            # Two sums for each column hide the latency. The columns take turns, so a digit is read once.
+            totals = [[load(builder, vector, target, place), vector(None)] for place in places]
+            for k, column in itertools.product(range(8), range(2)):
+                factors = (load(builder, INT, words, LONG(64 * column + 4 * at)) for at in (k, k + 8))
+                terms = zip(digits[k::8], (splat(builder, word, lanes) for word in factors), strict=True)
+                totals[column][k % 2] = add(totals[column][k % 2], list(terms))
+            for both, place in zip(totals, places, strict=True):
+                store(builder, builder.add(*both), target, place)
 
 
 @intrinsic

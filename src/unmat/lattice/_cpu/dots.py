@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..._runtime.cpu import jit
 from ..._runtime.simd import aligned_bytes
 from . import coded_tiles
-from .coded_tiles import multiply_codes
+from .coded_tiles import lay_column, multiply_codes
 
 Array = NDArray[Any]
 
@@ -19,14 +19,17 @@ assert ROWS == coded_tiles.ROWS  # Numba's cache would not notice a change there
 
 
 @jit
-def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Array]:
-    """Round each vector to that many signed bytes of its largest value.
+def to_fixed_point(x: Array, offsets: Array, runs: Array, shifts: Array, units: Array) -> None:
+    """Round each vector to a few signed bytes of its largest value, and write them as columns in ``runs``.
 
-    Returns the columns, each one's product with the offsets, and each vector's unit: NaN unless it is finite.
+    ``shifts`` gets each one's product with the offsets, and ``units`` each vector's: NaN unless it is finite.
     """
-    (count, width), largest = x.shape, 127.0 * 256.0 ** (places - 1)
-    columns, wholes = np.empty((count * places, width), np.int8), np.empty(width, np.int64)
-    shifts, units = np.empty(count * places), np.empty((2, count))
+    (count, width), places = x.shape, len(shifts) // len(x)
+    digits, wholes, largest = (
+        np.empty(width, np.int8),
+        np.empty(width, np.int64),
+        127.0 * 256.0 ** (places - 1),
+    )
     for vector in range(count):
         own, bits = x[vector], np.int64(0)
         for k in range(width):  # Magnitudes have the order of their bits, in which NaN is highest.
@@ -38,12 +41,12 @@ def fixed_point(x: Array, offsets: Array, places: int) -> tuple[Array, Array, Ar
         for k in range(width):
             wholes[k] = np.rint(own[k] * (1 / power) * gain) if gain else 0
         for column in range(vector * places, (vector + 1) * places):
-            digits, shift = columns[column], 0
+            shift = 0
             for k in range(width):
                 digits[k] = digit = np.int8(wholes[k])
                 wholes[k], shift = wholes[k] - digit >> 8, shift + digit * offsets[k]
             shifts[column] = shift
-    return columns, shifts, units
+            lay_column(digits, runs, column)
 
 
 @jit

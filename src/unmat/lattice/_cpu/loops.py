@@ -20,6 +20,15 @@ _TAKEN, _DECODED_ROWS = 2**31 - 1, 8
 
 
 @jit
+def exceeds(x: Array, bound: float) -> bool:
+    """Say whether any value of contiguous ``x`` is larger in size."""
+    values, is_larger = x.reshape(-1), False
+    for k in range(len(values)):
+        is_larger |= abs(values[k]) > bound
+    return is_larger
+
+
+@jit
 def rotate(x: Array, signs: Array, lengths: Array, back: bool, start: int, stop: int) -> None:
     """Rotate padded vectors in place."""
     for row in range(start, stop):
