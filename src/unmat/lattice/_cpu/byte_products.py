@@ -160,5 +160,8 @@ def multiply_bytes(rows: Array, count: int, columns: Array, sums: Array) -> None
 
 @functools.cache
 def has_byte_dots() -> bool:
-    """Say whether one instruction adds four products of bytes, so that two bytes cost less than a float."""
-    return not cpu_features().isdisjoint({"+avx512vnni", "+avxvnni", "+dotprod"})
+    """Say whether the processor multiplies bytes so well that two of them cost less than a float."""
+    features = cpu_features()
+    if "+avx512f" in features:  # Its floats come in longer vectors than AVX2's bytes.
+        return "+avx512vnni" in features
+    return not features.isdisjoint({"+avx2", "+dotprod"})
