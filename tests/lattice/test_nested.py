@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import pickle
 
 import numpy as np
@@ -231,6 +232,15 @@ def test_codes_that_no_encoder_gives_decode_to_nan(place, rows):
         quantizer.coded_dot(codes[-1], codes),
     ):
         assert result.isnan().tolist() == [True] * 3 + [False] * (rows - 3)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_any_count_of_retries_scales_a_product_or_overflows_it(scale):
+    quantizer, retries = HierarchicalQuantizer("Z", q=3, levels=1, scale=scale), torch.arange(2**15)
+    codes = torch.stack((torch.ones_like(retries), retries), 1).short()[:, None]
+    expected = torch.exp2(retries.double() / 3 + math.log2(scale))
+    torch.testing.assert_close(quantizer.dot(torch.ones(1).double(), codes), expected, rtol=1e-11, atol=0)
+    torch.testing.assert_close(quantizer.decode(codes, torch.float64)[:, 0], expected, rtol=1e-11, atol=0)
 
 
 def test_empty_inputs(place):

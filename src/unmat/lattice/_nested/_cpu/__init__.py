@@ -4,22 +4,28 @@ import functools
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...._runtime.cpu import run_in_threads
 from ..code import LARGEST, Code
 from ..pairing import Pairing
-from . import loops
+from . import dots, loops
 
 _SEARCH_WORK = 20  # for a nearest point, in simple array operations
+_RETRIES = 4096  # by which any scale has overflowed
 
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _codebook_units(code: Code) -> tuple[float, ...]:
-    return tuple(unit / code.denominator for unit in code.units)
+@functools.lru_cache(maxsize=64)
+def _factors(code: Code) -> NDArray[np.float64]:
+    """Return NaN, and then the unit of the codebook's integers after each count of retries."""
+    doublings, steps = np.divmod(np.arange(_RETRIES, dtype=np.int32), 3)
+    with np.errstate(over="ignore"):
+        return np.append(np.nan, np.ldexp(np.array(code.units)[steps] / code.denominator, doublings))
 
 
 def nearest_points(x: Tensor) -> Tensor:
@@ -39,22 +45,20 @@ def encode(x: Tensor, code: Code) -> Tensor:
 
 
 def decode(codes: Tensor, codebook: Tensor, code: Code, dtype: torch.dtype) -> Tensor:
-    shape = *codes.shape[:-2], codes.shape[-2] * code.dimension
-    x = codes.new_zeros(shape, dtype=torch.promote_types(dtype, torch.float32))
-    flat, blocks = codes.view(-1, code.levels + 1).numpy(), x.view(-1, code.dimension).numpy()
-    settings = codebook.numpy(), code.q, _codebook_units(code)
+    flat = codes.numpy().reshape(-1, code.levels + 1)
+    blocks = np.zeros((len(flat), code.dimension), np.float64 if dtype is torch.float64 else np.float32)
+    settings = codebook.numpy(), _factors(code), code.q
     task = functools.partial(loops.decode, flat, *settings, blocks, (0,) * code.dimension)
     run_in_threads(task, len(flat), code.levels)
-    return x.to(dtype)
+    return torch.from_numpy(blocks.reshape(*codes.shape[:-2], -1)).to(dtype)
 
 
 def dot(queries: Tensor, codes: Tensor, codebook: Tensor, code: Code, pairing: Pairing) -> Tensor:
     if not queries.is_floating_point():
         queries = decode(queries, codebook, code, torch.float32)
-    left, blocks = _widened(queries).view(-1, code.dimension), codes.shape[-2]
-    results = left.new_empty(pairing.shape)
-    operands = left.numpy(), codes.view(-1, code.levels + 1).numpy(), codebook.numpy()
-    layout = np.array(pairing.axes), blocks, results.view(-1).numpy(), (0,) * code.dimension
-    task = functools.partial(loops.dot, *operands, code.q, _codebook_units(code), *layout)
-    run_in_threads(task, results.numel(), blocks * code.levels)
-    return results.to(queries.dtype)
+    left, blocks = _widened(queries).numpy().reshape(-1), codes.shape[-2]
+    results = np.empty(pairing.shape, left.dtype)
+    operands = left, codes.numpy().reshape(-1), codebook.numpy(), _factors(code), code.q
+    layout = np.array(pairing.axes), blocks, results.reshape(-1), (0,) * code.dimension, (0,) * code.levels
+    run_in_threads(functools.partial(dots.dot, *operands, *layout), results.size, blocks * code.levels)
+    return torch.from_numpy(results).to(queries.dtype)

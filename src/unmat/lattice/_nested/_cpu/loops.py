@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...._runtime.cpu import jit, jit_with_sums_in_any_order
+from ...._runtime.cpu import jit
 
 Array = NDArray[Any]
 
@@ -103,18 +103,11 @@ def encode(
 
 @jit
 def decode(
-    codes: Array, codebook: Array, q: int, units: Any, x: Array, sides: Any, start: int, stop: int
+    codes: Array, codebook: Array, factors: Array, q: int, x: Array, sides: Any, start: int, stop: int
 ) -> None:
-    """Write blocks over zeros. ``units`` are those of the codebook's integers."""
+    """Write blocks over zeros."""
     for block in range(start, stop):
-        retries, power = codes[block, -1], 1
-        factor = (
-            units[0]
-            if retries == 0
-            else math.ldexp(units[retries % 3], retries // 3)
-            if retries > 0
-            else np.nan
-        )
+        factor, power = factors[min(max(codes[block, -1] + 1, 0), len(factors) - 1)], 1
         for level in range(codes.shape[1] - 1):
             index = codes[block, level]
             if not 0 <= index < len(codebook):
@@ -124,42 +117,3 @@ def decode(
             power *= q
         for k in range(len(sides)):
             x[block, k] *= factor
-
-
-@jit_with_sums_in_any_order
-def dot(
-    queries: Array,
-    codes: Array,
-    codebook: Array,
-    q: int,
-    units: Any,
-    axes: Array,
-    blocks: int,
-    results: Array,
-    sides: Any,
-    start: int,
-    stop: int,
-) -> None:
-    """Take a range of the pairs that the rows of ``axes`` describe. Operands are flat arrays of blocks."""
-    rows, pair = axes[2, 0], start
-    while pair < stop:
-        outer, middle = divmod(pair // rows, axes[1, 0])
-        query, first, result = outer * axes[0, 1:] + middle * axes[1, 1:] + pair % rows * axes[2, 1:]
-        for _ in range(min(rows - pair % rows, stop - pair)):
-            total = 0.0
-            for at in range(blocks):
-                own, query_block = np.uint64(first + at), np.uint64(query + at)
-                retries, term = codes[own, codes.shape[1] - 1], 0.0
-                for level in range(codes.shape[1] - 2, -1, -1):
-                    index, product = np.uint32(codes[own, level]), queries.dtype.type(0)
-                    if index >= len(codebook):
-                        index, term = np.uint32(0), np.nan
-                    for k in range(len(sides)):
-                        product += queries[query_block, k] * queries.dtype.type(codebook[index, k])
-                    term = q * term + product
-                if retries:
-                    total += term * math.ldexp(units[retries % 3], retries // 3) if retries > 0 else np.nan
-                else:
-                    total += term * units[0]
-            results[result] = total
-            pair, query, first, result = pair + 1, query + axes[2, 1], first + axes[2, 2], result + axes[2, 3]
