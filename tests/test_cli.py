@@ -213,6 +213,16 @@ assert before and compiled() == before, compiled() - before
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[1], check=True)
 
 
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_leaves_early_gets_no_traceback(monkeypatch, unbuffered):
+    monkeypatch.setenv("PYTHONUNBUFFERED", unbuffered)
+    command, pipe = [sys.executable, "-m", "unmat", "doctor"], subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, cwd=Path(__file__).parents[1]) as process:
+        process.stdout.close()
+        assert b"BrokenPipeError" not in process.stderr.read()
+        assert process.wait() == 141
+
+
 def test_the_switch_silences_progress(monkeypatch):
     for quiet in ("0", "1"):
         monkeypatch.setenv("UNMAT_QUIET", quiet)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -68,28 +69,37 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(arguments: argparse.Namespace) -> int:
+    # The commands import PyTorch, which --help should not wait for.
+    if arguments.command == "doctor":
+        from ._doctor import run_doctor
+
+        return run_doctor()
+    if arguments.command == "compile":
+        from ._compile import run_compile
+
+        return run_compile(arguments.arch)
+    if arguments.command == "quantize":
+        from ._quantize import run_quantize
+
+        return run_quantize(arguments)
+    from ._match import run_match
+
+    return run_match(arguments)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status: 2 for bad input, 1 if the doctor finds a fault."""
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # It prints names from the user's files.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # The commands import PyTorch, which --help should not wait for.
     try:
-        if arguments.command == "doctor":
-            from ._doctor import run_doctor
-
-            return run_doctor()
-        if arguments.command == "compile":
-            from ._compile import run_compile
-
-            return run_compile(arguments.arch)
-        if arguments.command == "quantize":
-            from ._quantize import run_quantize
-
-            return run_quantize(arguments)
-        from ._match import run_match
-
-        return run_match(arguments)
+        status = _run(arguments)
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # The reader has gone, as head does. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, TypeError) as error:
         print("unmat:", *str(error).split(), file=sys.stderr)
         return 2
