@@ -84,13 +84,15 @@ def _add_level(
 ) -> None:
     """Add its lookups to the listed rows' sums, in which each coarser level counts twice as much."""
     bits, eight, first = np.uint64(len(levels)), np.uint64(8), np.uint64(level)
-    for own in listed:
-        total, row = 0, np.uint64(top) + own
+    for place in range(0, len(listed), 2):  # Two rows share the loop's cost. An odd one pairs with itself.
+        one, other = listed[np.uint64(place)], listed[np.uint64(min(place + 1, len(listed) - 1))]
+        of_one, of_other = 2 * sums[one], 2 * sums[other]
         for run in range(np.uint64(len(table) // 2048)):
             for k in range(eight):
-                block = eight * run + k
-                total += table[np.uint64(256) * block + np.uint64(codes[row, bits * block + first])]
-        sums[own] = 2 * sums[own] + total
+                entries, column = np.uint64(256) * (eight * run + k), bits * (eight * run + k) + first
+                of_one += table[entries + np.uint64(codes[np.uint64(top) + one, column])]
+                of_other += table[entries + np.uint64(codes[np.uint64(top) + other, column])]
+        sums[one], sums[other] = of_one, of_other
 
 
 @functools.partial(jit, inline="always")
