@@ -63,9 +63,9 @@ def test_a_vectors_sums_are_the_same_alone_and_in_a_batch(dtype):
     assert torch.equal(matmul(x, w), torch.cat([matmul(one, w) for one in x.split(1)]))
 
 
-@pytest.mark.parametrize("has_byte_dots", [False, True])
-def test_many_halves_on_either_kind_of_processor(monkeypatch, has_byte_dots):
-    monkeypatch.setattr(_cpu, "has_byte_dots", lambda: has_byte_dots)
+@pytest.mark.parametrize("bytes_beat_floats", [False, True])
+def test_many_halves_on_either_kind_of_processor(monkeypatch, bytes_beat_floats):
+    monkeypatch.setattr(_cpu, "bytes_beat_floats", lambda: bytes_beat_floats)
     w, x = random_matrix(150, 700, 3, "cpu"), torch.randn(75, 700).half()
     assert_near(matmul(x, w), x.double() @ dense(w).T)
 

@@ -18,7 +18,7 @@ from .._backend import Product, Sizes, one_by_one
 from .._format import BLOCK, Rotation
 from ..reference import NEAR_OVERFLOW
 from . import dots, loops
-from .byte_products import has_byte_dots
+from .byte_products import bytes_beat_floats
 from .coded_products import coded_products
 from .searches import search
 from .tables import decoding_arrays, rotation_arrays
@@ -110,7 +110,7 @@ def _by_tiles(rotated: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 @any_batch
 def multiply(x: Tensor, codes: Tensor, scales: Tensor, rotation: Rotation, bias: Tensor | None) -> Tensor:
     scales, places, width = scales.view(torch.float32), x.element_size(), rotation.width
-    is_cheap = places * x.shape[0] <= _MOST_COLUMNS or (places == 2 and has_byte_dots())
+    is_cheap = places * x.shape[0] <= _MOST_COLUMNS or (places == 2 and bytes_beat_floats())
     in_integers = is_cheap and width <= dots.MAX_WIDTH
     dtype = torch.promote_types(x.dtype, torch.float32) if in_integers else product_dtype(x.dtype, _CPU)
     padded = _padded(x, width, dtype)

@@ -159,7 +159,7 @@ def multiply_bytes(rows: Array, count: int, columns: Array, sums: Array) -> None
 
 
 @functools.cache
-def has_byte_dots() -> bool:
+def bytes_beat_floats() -> bool:
     """Say whether the processor multiplies bytes so well that two of them cost less than a float."""
     features = cpu_features()
     if "+avx512f" in features:  # Its floats come in longer vectors than AVX2's bytes.

@@ -38,7 +38,7 @@ _RUN = 8  # blocks
 
 @jit
 def lay_column(digits: Array, runs: Array, column: int) -> None:
-    """Write it in ``runs`` [runs, columns, 2 sets × 8 coordinates × 4 blocks]."""
+    """Write a column's digits in ``runs`` [runs, columns, 2 sets × 8 coordinates × 4 blocks]."""
     for run in range(np.uint64(len(runs))):
         for k in range(64):
             weight = np.uint64(k // 32 * 32 + k % 4 * 8 + k // 4 % 8)

@@ -25,11 +25,8 @@ def to_fixed_point(x: Array, offsets: Array, runs: Array, shifts: Array, units: 
     ``shifts`` gets each one's product with the offsets, and ``units`` each vector's: NaN unless it is finite.
     """
     (count, width), places = x.shape, len(shifts) // len(x)
-    digits, wholes, largest = (
-        np.empty(width, np.int8),
-        np.empty(width, np.int64),
-        127.0 * 256.0 ** (places - 1),
-    )
+    digits, wholes = np.empty(width, np.int8), np.empty(width, np.int64)
+    largest = 127.0 * 256.0 ** (places - 1)
     for vector in range(count):
         own, bits = x[vector], np.int64(0)
         for k in range(width):  # Magnitudes have the order of their bits, in which NaN is highest.

@@ -46,7 +46,7 @@ def _product(
     typing: Any, queries: Any, codes: Any, codebook: Any, factors: Any, q: Any, query: Any, first: Any,
     blocks: Any, sides: Any, levels: Any,
 ) -> Any:  # fmt: skip
-    """Return that of the blocks from ``query`` on with those from ``first`` on."""
+    """Return the inner product of the blocks from ``query`` on with the coded ones from ``first`` on."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         left, right, words, units = (array_of(context, builder, signature, arguments, k) for k in range(4))
@@ -87,9 +87,5 @@ def dot(
             results[result] = _product(
                 queries, codes, codebook, factors, q, query, first, blocks, sides, levels
             )
-            pair, query, first, result = (
-                pair + 1,
-                query + query_step,
-                first + codes_step,
-                result + result_step,
-            )
+            pair += 1
+            query, first, result = query + query_step, first + codes_step, result + result_step
