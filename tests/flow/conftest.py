@@ -3,7 +3,7 @@ import pytest
 from tests import shim
 from tests.places import places
 from unmat._flow import _cuda, smoothing, whole
-from unmat._flow._cuda import simplex
+from unmat._flow._cuda import simplex, warm_start
 from unmat._flow._cuda import smoothing as smoothing_kernel
 
 pytest.register_assert_rewrite("tests.flow.oracle")
@@ -14,8 +14,11 @@ def force(monkeypatch, words):
     if place == "shim":  # Its time grows with the threads and the rounds.
         monkeypatch.setattr(simplex, "MAX_THREADS", 32 if "team" in methods else 64)
         monkeypatch.setattr(smoothing_kernel, "THREADS", 32)
+        monkeypatch.setattr(warm_start, "MAX_THREADS", 64)
         monkeypatch.setattr(smoothing, "_LEAST_ROUNDS", 0)
         monkeypatch.setattr(smoothing, "_MAX_LEVELS", 2)
+    if "warm" in methods:
+        monkeypatch.setattr(warm_start, "LEAST_NODES", 0)
     if "team" in methods:
         monkeypatch.setattr(simplex, "MAX_SOLO_NODES", 0)
         monkeypatch.setattr(simplex, "NODES_PER_MEMBER", 16)
@@ -29,7 +32,8 @@ def force(monkeypatch, words):
         monkeypatch.setattr(_cuda, "screen_of", lambda *_: None)
 
 
-ON_A_GPU = "cuda", "cuda-team", "cuda-edges", "cuda-edges-team"
-solver = places(force, "reference", "cpu", "cpu-edges", "shim", "shim-team", *ON_A_GPU)
+ON_A_GPU = "cuda", "cuda-warm", "cuda-team", "cuda-edges", "cuda-edges-team"
+solver = places(force, "reference", "cpu", "cpu-edges", "shim", "shim-warm", "shim-team", *ON_A_GPU)
 quick_solver = places(force, "cpu", "cpu-edges", *ON_A_GPU)  # for hundreds of solves, or of points
+kernels = places(force, "shim", "cuda")
 emulated_edges = places(force, "shim-edges", "shim-edges-team", "shim-edges-screen")

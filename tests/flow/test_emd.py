@@ -6,6 +6,7 @@ import torch
 
 from tests.assignment.oracle import point_costs
 from unmat._flow import _cpu, smoothing, whole
+from unmat._flow._cuda import warm_start
 from unmat.assignment import Status
 from unmat.transport import emd, emd_implicit
 
@@ -105,6 +106,26 @@ def test_a_tiny_weight_keeps_its_size_and_its_cost_or_shows_in_the_gap(quick_sol
 def test_a_triangle_has_only_its_diagonal(quick_solver):
     cost = torch.rand(120, 120).masked_fill(torch.ones(120, 120, dtype=torch.bool).tril(-1), math.inf)
     assert_exact(solved(quick_solver, cost), cost, expected=cost.diag().double().mean().item())
+
+
+@pytest.mark.parametrize("kind", ["apart", "line", "one grid"])
+def test_a_warm_start_leaves_under_two_pivots_a_node(kernels, monkeypatch, kind):
+    """On one grid, every row's least cost is 0."""
+    monkeypatch.setattr(whole, "PIVOTS_A_NODE", 2)
+    grid = torch.cartesian_prod(*[torch.arange(9.0)] * 2)
+    cost = point_costs(grid, grid, "sqeuclidean") if kind == "one grid" else COSTS[kind](81, 81)
+    problem = cost, weights(81), weights(81)
+    assert_exact(solved(kernels, *problem), *problem)
+    monkeypatch.setattr(warm_start, "LEAST_NODES", math.inf)
+    assert solved(kernels, *problem).status != 0
+
+
+@pytest.mark.parametrize("sentinels", [(1e3,), (1e6,), (1e6, 1e12), (1e30, 1e300)])
+def test_unused_sentinels_stay_out_of_a_warm_start(kernels, sentinels):
+    cost, a, b = torch.rand(40, 30).double(), weights(40, spread=0.1), weights(30, spread=0.1)
+    for sentinel in sentinels:
+        cost[torch.rand(40, 30) < 0.3] = sentinel
+    assert_exact(solved(kernels, cost, a, b), cost.masked_fill(cost > 1, math.inf), a, b)
 
 
 def test_a_poor_start_costs_only_time(quick_solver, monkeypatch):

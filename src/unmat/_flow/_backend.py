@@ -20,6 +20,9 @@ class FlowBackend(Protocol):
         Trees with an excess are raised, first by ``reaches`` [B], until it leaves them or never can.
         """
 
+    def warm_prices(self, network: Network, supplies: Tensor, /) -> tuple[Tensor, Tensor] | None:
+        """Return prices [B, M] and their ``reaches`` for a network of all pairs, or None to start from 0."""
+
     def balance(self, scaled: Scaled, rounds: int, tolerance: float, /) -> Tensor:
         """Take rounds of Sinkhorn's in place, up to a ``tolerance`` on the summed error, which it returns."""
 

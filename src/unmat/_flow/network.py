@@ -13,6 +13,7 @@ from torch import Tensor
 
 ROUNDING = 2.0**-44  # of an edge's two potentials: a smaller gain is no reason to pivot
 DUST_BITS = 38  # A column that lacks at most its demand, shifted right by these, lacks only a rounding.
+COLD_REACH = 1024  # times the rows' best costs. With no prices to start from, flow has to go far.
 
 
 class Network(NamedTuple):

@@ -32,6 +32,10 @@ def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> 
     return torch.from_numpy(optimal)
 
 
+def warm_prices(network: Network, supplies: Tensor) -> None:
+    """Here, Sinkhorn on all pairs would take as long as the pivots that it saves."""
+
+
 def balance(scaled: Scaled, rounds: int, tolerance: float) -> Tensor:
     arrays = [part.numpy() for part in scaled if isinstance(part, Tensor)]
     for number in range(rounds):

@@ -8,8 +8,9 @@ from .screen import screen_of
 from .simplex import optimise
 from .smoothing import balance
 from .sources import MatrixEdges, PointEdges
+from .warm_start import warm_prices
 
-__all__ = ["balance", "edge_source", "optimise"]
+__all__ = ["balance", "edge_source", "optimise", "warm_prices"]
 
 
 def edge_source(costs: Tensor | PointCosts, factor: float) -> EdgeSource:

@@ -8,7 +8,7 @@ from ..._runtime import Kernel, address, cdiv, gpu, kernel_variants, next_power_
 from ..network import Forest, Network
 
 MAX_THREADS = 1024
-MAX_SOLO_NODES, NODES_PER_MEMBER, NODES_PER_THREAD = 12288, 1024, 2
+MAX_SOLO_NODES, NODES_PER_MEMBER = 12288, 1024
 # In a window. A team, whose pivots are dearer, looks further for a good one.
 EDGES_PER_THREAD, EDGES_PER_MEMBER_THREAD = 8, 128
 _NODE_BYTES, _STEP_BYTES, _PADDING = 32, 24, 128
@@ -24,7 +24,7 @@ def optimise(network: Network, forest: Forest, reaches: Tensor, budget: int) -> 
     limits = gpu.limits(device)
     team = 1 if nodes <= MAX_SOLO_NODES else cdiv(nodes, NODES_PER_MEMBER)
     team = max(1, min(team, limits.multiprocessors // batch, MAX_TEAM))
-    threads = max(32, min(MAX_THREADS, next_power_of_two(nodes // NODES_PER_THREAD)))
+    threads = max(32, min(MAX_THREADS, next_power_of_two(nodes)))
     arrays = _NODE_BYTES * nodes + 2 * _STEP_BYTES * min(nodes, kernel().constants.NEAR_STEPS) + _PADDING
     shared = 0 if team > 1 else min(arrays, limits.shared_bytes - GROUP_BYTES)
     words = cdiv(arrays * (shared < arrays) + _STEP_BYTES * nodes, 16) * 2

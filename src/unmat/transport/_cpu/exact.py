@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..._flow import FACTOR
 from ..._flow._cpu import simplex
+from ..._flow.network import COLD_REACH
 from ..._flow.result import ACCEPTABLE, PIVOTS_A_NODE
-from ..._flow.whole import COLD_REACH
 from ..._runtime.cpu import jit, run_in_threads
 from .._exact_solution import MOST_STRANDED, UNITS, Solution
 from .rounds import Array
