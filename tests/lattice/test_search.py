@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from unmat.lattice import LatticeMatrix, quantize, search
+from unmat.lattice._cuda import refine_groups, searches
 
 from .conftest import use_small_pieces
 from .oracle import dense, random_matrix
@@ -149,6 +150,15 @@ def test_no_bound_rules_out_a_row_that_belongs(searching, metric, kind, count, b
 def test_long_lists_wide_rows_and_many_groups(place, rows, features, k, kind):
     w = hard_matrix(kind, rows, features, 4, place)
     assert_same_rows(torch.cat([dense(w[:1]), torch.randn(1, features, device=place)]), w, k, "dot")
+
+
+@pytest.mark.parametrize("kind", ["plain", "near-copies", "copies", "rising", "any-size"])
+@pytest.mark.parametrize(("count", "most_groups"), [(1, 2**19), (2, 40)])
+def test_scouts_find_the_same_rows(kernels, monkeypatch, kind, count, most_groups):
+    monkeypatch.setattr(searches, "_MOST_GROUPS", most_groups)
+    w, queries = hard_matrix(kind, 6001, 64, 4, kernels), torch.randn(count, 64, device=kernels)
+    assert refine_groups.count_scouts(queries.device, count, 70)
+    assert_same_rows(queries, w, 70, "sqeuclidean")
 
 
 @pytest.mark.parametrize("metric", METRICS)

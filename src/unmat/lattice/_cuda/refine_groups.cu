@@ -1,7 +1,7 @@
 // A thread block finds a query's best rows from its groups' bounds. It takes the groups with the highest, and keeps
 // their rows whose merits reach the lowest of these bounds. If it keeps k, no other group can matter. Otherwise, which
 // is rare, it starts again with more groups. Only a row whose own bound is high enough is scored in doubles.
-// Ties go to the lower row.
+// Ties go to the lower row. For a long list, an earlier launch of scouts shares the first try out among many blocks.
 #include "lattice/_cuda/merits.cuh"
 #include "lattice/_cuda/row_tiles.cuh"
 
@@ -21,10 +21,13 @@ struct RefineGroupsArgs {
   const double* rotated;
   const u32* bounds;
   Candidate* carried;  // [queries, k]: the best before `first_row`, and then rows of -1
+  Candidate* scouted;  // [queries, scouts, k], likewise
   char* scores;
   i64* found;
   i64 group_rows;
   i64 k;
+  i64 scouts;  // of a query, or 0
+  i64 is_scouting;
   i64 scores_are_doubles;
 };
 
@@ -59,6 +62,15 @@ struct Shortlist {
     count = shared().listed, last = count == k ? shared().list[k - 1] : Candidate{-INF, -1};
     __syncthreads();
   }
+
+  // It goes on refusing what could not enter it.
+  DEVICE void forget_rows() {
+    if (threadIdx.x == 0) shared().listed = 0;
+    count = 0;
+    __syncthreads();
+  }
+
+  DEVICE Candidate at(int place) const { return place < count ? shared().list[place] : Candidate{-INF, -1}; }
 
   DEVICE void offer(Candidate own, bool is_wanted) {
     if (is_wanted && own.beats(last)) shared().list[atomicAdd(&shared().listed, 1)] = own;
@@ -120,7 +132,7 @@ DEVICE double exact_product(const u8* codes, const double* x, u32 blocks) {
 struct Refinement {
   const RefineGroupsArgs& args;
   const CodesArgs& matrix = args.matrix;
-  const u32 query = blockIdx.x;
+  const u32 query = args.is_scouting ? blockIdx.x / u32(args.scouts) : blockIdx.x;
   const QueryTerms& terms = args.source.terms[query];
   const Quad* bounds = reinterpret_cast<const Quad*>(args.bounds + query * matrix.groups);
   Shortlist best = {int(args.k)};
@@ -227,13 +239,32 @@ struct Refinement {
     }
   }
 
+  // A warp takes a scout's list.
+  DEVICE void take_scouted() {
+    for (int first = 0; first < args.scouts; first += WARPS)
+      for (int at = lane(), scout = first + threadIdx.x / 32;; at += 32) {
+        const bool exists = scout < args.scouts && at < best.k;
+        const Candidate own = exists ? args.scouted[(query * args.scouts + scout) * best.k + at] : Candidate{-INF, -1};
+        best.offer(own, own.row >= 0);
+        if (!__syncthreads_or(lane() == 31 && own.row >= 0)) break;
+      }
+  }
+
   // Returns whether the list is then the best.
-  DEVICE bool try_groups(i64 wanted) {
+  DEVICE bool try_groups(i64 wanted, bool is_first) {
     const u32 cut = cut_for(wanted);
     const double least_merit = cut == floor() ? -INF : merit_at(cut);
-    const int quads = matrix.groups / 4;
-    for (int first = 0, span = quads; first < quads;) {
-      const int count = pick(first, min(first + span, quads), max(cut, floor()));
+    int first = 0, end = matrix.groups / 4;
+    if (args.is_scouting) {
+      const u32 scouts = args.scouts, scout = blockIdx.x % scouts;
+      first = end * scout / scouts, end = end * (scout + 1) / scouts;
+      highest = ~0u;  // The thread now reads other bounds.
+      best.forget_rows();
+    } else if (args.scouts && is_first) {
+      take_scouted(), end = 0;
+    }
+    for (int span = end - first; first < end;) {
+      const int count = pick(first, min(first + span, end), max(cut, floor()));
       if (count > SLOTS) span = THREADS;
       else score_picks(count, cut, least_merit), first += span;
     }
@@ -261,22 +292,23 @@ struct Refinement {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) refine_groups(const __grid_constant__ RefineGroupsArgs args) {
-  const i64 query = blockIdx.x;
   Codewords().share();
   shared().picker.reset();
   if (threadIdx.x == 0) shared().picked = 0;
   pdl_wait();
   Refinement refinement = {args};
+  const i64 query = refinement.query, first_wanted = args.k + args.k / 8 + 4;
   Candidate* carried = args.carried + query * args.k;
-  for (i64 wanted = args.k + args.k / 8 + 4;; wanted *= 4) {
+  for (i64 wanted = first_wanted;; wanted *= 4) {
     refinement.best.restore(args.matrix.first_row ? carried : nullptr);
     if (refinement.terms.is_flat) refinement.take_first_rows();
-    if (refinement.terms.is_flat || refinement.try_groups(wanted)) break;
+    if (refinement.terms.is_flat || refinement.try_groups(wanted, wanted == first_wanted) || args.is_scouting) break;
   }
   const bool is_last = args.matrix.first_row + args.matrix.groups * args.group_rows >= args.matrix.rows;
   for (int at = threadIdx.x; at < args.k; at += THREADS) {
-    const Candidate own = at < refinement.best.count ? shared().list[at] : Candidate{-INF, -1};
-    if (is_last) refinement.write(query * args.k + at, own);
+    const Candidate own = refinement.best.at(at);
+    if (args.is_scouting) args.scouted[blockIdx.x * args.k + at] = own;
+    else if (is_last) refinement.write(query * args.k + at, own);
     else carried[at] = own;
   }
 }

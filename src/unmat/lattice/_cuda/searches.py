@@ -26,11 +26,11 @@ _CHANGING_FIELDS = "digits", "terms", "x", "centre", "rotated", "dealt", "x_stri
 class _Search(NamedTuple):
     prepare: Launch
     bound: Launch
-    refine: Launch
+    refine: list[Launch]
     group_rows: int
     slab_rows: int
     new_workspace: Callable[[], Tensor]
-    places: tuple[int, ...]  # in that: the queries' buffers, the bounds and the carried rows
+    places: tuple[int, ...]  # in that: the queries' buffers, the bounds, and the carried and scouted rows
     new_scores: Callable[[], Tensor]
     new_ids: Callable[[], Tensor]
 
@@ -39,7 +39,7 @@ class _Search(NamedTuple):
         codes, scales, lengths, heights, centre, allowed, names = rows
         (x, stride), workspace = as_vectors(queries), new_workspace()
         base = workspace.data_ptr()
-        digits, terms, rotated, dealt, bounds, carried = [base + place for place in places]
+        digits, terms, rotated, dealt, bounds, carried, scouted = [base + place for place in places]
         prepare.queue({
             "digits": digits, "terms": terms, "x": x.data_ptr(), "centre": address(centre),
             "rotated": rotated, "dealt": dealt, "x_stride": stride,
@@ -54,10 +54,12 @@ class _Search(NamedTuple):
             bound.queue(slab)
             if not first:
                 scores, ids = new_scores(), new_ids()
-            refine(
-                **slab, ids=address(names), rotated=rotated, carried=carried, scores=scores.data_ptr(),
-                found=ids.data_ptr(),
+            slab.update(
+                ids=address(names), rotated=rotated, carried=carried, scouted=scouted,
+                scores=scores.data_ptr(), found=ids.data_ptr(),
             )  # fmt: skip
+            for launch in refine:
+                launch.queue(slab)
         return scores, ids
 
 
@@ -88,12 +90,14 @@ def _bind(
     prepare = prepare_queries.bind(dtype, bits, device, queries, shape.padded(queries), rotation)
     prepare = prepare.with_fields(metric=number, are_integers=False).packed(*_CHANGING_FIELDS)
     bound = sweep.bind(kernel, shape, shared_bytes, device, queries, groups, rotation)
-    refine = refine_groups.bind(bits, device, queries).with_fields(
-        **merits, blocks=rotation.width // BLOCK, steps=steps, queries=queries, group_rows=shape.group_rows,
+    scouts = refine_groups.count_scouts(device, queries, k)
+    refine = refine_groups.bind(bits, device, queries, scouts, dict(
+        merits, blocks=rotation.width // BLOCK, steps=steps, queries=queries, group_rows=shape.group_rows,
         k=k, scores_are_doubles=scores is torch.float64,
-    )  # fmt: skip
+    ))  # fmt: skip
     sizes = prepare_queries.buffer_bytes(shape.padded(queries), rotation)
-    *places, size = itertools.accumulate([*sizes, 4 * queries * groups, 16 * queries * k], initial=0)
+    lists = 16 * queries * k, 16 * queries * scouts * k
+    *places, size = itertools.accumulate([*sizes, 4 * queries * groups, *lists], initial=0)
     return _Search(
         prepare, bound.with_fields(**merits), refine, shape.group_rows, groups * shape.group_rows,
         allocator((size,), torch.uint8, device), tuple(places), allocator((queries, k), scores, device),
