@@ -1,5 +1,6 @@
 // Sums an admitted batch of floats in the order given. Its places have been sorted stably, so each key's
 // updates are one run, and the run's first thread owns the entry.
+#include "_core/_cuda/rows.cuh"
 #include "sparse/_cuda/batch.cuh"
 
 struct OrderedArgs {
@@ -13,8 +14,8 @@ struct OrderedArgs {
   const i64* order;
 };
 
-// The additions wait for each other, but the loads need not.
-constexpr int LOOK_AHEAD = ROWS ? 16 : 8;
+// The additions wait for each other, but a thread's LOOK_AHEAD loads need not.
+constexpr int STRETCH = 32 * LOOK_AHEAD;
 
 // Adding it changes no number's bits, as +0 would change -0's.
 DEVICE Value nothing() { return from_bits(SIGN); }
@@ -44,28 +45,35 @@ DEVICE i64 end_of_run(const OrderedArgs& args, i64 at) {
 // The whole warp fetches the rest of a run, and every lane sums it. While it sums one stretch, the next
 // one's values and the one after's positions are on their way.
 DEVICE Value summed_by_warp(const OrderedArgs& args, i64 first, Value total) {
-  constexpr int STRETCH = 32 * LOOK_AHEAD;
   const i64 end = end_of_run(args, first);
   i64 updates[LOOK_AHEAD];
-  Input coming[LOOK_AHEAD] = {};
+  Input coming[LOOK_AHEAD];
+  const auto update_at = [&](i64 at) { return args.order[min(at + lane(), end - 1)]; };
+  Value* stretch = reinterpret_cast<Value*>(shared_memory()) + threadIdx.x / 32 * STRETCH;
 #pragma unroll
-  for (int k = 0; k < LOOK_AHEAD; ++k) updates[k] = args.order[min(first + 32 * k + lane(), end - 1)];
-  for (i64 at = first - STRETCH; at < end; at += STRETCH) {
-    Value x[LOOK_AHEAD];
-#pragma unroll
-    for (int k = 0; k < LOOK_AHEAD; ++k)
-      x[k] = at >= first && at + 32 * k + lane() < end ? as_value(coming[k]) : nothing();
-#pragma unroll
-    for (int k = 0; k < LOOK_AHEAD; ++k) coming[k] = input_at(args.values, updates[k]);
-#pragma unroll
-    for (int k = 0; k < LOOK_AHEAD; ++k) updates[k] = args.order[min(at + 2 * STRETCH + 32 * k + lane(), end - 1)];
-    if (at < first) continue;
+  for (int k = 0; k < LOOK_AHEAD; ++k)
+    coming[k] = input_at(args.values, update_at(first + 32 * k)), updates[k] = update_at(first + STRETCH + 32 * k);
+  // Whole stretches pass through shared memory, since a shuffle takes longer than an addition.
+  for (; first + STRETCH <= end; first += STRETCH) {
+    __syncwarp();
 #pragma unroll
     for (int k = 0; k < LOOK_AHEAD; ++k) {
-      if (at + 32 * k >= end) break;
-#pragma unroll
-      for (int from = 0; from < 32; ++from) total += __shfl_sync(ALL_LANES, x[k], from);
+      stretch[32 * k + lane()] = as_value(coming[k]);
+      coming[k] = input_at(args.values, updates[k]), updates[k] = update_at(first + 2 * STRETCH + 32 * k);
     }
+    __syncwarp();
+#pragma unroll
+    for (int k = 0; k < STRETCH / 4; ++k) {
+      const Run<Value, 4> four = reinterpret_cast<Run<Value, 4>*>(stretch)[k];
+      total = total + four.at[0] + four.at[1] + four.at[2] + four.at[3];
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < LOOK_AHEAD; ++k, first += 32) {
+    if (first >= end) break;
+    const Value own = first + lane() < end ? as_value(coming[k]) : nothing();
+#pragma unroll
+    for (int from = 0; from < 32; ++from) total += __shfl_sync(ALL_LANES, own, from);
   }
   return total;
 }
