@@ -32,14 +32,7 @@ DEVICE void mbarrier_wait(u32 phase, Mbarrier& barrier) {
                "@!ended bra again; }" ::"r"(shared_address(&barrier)), "r"(phase & 1) : "memory");
 }
 
-// A plain barrier among COUNT threads, of which some may go on at once.
-template <int COUNT> DEVICE void arrive_at_barrier() { asm volatile("bar.arrive 3, %0;" ::"n"(COUNT) : "memory"); }
-template <int COUNT> DEVICE void wait_at_barrier() { asm volatile("bar.sync 3, %0;" ::"n"(COUNT) : "memory"); }
-
 #else
-
-template <int COUNT> DEVICE void arrive_at_barrier() { __syncthreads(); }
-template <int COUNT> DEVICE void wait_at_barrier() { __syncthreads(); }
 
 DEVICE void mbarrier_init(Mbarrier& barrier, u32 arrivals) {
   barrier.arrivals = barrier.pending = arrivals, barrier.phase = barrier.bytes = 0;

@@ -10,10 +10,17 @@ DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void prefetch_l2(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
+
+// Brings a sector to L1, by copying an aligned word of it to a `sink` in shared memory that nothing reads.
+// A load would hold up whatever shares its scoreboard, and prefetch.global.L1 costs microseconds.
+DEVICE void prefetch_l1(const void* address, u32& sink) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(&sink))), "l"(address));
+}
 #else
 DEVICE void pdl_launch_dependents() {}
 DEVICE void pdl_wait() {}
 DEVICE void prefetch_l2(const void*, u32) {}
+DEVICE void prefetch_l1(const void*, u32&) {}
 #endif
 
 #ifdef __CUDACC__

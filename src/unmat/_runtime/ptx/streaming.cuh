@@ -6,9 +6,6 @@ DEVICE void read_once(u32 (&words)[4], const void* address) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(address));
 }
-
-DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 #else
-DEVICE void prefetch_line(const void*) {}
 DEVICE void read_once(u32 (&words)[4], const void* address) { read_ahead<4>(words, address); }
 #endif

@@ -3,6 +3,7 @@
 // A tile is some rows by a batch of vectors, whose digits are its COLUMNS. Two warpgroups each decode 64 rows into
 // registers, 128 coordinates at a time, while their products with the last 128 are running. A third only starts copies:
 // that takes so long that the others could not do it in passing.
+#include "_runtime/ptx/barrier.cuh"
 #include "lattice/_cuda/banked_codebook.cuh"
 #include "lattice/_cuda/tile_sums_sm90.cuh"
 
@@ -15,6 +16,7 @@ struct Shared {
   BankedCodebook codebook;
   Mbarrier barriers[2][2][2 * MAX_STAGES];  // by team; for codes and digits; full and empty
   Mbarrier has_sums[8];
+  u32 sinks[THREADS];
 };
 static_assert(sizeof(Shared) <= CODES_AT);
 
@@ -154,7 +156,7 @@ DEVICE void consume(const GemmArgs& args, u32 warp) {
   for (; job.stride; job = Job(args, batches, team, job.round + 1)) {
     int sums[4 * CHUNKS] = {};
     TileSums tile{args, job, team, rank, shared().has_sums[warp]};
-    tile.prefetch_scales();
+    tile.prefetch_factors(shared().sinks[threadIdx.x]);
     consumer.add_steps(sums, job, args.steps);
     tile.finish(sums);
   }

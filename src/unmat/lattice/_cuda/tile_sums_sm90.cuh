@@ -1,7 +1,7 @@
 // From a tile's integer sums to y. Those who shared the tile add theirs up in pairs: first teams, and then blocks.
 // Each time a warp keeps half of its chunks and gives the rest away. Down to one, both have it and one writes.
 #include "_runtime/ptx/cluster.cuh"
-#include "_runtime/ptx/streaming.cuh"
+#include "_runtime/ptx/pdl.cuh"
 #include "lattice/_cuda/tiles_sm90.cuh"
 
 using Chunk = Run<int, 4>;
@@ -24,8 +24,11 @@ struct TileSums {
     return job.stored_top - job.top + min(job.top + 16 * rank + own_row() + k, u32(job.of(args).rows) - 1);
   }
 
-  // Reading them before the steps would hold up the first.
-  DEVICE void prefetch_scales() const { prefetch_line(job.of(args).scales + stored_row(0)); }
+  // The end of a tile would otherwise wait for L2.
+  DEVICE void prefetch_factors(u32& sink) const {
+    prefetch_l1(job.of(args).scales + stored_row(0), sink);
+    prefetch_l1(args.source.terms + job.batch * VECTORS + (32 * rank + lane()) % VECTORS, sink);
+  }
 
   DEVICE void finish(const int (&sums)[4 * CHUNKS]) {
     const MatrixArgs& matrix = job.of(args);

@@ -5,7 +5,7 @@
 #include "lattice/_cuda/operands.cuh"
 
 // In shared memory, the teams' rings of codes come before their rings of digits.
-constexpr int MAX_STAGES = 6, CODE_STAGES = 4, CODES_AT = 33 * 1024, DIGITS_AT = CODES_AT + CODE_STAGES * 128 * 128;
+constexpr int MAX_STAGES = 6, CODE_STAGES = 4, CODES_AT = 34 * 1024, DIGITS_AT = CODES_AT + CODE_STAGES * 128 * 128;
 constexpr int VECTORS = COLUMNS / 2, CHUNKS = COLUMNS / 8;  // Of a chunk, a lane has two rows and one vector.
 
 struct GemmArgs {
