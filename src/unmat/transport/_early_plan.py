@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import first_order, is_watched, needs_derivative
+from .._runtime import PLAIN_TENSORS, first_order, is_watched, needs_derivative
 from . import _readings
 from ._backend import backend_for
+from ._prepared import Prepared
 from ._problem import Problem, Settings
 
 _MAX_COSTS = 1 << 24  # With more, the GPU takes longer than the host.
@@ -19,32 +20,27 @@ _MAX_COSTS = 1 << 24  # With more, the GPU takes longer than the host.
 def suits_early_plan(problem: Problem) -> bool:
     """Say whether only the costs need a gradient. A 16-bit one would underflow before the loss is scaled."""
     cost, second, a, b, scales = problem
-    if (
-        is_watched()
-        or second is not None
-        or type(cost) is not Tensor
-        or not (cost.requires_grad and cost.is_cuda)
-    ):
+    if is_watched() or second is not None or type(cost) not in PLAIN_TENSORS:
         return False
-    if cost.dtype.itemsize < 4 or cost.is_neg() or not torch.is_grad_enabled():
+    if not (cost.requires_grad and cost.is_cuda and torch.is_grad_enabled()):
         return False
-    return 0 < cost.numel() <= _MAX_COSTS and not any(
-        needs_derivative(x) for x in (a, b, scales) if x is not None
-    )
+    if cost.dtype.itemsize < 4 or cost.is_neg() or not 0 < cost.numel() <= _MAX_COSTS:
+        return False
+    return a is scales is None or not any(needs_derivative(x) for x in (a, b, scales) if x is not None)
 
 
 class EarlyPlan(torch.autograd.Function):
     """Returns the objective in the costs' dtype."""
 
     @staticmethod
-    def forward(ctx: Any, cost: Tensor, problem: Problem, packed: Tensor, settings: Settings) -> Tensor:
-        backend: Any = backend_for(settings.backend, device := cost.device)
-        is_plain = problem.a is problem.scales is None and settings.relax is None and not settings.quadratic
-        if is_plain and (bind := getattr(backend, "bind_objective_and_plan", None)):
-            value, plan = bind(cost.shape, cost.stride(), cost.dtype, device, settings)(
-                cost, packed.contiguous()
-            )
+    def forward(
+        ctx: Any, cost: Tensor, solution: tuple[Problem, Tensor, Settings, Prepared | None]
+    ) -> Tensor:
+        problem, packed, settings, prepared = solution
+        if prepared and problem.a is None and settings.relax is None and not settings.quadratic:
+            value, plan = prepared.objective_and_plan(cost, packed)
         else:
+            backend: Any = backend_for(settings.backend, cost.device)
             coupling = backend.coupling(problem, packed, settings, "plan")
             plan = coupling.matrix(True, None, cost.dtype)
             value = _readings.read(coupling, None, "objective").to(cost.dtype)
@@ -54,4 +50,4 @@ class EarlyPlan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         cost, plan = ctx.saved_tensors
-        return first_order("a Transport", plan, [cost]) * upstream.view(-1, 1, 1), None, None, None
+        return first_order("a Transport", plan, [cost]) * upstream.view(-1, 1, 1), None

@@ -12,6 +12,7 @@ from .._core.rng import signed
 from .._runtime.torch_compat import version_of
 from ._early_plan import EarlyPlan, suits_early_plan
 from ._ops import read, sample_op
+from ._prepared import Prepared
 from ._problem import DEFAULT_TOLERANCE, Problem, Settings, potentials
 
 
@@ -65,12 +66,18 @@ class Transport(Solved):
     The solvers make these objects.
     """
 
+    _prepared: Prepared | None = None
+
     def __init__(
         self, problem: Problem, settings: Settings, packed: Tensor, batch_shape: Sequence[int]
     ) -> None:
         super().__init__(problem, settings, batch_shape)
         self._packed = packed
         self._kept: dict[str, Tensor] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Launches belong to one process and one device."""
+        return {name: value for name, value in vars(self).items() if name != "_prepared"}
 
     def _copied(self, flat: Tensor) -> Tensor:
         return self._shaped(flat.to(self._problem.dtype, copy=True))
@@ -111,7 +118,8 @@ class Transport(Solved):
         """The regularised value [...], as the dual gives it. Its gradient needs no linear solve."""
         if suits_early_plan(self._problem):
             problem = self._unchanged_problem()
-            return self._shaped(EarlyPlan.apply(problem.first, problem, self._packed, self._settings))
+            solution = problem, self._packed, self._settings, self._prepared
+            return self._shaped(EarlyPlan.apply(problem.first, solution))
         return self._copied(self._read_once("objective"))
 
     @property

@@ -1,6 +1,7 @@
 """The public solvers: check the call, run the operator, wrap the result."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from ._arguments import Relax, checked_problem, checked_settings, is_balanced
 from ._epsilon import Epsilon
 from ._failures import check_outcome
 from ._ops import solve_op
-from ._problem import Problem, Settings
+from ._prepared import prepared_for
+from ._problem import Problem
 from ._result import Transport
 
 
@@ -62,8 +64,7 @@ def sinkhorn(
     check_matrices("cost", cost, "[..., N, M]", " For two sets of points, use sinkhorn_implicit.")
     problem, batch_shape = checked_problem("cost", cost, None, a, b, is_balanced(relax))
     options = epsilon, relative_epsilon, max_iterations, tolerance, relax, backend
-    problem, settings = checked_settings(problem, batch_shape, False, "", False, *options)
-    return _solve(problem, batch_shape, settings, (a, b), init, check)
+    return _solve(problem, batch_shape, (False, "", False, *options), (a, b), init, check)
 
 
 def sinkhorn_implicit(
@@ -105,8 +106,7 @@ def sinkhorn_implicit(
     q, k = checked_points(q, k, metric)
     problem, batch_shape = checked_problem("q", q, k, a, b, is_balanced(relax))
     options = epsilon, relative_epsilon, max_iterations, tolerance, relax, backend
-    problem, settings = checked_settings(problem, batch_shape, False, metric, maximize, *options)
-    return _solve(problem, batch_shape, settings, (a, b), init, check)
+    return _solve(problem, batch_shape, (False, metric, maximize, *options), (a, b), init, check)
 
 
 def dual_ascent(
@@ -136,8 +136,7 @@ def dual_ascent(
     check_matrices("cost", cost, "[..., N, M]", " For two sets of points, use dual_ascent_implicit.")
     problem, batch_shape = checked_problem("cost", cost, None, a, b, True)
     options = epsilon, relative_epsilon, max_iterations, tolerance, None, backend
-    problem, settings = checked_settings(problem, batch_shape, True, "", False, *options)
-    return _solve(problem, batch_shape, settings, (a, b), init, check)
+    return _solve(problem, batch_shape, (True, "", False, *options), (a, b), init, check)
 
 
 def dual_ascent_implicit(
@@ -160,8 +159,7 @@ def dual_ascent_implicit(
     q, k = checked_points(q, k, metric)
     problem, batch_shape = checked_problem("q", q, k, a, b, True)
     options = epsilon, relative_epsilon, max_iterations, tolerance, None, backend
-    problem, settings = checked_settings(problem, batch_shape, True, metric, maximize, *options)
-    return _solve(problem, batch_shape, settings, (a, b), init, check)
+    return _solve(problem, batch_shape, (True, metric, maximize, *options), (a, b), init, check)
 
 
 def checked_start(init: Transport, problem: Problem, batch_shape: Sequence[int], maximize: bool) -> Tensor:
@@ -178,14 +176,21 @@ def checked_start(init: Transport, problem: Problem, batch_shape: Sequence[int],
 def _solve(
     problem: Problem,
     batch_shape: Sequence[int],
-    settings: Settings,
+    options: tuple[Any, ...],
     given_weights: tuple[Tensor | None, Tensor | None],
     init: Transport | None,
     check: bool,
 ) -> Transport:
+    if prepared := prepared_for(problem, options):
+        settings = prepared.settings
+    else:
+        problem, settings = checked_settings(problem, batch_shape, *options)
     start = None if init is None else checked_start(init, problem, batch_shape, settings.maximize)
-    detached = problem.detach()
-    packed = solve_op(*detached, start, *settings)
+    packed = prepared.solve(problem, start) if prepared else solve_op(*problem.detach(), start, *settings)
     if check:
-        check_outcome(packed, detached, settings, batch_shape, given_weights, "qk", stacklevel=4)
-    return Transport(problem if torch.is_grad_enabled() else detached, settings, packed, batch_shape)
+        check_outcome(packed, problem.detach(), settings, batch_shape, given_weights, "qk", stacklevel=4)
+    result = Transport(
+        problem if torch.is_grad_enabled() else problem.detach(), settings, packed, batch_shape
+    )
+    result._prepared = prepared
+    return result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core._cuda.groups import team_memory
-from ..._runtime import FLOAT_TYPES, Fields, Launch, address, allocator, gpu, per_shape
+from ..._runtime import FLOAT_TYPES, Launch, address, allocator, gpu, per_shape
 from .. import _barycenter_reference
 from .._barycenter_products import by_products
 from .._coupling import Coupling
@@ -24,7 +24,7 @@ from .state import stopping_fields
 from .stored import Batch
 from .stored_plan import KernelCoupling, bind_objective_and_plan
 
-__all__ = ["barycenter", "bind_objective_and_plan", "coupling", "route", "solve", "solve_shard"]
+__all__ = ["barycenter", "bind_objective_and_plan", "bind_solve", "coupling", "route", "solve", "solve_shard"]
 
 
 @per_shape
@@ -36,8 +36,8 @@ def _choose(batch: Batch, quadratic: bool, balanced: bool, update: int) -> Launc
 
 
 @per_shape
-def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
-    """Return the solve, for the addresses of the costs, the weights and the start."""
+def bind_solve(settings: Settings, *sizes: Any) -> Callable[[Problem, Tensor | None], Tensor]:
+    """Return the solve of stored costs from any start. The ``sizes`` are a ``Batch``'s, from its shape on."""
     batch, stopping = Batch(len(settings.epsilons) == 1, *sizes), stopping_fields(settings)
     (count, n, m), bound = (
         batch.shape,
@@ -49,8 +49,11 @@ def _bind(settings: Settings, *sizes: Any) -> Callable[[Fields], Tensor]:
     words = count * bound.fields["words"]
     new_workspace = team_memory(words, count, bound.fields["team"], batch.device)
 
-    def solve_stored(fields: Fields) -> Tensor:
-        fields["result"] = (result := new_result()).data_ptr()
+    def solve_stored(problem: Problem, start: Tensor | None) -> Tensor:
+        (cost, _, a, b, scales), result = problem, new_result()
+        fields = {"costs": cost.data_ptr(), "result": result.data_ptr()}
+        if a is not None or start is not None or scales is not None:
+            fields.update(a=address(a), b=address(b), epsilon_scales=address(scales), start=address(start))
         if words:
             workspace, fields["mailboxes"] = new_workspace()
             fields["workspace"] = workspace.data_ptr()
@@ -72,10 +75,10 @@ def solve(problem: Problem, start: Tensor | None, settings: Settings) -> Tensor:
         cost, dtype, real = Tiles(problem, settings).costs(ROWS), torch.float64, problem.dtype
     elif dtype not in FLOAT_TYPES:
         cost = cost.to(dtype := torch.float32 if dtype.itemsize <= 2 else torch.float64)
-    fields = {"costs": (costs := cost.data_ptr())}
-    if a is not None or start is not None or scales is not None:
-        fields.update(a=address(a), b=address(b), epsilon_scales=address(scales), start=address(start))
-    return _bind(settings, cost.shape, cost.stride(), not costs & 15, dtype, real, cost.device)(fields)
+    bound = bind_solve(
+        settings, cost.shape, cost.stride(), not cost.data_ptr() & 15, dtype, real, cost.device
+    )
+    return bound(Problem(cost, None, a, b, scales), start)
 
 
 def barycenter(

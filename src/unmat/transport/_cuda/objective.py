@@ -27,19 +27,21 @@ def bind(
     device: torch.device,
     settings: Settings,
     result: torch.dtype = torch.float64,
+    **known: int,
 ) -> Callable[[Fields], Tensor]:
-    """Return it as a function of the addresses and the costs' strides."""
+    """Return it as a function of the addresses and the costs' strides, but for any that are ``known``."""
     (batch, n, m), variant = shape, kernel(cost)
     team = max(1, min(gpu.limits(device).multiprocessors // batch, n * m // _COSTS_PER_BLOCK, MAX_TEAM))
     launch = variant.bind(
         device, batch * team, variant.constants.THREADS, GROUP_BYTES, cooperative=team > 1,
-        **fixed_fields(variant, n, m, settings), team_blocks=team, mailboxes=0, noise=NOISE[real],
+        **fixed_fields(variant, n, m, settings), team_blocks=team, noise=NOISE[real], **known,
         row_relax=settings.penalty(ROWS), col_relax=settings.penalty(COLUMNS), wide=result is torch.float64,
     )  # fmt: skip
+    launch = launch.packed(*(name for name, value in launch.fields.items() if value is None))
     new_values, new_mailboxes = allocator([batch], result, device), team_memory(0, batch, team, device)
 
     def run(fields: Fields) -> Tensor:
-        fields["values"] = (values := new_values()).data_ptr()
+        fields["values"], fields["mailboxes"] = (values := new_values()).data_ptr(), 0
         if team > 1:
             _memory, fields["mailboxes"] = new_mailboxes()
         launch.queue(fields)

@@ -43,7 +43,6 @@ def _bind(
     )  # fmt: skip
 
 
-@per_shape
 def bind_objective_and_plan(
     shape: tuple[int, int, int], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device,
     settings: Settings,
@@ -58,15 +57,17 @@ def bind_objective_and_plan(
         **dict.fromkeys(unused, 0), biases_stride=n + m + 2, epsilon=settings.epsilon, of_plan=True,
         cost_factor=0, wide=dtype is torch.float64,
     ).packed("costs", "biases", "matrix")  # fmt: skip
-    fields = costs_fields(Problem(like, None, None, None), like, None)
-    fields.update(potentials_stride=n + m + 2, row_weights=0)
-    value = bind_objective(shape, dtype, dtype, device, settings, dtype)
+    known = costs_fields(Problem(like, None, None, None), like, None)
+    del known["own"]
+    value = bind_objective(
+        shape, dtype, dtype, device, settings, dtype, **known, potentials_stride=n + m + 2, row_weights=0
+    )
     new_plan = allocator(shape, dtype, device)
 
     def both(cost: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
         costs, g, plan = cost.data_ptr(), packed.data_ptr() + 8 * n, new_plan()
         launch.queue({"costs": costs, "biases": g, "matrix": plan.data_ptr()})
-        return value(fields | {"own": costs, "potentials": g}), plan
+        return value({"own": costs, "potentials": g}), plan
 
     return both
 
