@@ -16,11 +16,15 @@ DEVICE void prefetch_l2(const void* address, u32 bytes) {
 DEVICE void prefetch_l1(const void* address, u32& sink) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(u32(__cvta_generic_to_shared(&sink))), "l"(address));
 }
+
+// Before a thread uses its sinks again
+DEVICE void wait_for_prefetches() { asm volatile("cp.async.wait_all;"); }
 #else
 DEVICE void pdl_launch_dependents() {}
 DEVICE void pdl_wait() {}
 DEVICE void prefetch_l2(const void*, u32) {}
 DEVICE void prefetch_l1(const void*, u32&) {}
+DEVICE void wait_for_prefetches() {}
 #endif
 
 #ifdef __CUDACC__

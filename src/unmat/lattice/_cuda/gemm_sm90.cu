@@ -16,7 +16,7 @@ struct Shared {
   BankedCodebook codebook;
   Mbarrier barriers[2][2][2 * MAX_STAGES];  // by team; for codes and digits; full and empty
   Mbarrier has_sums[8];
-  u32 sinks[THREADS];
+  u32 scales_sinks[THREADS / 4], terms_sinks[THREADS];
 };
 static_assert(sizeof(Shared) <= CODES_AT);
 
@@ -156,7 +156,7 @@ DEVICE void consume(const GemmArgs& args, u32 warp) {
   for (; job.stride; job = Job(args, batches, team, job.round + 1)) {
     int sums[4 * CHUNKS] = {};
     TileSums tile{args, job, team, rank, shared().has_sums[warp]};
-    tile.prefetch_factors(shared().sinks[threadIdx.x]);
+    tile.prefetch_factors(shared().scales_sinks[threadIdx.x / 4], shared().terms_sinks[threadIdx.x]);
     consumer.add_steps(sums, job, args.steps);
     tile.finish(sums);
   }

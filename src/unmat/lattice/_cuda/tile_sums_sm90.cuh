@@ -25,9 +25,10 @@ struct TileSums {
   }
 
   // The end of a tile would otherwise wait for L2.
-  DEVICE void prefetch_factors(u32& sink) const {
-    prefetch_l1(job.of(args).scales + stored_row(0), sink);
-    prefetch_l1(args.source.terms + job.batch * VECTORS + (32 * rank + lane()) % VECTORS, sink);
+  DEVICE void prefetch_factors(u32& scales_sink, u32& terms_sink) const {
+    wait_for_prefetches();
+    if (lane() % 4 == 0) prefetch_l1(job.of(args).scales + stored_row(0), scales_sink);  // A quad has the same rows.
+    prefetch_l1(args.source.terms + job.batch * VECTORS + (32 * rank + lane()) % VECTORS, terms_sink);
   }
 
   DEVICE void finish(const int (&sums)[4 * CHUNKS]) {
@@ -35,6 +36,7 @@ struct TileSums {
 #pragma unroll
     for (int k = 0; k < 2; ++k)
       scales[k] = matrix.scales[stored_row(k)], bias[k] = matrix.bias ? widened(matrix.bias[stored_row(k)]) : 0;
+    __syncwarp();  // A lane's slots are where the others have read codes.
     if (is_shared()) arrive_at_cluster();
     if (COLUMNS == 256 || args.teams == 1) return join_blocks<CHUNKS, 0>(sums);
     int kept[2 * CHUNKS];
