@@ -154,10 +154,10 @@ def test_long_lists_wide_rows_and_many_groups(place, rows, features, k, kind):
 
 @pytest.mark.parametrize("kind", ["plain", "near-copies", "copies", "rising", "any-size"])
 @pytest.mark.parametrize(("count", "most_groups"), [(1, 2**19), (2, 40)])
-def test_scouts_find_the_same_rows(kernels, monkeypatch, kind, count, most_groups):
+def test_a_split_search_finds_the_same_rows(kernels, monkeypatch, kind, count, most_groups):
     monkeypatch.setattr(searches, "_MOST_GROUPS", most_groups)
     w, queries = hard_matrix(kind, 6001, 64, 4, kernels), torch.randn(count, 64, device=kernels)
-    assert refine_groups.count_scouts(queries.device, count, 70)
+    assert refine_groups.count_splits(queries.device, count, 70)
     assert_same_rows(queries, w, 70, "sqeuclidean")
 
 

@@ -20,7 +20,7 @@ constexpr double HOTTEST = 0.25, WARM_REACH = 1e-3;  // times the costs' mean he
 constexpr float OVERSHOOT = 0.9f, LONGEST_STEP = 9;  // in temperatures
 constexpr int COLUMN_BYTES = 12;
 
-struct Market {
+struct Sinkhorn {
   const WarmStartArgs& args;
   const int n = args.n, m = args.m, lanes = args.lanes;
   const double* const costs = args.costs + blockIdx.x * args.n * m;
@@ -30,7 +30,7 @@ struct Market {
   Block block;
   double unit;  // A whole amount's share of the mass
 
-  DEVICE explicit Market(const WarmStartArgs& args) : args(args) {
+  DEVICE explicit Sinkhorn(const WarmStartArgs& args) : args(args) {
     double mass = 0;
     for (int row : block.share(n)) mass += supplies[row];
     for (int column : block.share(m)) prices[column] = totals[column] = 0;
@@ -92,11 +92,11 @@ struct Market {
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1) warm_start(const __grid_constant__ WarmStartArgs args) {
-  Market market(args);
-  Block& block = market.block;
+  Sinkhorn sinkhorn(args);
+  Block& block = sinkhorn.block;
   double heights = 0, pairs = 0, magnitude = 0;
-  market.for_each_row([&](const double* own, Share columns, double share, double level) {
-    magnitude += share * fabs(level) / market.lanes;
+  sinkhorn.for_each_row([&](const double* own, Share columns, double share, double level) {
+    magnitude += share * fabs(level) / sinkhorn.lanes;
     for (int column : columns)
       if (own[column] < INF) heights += own[column] - level, ++pairs;
   });
@@ -104,13 +104,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1) warm_start(const __grid_co
   const double height = heights / greater(pairs, 1);
   double temperature = HOTTEST * height;
   for (int round = 0; round < args.rounds && temperature > 0x1p-1000; ++round, temperature *= args.cooling)
-    market.take_round(temperature);
+    sinkhorn.take_round(temperature);
 
   // Unused sentinels make prices so large that they would round the paid costs away. Then the start is cold.
   double largest = height;
-  for (int column : block.share(market.m)) largest = greater(largest, fabs(market.prices[column]));
+  for (int column : block.share(sinkhorn.m)) largest = greater(largest, fabs(sinkhorn.prices[column]));
   largest = block.greatest(largest);
-  const bool is_warm = height > 0 && largest <= args.cold_reach * greater(magnitude, market.dual_value());
-  for (int column : block.share(market.m)) args.prices[blockIdx.x * args.m + column] = is_warm * market.prices[column];
+  const bool is_warm = height > 0 && largest <= args.cold_reach * greater(magnitude, sinkhorn.dual_value());
+  for (int column : block.share(sinkhorn.m))
+    args.prices[blockIdx.x * args.m + column] = is_warm * sinkhorn.prices[column];
   if (threadIdx.x == 0) args.reaches[blockIdx.x] = is_warm ? WARM_REACH * height : args.cold_reach * magnitude;
 }

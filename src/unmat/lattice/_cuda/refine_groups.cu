@@ -1,7 +1,7 @@
 // A thread block finds a query's best rows from its groups' bounds. It takes the groups with the highest, and keeps
 // their rows whose merits reach the lowest of these bounds. If it keeps k, no other group can matter. Otherwise, which
 // is rare, it starts again with more groups. Only a row whose own bound is high enough is scored in doubles.
-// Ties go to the lower row. For a long list, an earlier launch of scouts shares the first try out among many blocks.
+// Ties go to the lower row. For a long list, an earlier launch splits the first try among many blocks.
 #include "lattice/_cuda/merits.cuh"
 #include "lattice/_cuda/row_tiles.cuh"
 
@@ -21,13 +21,13 @@ struct RefineGroupsArgs {
   const double* rotated;
   const u32* bounds;
   Candidate* carried;  // [queries, k]: the best before `first_row`, and then rows of -1
-  Candidate* scouted;  // [queries, scouts, k], likewise
+  Candidate* split_lists;  // [queries, splits, k], likewise
   char* scores;
   i64* found;
   i64 group_rows;
   i64 k;
-  i64 scouts;  // of a query, or 0
-  i64 is_scouting;
+  i64 splits;  // of a query, or 0
+  i64 is_split;
   i64 scores_are_doubles;
 };
 
@@ -132,7 +132,7 @@ DEVICE double exact_product(const u8* codes, const double* x, u32 blocks) {
 struct Refinement {
   const RefineGroupsArgs& args;
   const CodesArgs& matrix = args.matrix;
-  const u32 query = args.is_scouting ? blockIdx.x / u32(args.scouts) : blockIdx.x;
+  const u32 query = args.is_split ? blockIdx.x / u32(args.splits) : blockIdx.x;
   const QueryTerms& terms = args.source.terms[query];
   const Quad* bounds = reinterpret_cast<const Quad*>(args.bounds + query * matrix.groups);
   Shortlist best = {int(args.k)};
@@ -239,12 +239,13 @@ struct Refinement {
     }
   }
 
-  // A warp takes a scout's list.
-  DEVICE void take_scouted() {
-    for (int first = 0; first < args.scouts; first += WARPS)
-      for (int at = lane(), scout = first + threadIdx.x / 32;; at += 32) {
-        const bool exists = scout < args.scouts && at < best.k;
-        const Candidate own = exists ? args.scouted[(query * args.scouts + scout) * best.k + at] : Candidate{-INF, -1};
+  // A warp takes a split's list.
+  DEVICE void merge_splits() {
+    for (int first = 0; first < args.splits; first += WARPS)
+      for (int at = lane(), split = first + threadIdx.x / 32;; at += 32) {
+        const bool exists = split < args.splits && at < best.k;
+        const i64 place = (query * args.splits + split) * best.k + at;
+        const Candidate own = exists ? args.split_lists[place] : Candidate{-INF, -1};
         best.offer(own, own.row >= 0);
         if (!__syncthreads_or(lane() == 31 && own.row >= 0)) break;
       }
@@ -255,13 +256,13 @@ struct Refinement {
     const u32 cut = cut_for(wanted);
     const double least_merit = cut == floor() ? -INF : merit_at(cut);
     int first = 0, end = matrix.groups / 4;
-    if (args.is_scouting) {
-      const u32 scouts = args.scouts, scout = blockIdx.x % scouts;
-      first = end * scout / scouts, end = end * (scout + 1) / scouts;
+    if (args.is_split) {
+      const u32 splits = args.splits, split = blockIdx.x % splits;
+      first = end * split / splits, end = end * (split + 1) / splits;
       highest = ~0u;  // The thread now reads other bounds.
       best.forget_rows();
-    } else if (args.scouts && is_first) {
-      take_scouted(), end = 0;
+    } else if (args.splits && is_first) {
+      merge_splits(), end = 0;
     }
     for (int span = end - first; first < end;) {
       const int count = pick(first, min(first + span, end), max(cut, floor()));
@@ -302,12 +303,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) refine_groups(const __g
   for (i64 wanted = first_wanted;; wanted *= 4) {
     refinement.best.restore(args.matrix.first_row ? carried : nullptr);
     if (refinement.terms.is_flat) refinement.take_first_rows();
-    if (refinement.terms.is_flat || refinement.try_groups(wanted, wanted == first_wanted) || args.is_scouting) break;
+    if (refinement.terms.is_flat || refinement.try_groups(wanted, wanted == first_wanted) || args.is_split) break;
   }
   const bool is_last = args.matrix.first_row + args.matrix.groups * args.group_rows >= args.matrix.rows;
   for (int at = threadIdx.x; at < args.k; at += THREADS) {
     const Candidate own = refinement.best.at(at);
-    if (args.is_scouting) args.scouted[blockIdx.x * args.k + at] = own;
+    if (args.is_split) args.split_lists[blockIdx.x * args.k + at] = own;
     else if (is_last) refinement.write(query * args.k + at, own);
     else carried[at] = own;
   }

@@ -30,7 +30,7 @@ class _Search(NamedTuple):
     group_rows: int
     slab_rows: int
     new_workspace: Callable[[], Tensor]
-    places: tuple[int, ...]  # in that: the queries' buffers, the bounds, and the carried and scouted rows
+    places: tuple[int, ...]  # in that: the queries' buffers, the bounds, the carried list and the splits'
     new_scores: Callable[[], Tensor]
     new_ids: Callable[[], Tensor]
 
@@ -39,7 +39,7 @@ class _Search(NamedTuple):
         codes, scales, lengths, heights, centre, allowed, names = rows
         (x, stride), workspace = as_vectors(queries), new_workspace()
         base = workspace.data_ptr()
-        digits, terms, rotated, dealt, bounds, carried, scouted = [base + place for place in places]
+        digits, terms, rotated, dealt, bounds, carried, split_lists = [base + place for place in places]
         prepare.queue({
             "digits": digits, "terms": terms, "x": x.data_ptr(), "centre": address(centre),
             "rotated": rotated, "dealt": dealt, "x_stride": stride,
@@ -55,7 +55,7 @@ class _Search(NamedTuple):
             if not first:
                 scores, ids = new_scores(), new_ids()
             slab.update(
-                ids=address(names), rotated=rotated, carried=carried, scouted=scouted,
+                ids=address(names), rotated=rotated, carried=carried, split_lists=split_lists,
                 scores=scores.data_ptr(), found=ids.data_ptr(),
             )  # fmt: skip
             for launch in refine:
@@ -90,13 +90,13 @@ def _bind(
     prepare = prepare_queries.bind(dtype, bits, device, queries, shape.padded(queries), rotation)
     prepare = prepare.with_fields(metric=number, are_integers=False).packed(*_CHANGING_FIELDS)
     bound = sweep.bind(kernel, shape, shared_bytes, device, queries, groups, rotation)
-    scouts = refine_groups.count_scouts(device, queries, k)
-    refine = refine_groups.bind(bits, device, queries, scouts, dict(
+    splits = refine_groups.count_splits(device, queries, k)
+    refine = refine_groups.bind(bits, device, queries, splits, dict(
         merits, blocks=rotation.width // BLOCK, steps=steps, queries=queries, group_rows=shape.group_rows,
         k=k, scores_are_doubles=scores is torch.float64,
     ))  # fmt: skip
     sizes = prepare_queries.buffer_bytes(shape.padded(queries), rotation)
-    lists = 16 * queries * k, 16 * queries * scouts * k
+    lists = 16 * queries * k, 16 * queries * splits * k
     *places, size = itertools.accumulate([*sizes, 4 * queries * groups, *lists], initial=0)
     return _Search(
         prepare, bound.with_fields(**merits), refine, shape.group_rows, groups * shape.group_rows,
