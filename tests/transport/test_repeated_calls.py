@@ -67,3 +67,10 @@ def test_a_copy_of_a_result_has_its_gradient(kernel_solver):
     plan, both = sinkhorn(cost, **FIXED, backend="reference").plan(), (result, cost)
     for twin, its_cost in (both, copy.deepcopy(both), pickle.loads(pickle.dumps(both))):
         torch.testing.assert_close(torch.autograd.grad(twin.objective.sum(), its_cost), (plan,))
+
+
+@pytest.mark.parametrize("backend", [None, "kernel", "reference"])
+def test_meta_costs_give_shapes_on_every_backend(backend):
+    result = sinkhorn(torch.empty(2, 4, 5, device="meta"), **FIXED, backend=backend)
+    assert result.g.is_meta
+    assert result.g.shape == (2, 5)

@@ -15,7 +15,7 @@ from .._runtime import (
     FLOAT_TYPES,
     INTERCEPTOR,
     PLAIN_TENSORS,
-    default_backend,
+    choose_implementation,
     is_unrecorded,
     is_watched,
     per_shape,
@@ -50,15 +50,14 @@ class Prepared:
 @per_shape
 def _prepare(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device,
-    options: tuple[Any, ...], *_rest_of_key: object,
+    options: tuple[Any, ...], _kinds: tuple[type, ...],
 ) -> Prepared | None:  # fmt: skip
     *_, relative_epsilon, _, _, _, backend = options
     if relative_epsilon is not False or dtype not in FLOAT_TYPES or 0 in shape:
         return None
     like = Problem(torch.empty_strided(shape, strides, dtype=dtype, device="meta"), None, None, None)
     _, settings = checked_settings(like, shape[:1], *options)
-    kernels = backend_for(backend, device)
-    return Prepared(kernels, settings, like, device) if hasattr(kernels, "bind_solve") else None
+    return Prepared(backend_for(backend, device), settings, like, device)
 
 
 def prepared_for(problem: Problem, options: tuple[Any, ...]) -> Prepared | None:
@@ -66,9 +65,13 @@ def prepared_for(problem: Problem, options: tuple[Any, ...]) -> Prepared | None:
     cost, second, a, b, _ = problem
     if second is not None or is_watched() or INTERCEPTOR.get() is not None:
         return None
-    if type(cost) not in PLAIN_TENSORS or cost.is_neg() or not (a is None or is_unrecorded(a, b)):
+    if type(cost) not in PLAIN_TENSORS or cost.is_meta:
+        return None
+    if choose_implementation(options[-1], device := cost.device) != "cuda":
+        return None
+    if cost.is_neg() or not (a is None or is_unrecorded(a, b)):
         return None
     kinds = tuple(map(type, options))  # They are part of the key, since True == 1 == 1.0.
     if not _SCALARS.issuperset(kinds):
         return None
-    return _prepare(cost.shape, cost.stride(), cost.dtype, cost.device, options, kinds, default_backend())
+    return _prepare(cost.shape, cost.stride(), cost.dtype, device, options, kinds)
