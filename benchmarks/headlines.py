@@ -21,6 +21,9 @@ ON_REAL_DATA = [
     Headline("Wasserstein distance of 64 × 64 images", "Photographs", "exact-cuda", "histograms of 64 × 64"),
     Headline("Sinkhorn, 2,000 points, ε = 0.001", "Colours", "convergence-cpu", "2,000 colours, ε = 0.001"),
     Headline(
+        "Sinkhorn, 10,000 points, ε = 0.001", "Colours", "convergence-cuda", "10,000 colours, ε = 0.001"
+    ),
+    Headline(
         "Sinkhorn divergence, 2,000 points",
         "Colours",
         "convergence-cpu",
