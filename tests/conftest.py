@@ -7,6 +7,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Inductor would build and run a probe for each vector extension, only to speed up its own loops.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
+import filelock
 import pytest
 import torch
 
@@ -51,6 +52,20 @@ def _leaving_room():
     """The workers share one GPU."""
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def require_memory(tmp_path_factory):
+    """Gives a function that skips unless the GPU has room. Workers take turns, or each would count on it."""
+
+    def require(gibibytes):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < gibibytes << 30:
+            pytest.skip(f"needs {gibibytes} GiB free on the GPU")
+
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
+        yield require
         torch.cuda.empty_cache()
 
 

@@ -1,7 +1,6 @@
 #!/bin/sh
 # Runs tests that reach every kernel under compute-sanitizer. Needs a GPU and the CUDA toolkit.
 set -eu
-export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that each tensor has bounds of its own
 
 # The registry's kernels, and then Triton's
 KERNELS=$("${PYTHON:-python}" -c 'from unmat._runtime.registry import kernels
@@ -11,7 +10,9 @@ print("|".join({kernel.name for kernel in kernels()}))')'|screen_columns|reduce_
 sanitize() {
     tests=$1
     shift
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --target-processes all \
+    # Without the cache each tensor has bounds of its own, which only memcheck looks at.
+    env $([ "$tool" = memcheck ] && echo PYTORCH_NO_CUDA_MEMORY_CACHING=1) \
+        compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no --target-processes all \
         --kernel-name "regex=$KERNELS" "${PYTHON:-python}" -m pytest -q -m cuda -k "$tests" "$@"
 }
 

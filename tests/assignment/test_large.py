@@ -29,15 +29,9 @@ def test_results_repeat_bit_for_bit(shape):
         assert torch.equal(again.col_duals, first.col_duals)
 
 
-def _require_memory(gibibytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
-        pytest.skip(f"needs {gibibytes} GiB of free GPU memory")
-
-
 @pytest.mark.parametrize("shape", [(1, 46400, 46400), (400_000, 20, 300)])
-def test_more_than_two_to_the_31_costs(shape):
-    _require_memory(12)
+def test_more_than_two_to_the_31_costs(shape, require_memory):
+    require_memory(12)
     batch, n, m = shape
     cost = torch.empty(shape, dtype=torch.float16, device="cuda").uniform_(1, 2)
     planted = torch.rand(batch, m, device="cuda").argsort()[:, :n]
@@ -69,8 +63,8 @@ def test_implicit_costs_beyond_one_tile(kind):
     assert torch.equal(solve_implicit(q.cuda(), k.cuda(), metric=metric).columns, result.columns)
 
 
-def test_implicit_memory_does_not_grow_with_the_matrix():
-    _require_memory(2)
+def test_implicit_memory_does_not_grow_with_the_matrix(require_memory):
+    require_memory(2)
     q = torch.randn(60_000, 32, device="cuda")
     order = torch.randperm(len(q), device="cuda")
     k = q[order] + 0.05 * torch.randn_like(q)

@@ -164,10 +164,8 @@ def test_long_contexts_against_a_stable_sort(tokens, subvectors, bits, top_k):
 
 
 @pytest.mark.cuda
-def test_a_cache_of_more_than_2_to_the_31_elements():
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 12 << 30:
-        pytest.skip("needs 12 GiB free on the GPU")
+def test_a_cache_of_more_than_2_to_the_31_elements(require_memory):
+    require_memory(12)
     keys = torch.empty(2, 9, 2**20, 128, dtype=torch.bfloat16, device="cuda").normal_()
     query, index = torch.randn(2, 9, 128, device="cuda").bfloat16(), PQIndex.build(keys)
     alone = PQIndex.build(keys[1:, 8:].clone())

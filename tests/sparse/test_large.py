@@ -74,15 +74,9 @@ def test_rejections_of_long_batches_leave_no_trace():
     assert acc.nnz == 10**6
 
 
-def _require_memory(gibibytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gibibytes << 30:
-        pytest.skip(f"needs {gibibytes} GiB free on the GPU")
-
-
 @pytest.mark.cuda
-def test_a_batch_of_more_than_2_to_the_31_updates():
-    _require_memory(30)
+def test_a_batch_of_more_than_2_to_the_31_updates(require_memory):
+    require_memory(30)
     length = 2**31 + 77
     indices = torch.zeros(length, dtype=torch.int32, device="cuda")
     indices[-5:] = 2
@@ -93,8 +87,8 @@ def test_a_batch_of_more_than_2_to_the_31_updates():
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_a_table_of_more_than_2_to_the_31_slots(deterministic):
-    _require_memory(36)
+def test_a_table_of_more_than_2_to_the_31_slots(deterministic, require_memory):
+    require_memory(36)
     acc = SparseAccumulator((2**40,), device="cuda", capacity=1_700_000_000, deterministic=deterministic)
     keys, values = torch.arange(10**6, device="cuda") * SPREAD, torch.rand(10**6, device="cuda")
     acc.add(keys.repeat(2), values.repeat(2), clamp_min=1)
@@ -103,8 +97,8 @@ def test_a_table_of_more_than_2_to_the_31_slots(deterministic):
 
 
 @pytest.mark.cuda
-def test_rows_of_more_than_2_to_the_31_numbers():
-    _require_memory(30)
+def test_rows_of_more_than_2_to_the_31_numbers(require_memory):
+    require_memory(30)
     count, width = 2**18 + 9, 2**13
     acc = SparseAccumulator((count,), dense_shape=(width,), dtype=torch.int32, device="cuda", capacity=count)
     keys = torch.arange(count, device="cuda")
