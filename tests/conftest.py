@@ -56,17 +56,21 @@ def _leaving_room():
 
 
 @pytest.fixture
-def require_memory(tmp_path_factory):
-    """Gives a function that skips unless the GPU has room. Workers take turns, or each would count on it."""
+def gpu_memory_lock(tmp_path_factory):
+    """Tests that take many GiB take turns, or several workers would count on the same ones."""
+    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
+        yield
+        torch.cuda.empty_cache()
 
+
+@pytest.fixture
+def require_memory(gpu_memory_lock):
     def require(gibibytes):
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < gibibytes << 30:
             pytest.skip(f"needs {gibibytes} GiB free on the GPU")
 
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
-        yield require
-        torch.cuda.empty_cache()
+    return require
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

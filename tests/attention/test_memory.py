@@ -157,8 +157,8 @@ def test_the_cache_is_as_much_smaller_as_promised(mode, saving, length):
 @pytest.mark.cuda
 @EACH
 @pytest.mark.parametrize("padding", [0, 9000])
-def test_the_saving_holds_at_the_peak(mode, padding, require_memory):
-    require_memory(12)
+@pytest.mark.usefixtures("gpu_memory_lock")
+def test_the_saving_holds_at_the_peak(mode, padding):
     sizes = {"num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
     model, tokens = build("cuda", initializer_range=0.05, **sizes).bfloat16(), 40_000
     inputs, peaks, logits = prompts("cuda", (tokens, tokens - padding)), [], []

@@ -145,15 +145,15 @@ def test_real_sizes(rows, features, bits, vectors):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("vectors", [1, 5, 600])
-def test_codes_and_results_past_2_to_the_31(vectors, require_memory):
-    require_memory(10)
+@pytest.mark.usefixtures("gpu_memory_lock")
+def test_codes_and_results_past_2_to_the_31(vectors):
     w, x = random_matrix(2**22 + 5, 1024, 4, "cuda"), torch.randn(vectors, 1024, device="cuda").half()
     assert_near(matmul(x, w)[:, -99:], x.double() @ dense(w[-99:]).T)
 
 
 @pytest.mark.cuda
-def test_inputs_past_2_to_the_31(require_memory):
-    require_memory(10)
+@pytest.mark.usefixtures("gpu_memory_lock")
+def test_inputs_past_2_to_the_31():
     w, x = (
         random_matrix(64, 1024, 4, "cuda"),
         torch.randn(2**21 + 5, 1024, device="cuda", dtype=torch.float16),

@@ -97,8 +97,8 @@ def test_large_products_hold(kind, vectors, offset, width, k):
 
 
 @pytest.mark.cuda
-def test_more_than_two_billion_elements_work(kind, require_memory):
-    require_memory(14)
+@pytest.mark.usefixtures("gpu_memory_lock")
+def test_more_than_two_billion_elements_work(kind):
     rows, n = 2**18 + 3, 8192
     x, sketch = torch.randn(rows, n, dtype=torch.float16, device="cuda"), kind(n, 16, device="cuda")
     y = sketch(x)

@@ -65,8 +65,8 @@ def test_stored_costs_of_every_size_take_the_references_steps(method, shape):
 
 
 @pytest.mark.cuda
-def test_more_costs_than_a_32_bit_index_reaches(require_memory):
-    require_memory(6)
+@pytest.mark.usefixtures("gpu_memory_lock")
+def test_more_costs_than_a_32_bit_index_reaches():
     for shape in ((140000, 16384), (47000, 47000)):
         cost = torch.rand(shape, device="cuda", dtype=torch.bfloat16)
         result = sinkhorn(cost, epsilon=0.1, tolerance=1e-4)
