@@ -1,5 +1,6 @@
 // From a tile's integer sums to y. Those who shared the tile add theirs up in pairs: first teams, and then blocks.
 // Each time a warp keeps half of its chunks and gives the rest away. Down to one, both have it and one writes.
+#include "_runtime/ptx/barrier.cuh"
 #include "_runtime/ptx/cluster.cuh"
 #include "_runtime/ptx/pdl.cuh"
 #include "lattice/_cuda/tiles_sm90.cuh"
@@ -76,7 +77,8 @@ struct TileSums {
       if (BETWEEN_BLOCKS) send<4>(!is_upper, slot(team, USED + chunk), reinterpret_cast<float*>(given.at), has_sums);
       else *slot(team, USED + chunk) = given;
     }
-    BETWEEN_BLOCKS ? wait_for_cluster_at<32>(has_sums) : __syncthreads();
+    // A barrier of the whole block would count on the producers' exit, and hangs under racecheck.
+    BETWEEN_BLOCKS ? wait_for_cluster_at<32>(has_sums) : wait_at_barrier<THREADS>();
 #pragma unroll
     for (int chunk = 0; chunk < HALF; ++chunk) {
       const Chunk received = *slot(BETWEEN_BLOCKS ? team : 1 - team, USED + chunk);
