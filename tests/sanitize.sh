@@ -52,8 +52,8 @@ sketch() {
 }
 
 lattice() {
-    # Racecheck aborts in cuBLAS's own kernel for a 100×128×64 product.
-    sanitize "$([ "$tool" = racecheck ] && echo 'not ampere-100 and ')"'not reference and (every_rate or every_type or on_hopper or each_vector_meets or under_their_weights or is_swiglu or share_an_input or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or inner_products or (no_bound_rules or split_search) and plain or several_pieces or allowed_part or far_from_the_origin or ends_of_their)' \
+    # Racecheck aborts in cuBLAS's own kernel for a bfloat16 product of 100 or 110 rows by 64 columns.
+    sanitize "$([ "$tool" = racecheck ] && echo 'not (ampere-100 or ampere-three-110-dtype0) and ')"'not reference and (every_rate or every_type or on_hopper or each_vector_meets or under_their_weights or is_swiglu or share_an_input or test_one_row or share_a_vector or misaligned or same_codes or sharing_out or the_papers or of_a_search or inner_products or (no_bound_rules or split_search) and plain or several_pieces or allowed_part or far_from_the_origin or ends_of_their)' \
         tests/lattice
 }
 
