@@ -10,7 +10,7 @@ import torch
 from unmat._runtime import gpu, launch
 from unmat._runtime.tuning import format_table
 from unmat.assignment import solve
-from unmat.assignment._cuda import paths, shapes
+from unmat.assignment._cuda import jv, paths, shapes
 
 from .assignment import COSTS
 from .harness import device_time
@@ -25,16 +25,18 @@ Shape = tuple[int, int]
 
 
 def candidates(batch: int, short: int, long: int, device: torch.device) -> list[Shape]:
-    """Return the distinct teams and threads that have a chance. A team of 0 is the path kernel."""
+    """Return the distinct teams and threads that have a chance."""
     limits, found = gpu.limits(device), []
     if paths.fits(short, long, torch.float32, limits):
-        found += [(0, threads) for threads in (32, 64, 128, 256, 512, 640) if threads <= 16 * long]
+        found += [(shapes.PATHS, size) for size in (32, 64, 128, 256, 512, 640) if size <= 16 * long]
+    if jv.fits(short, long, torch.float32, limits):
+        found += [(shapes.JV, size) for size in (32, 64, 128, 256, 512) if size <= 32 * long]
     if long >= 32:
         found += [(1, threads) for threads in (64, 128, 256, 512) if short / 32 <= threads <= 4 * long]
     if long >= 512:
         teams = {max(1, min(team, limits.multiprocessors // batch)) for team in (2, 4, 8, 16, 32, 64, 132)}
         found += itertools.product(teams, (256, 512))
-    return sorted({(team, threads) for team, threads in found if not team or short <= 8 * team * threads})
+    return sorted({(team, threads) for team, threads in found if team < 1 or short <= 8 * team * threads})
 
 
 def tune(batch: int, short: int, long: int, device: torch.device) -> dict[str, int]:

@@ -76,7 +76,7 @@ def test_a_tuning_table_names_its_card_and_is_written_as_it_is_read(file):
 def test_the_switch_logs_each_kernel_and_its_shape(monkeypatch):
     monkeypatch.setenv("UNMAT_LOG_KERNELS", "1")
     program = (
-        "import torch, unmat; x = torch.rand(3, 2100, 8, device='cuda'); unmat.assignment.solve(x[:, :8]); "
+        "import torch, unmat; x = torch.rand(3, 2100, 8, device='cuda'); unmat.assignment.solve(x[:, :300]); "
         "unmat.transport.dual_ascent_implicit(x, x, epsilon=1.0, max_iterations=1, tolerance=None)"
     )
     log = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr

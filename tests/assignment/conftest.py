@@ -5,7 +5,7 @@ from unmat.assignment import _cpu, _matching, _solve, _tiles
 from unmat.assignment._cpu import race
 from unmat.assignment._cuda import direct_costs, implicit, large, shapes
 
-SHAPES = {"paths": (0, 64), "lists": (1, 64), "team": (3, 32)}
+SHAPES = {"paths": (shapes.PATHS, 64), "jv": (shapes.JV, 64), "lists": (1, 64), "team": (3, 32)}
 
 
 def force(monkeypatch, words):
@@ -48,6 +48,7 @@ EDGES = ["cpu-edges-held", "cpu-edges-tiles", "shim-edges-tiles", "shim-edges-sc
 EDGES += [f"cuda-edges-{method}" for method in ("held", "tiles", "screen")]
 solver = places(force, "reference", "cpu-paths", "cpu-lists", "cpu-race", "cpu-edges", *KERNELS)
 list_solver = places(force, "cpu-lists", "shim-lists", "shim-team", "cuda-lists", "cuda-team")
+jv_solver = places(force, "shim-jv", "cuda-jv")
 implicit_solver = places(
     force, "reference", *IMPLICIT, "cpu-edges-tiles", "shim-edges-held", "cuda-product", *EDGES[-3:]
 )

@@ -28,6 +28,20 @@ def test_rows_longer_than_their_lists_get_the_optimum(list_solver, kind):
         assert_optimal(solve(cost, check=False), cost)
 
 
+@pytest.mark.parametrize("kind", ["points-2d", "zero-one-two", "sentinels", "mostly-forbidden"])
+def test_sides_at_the_ends_of_a_warps_lanes_get_the_optimum(jv_solver, kind):
+    for n, m in ((32, 32), (33, 33), (64, 64), (64, 65), (128, 128), (128, 3)):
+        cost = KINDS[kind](n, m).to(jv_solver)
+        assert_optimal(solve(cost, check=False), cost)
+
+
+@pytest.mark.parametrize("cost_limit", [None, 0.5])
+@pytest.mark.parametrize("value", [1e30, torch.inf])
+def test_a_column_that_no_row_wants_is_priced_or_refused(solver, value, cost_limit):
+    cost = torch.rand(20, 20).index_fill_(1, torch.tensor([4, 11]), value).to(solver)
+    assert_optimal(solve(cost, check=False, cost_limit=cost_limit), cost, cost_limit=cost_limit)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_random_options_agree_with_scipy(solver, seed):
     torch.manual_seed(seed)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime import FLOAT_TYPES, gpu, per_shape
 from .._problem import Scaling, Shape, Solver
 from .._tiles import TileSolver
-from . import large, lists, paths, shapes
+from . import jv, large, lists, paths, shapes
 from .direct_costs import costs_of
 from .problem import ELEMENTS
 
@@ -27,12 +27,14 @@ def prepare(
         solve_wider = prepare(shape, wider, device, scaling)
         return lambda cost, row_mask, col_mask: solve_wider(widen(cost), row_mask, col_mask)
     short, long = sorted(shape[1:])
-    team, threads = shapes.tuned_shape(shape[0], short, long)
-    if team == 0 and paths.fits(short, long, dtype, gpu.limits(device)):
+    fits_jv = jv.fits(short, long, dtype, gpu.limits(device))
+    team, threads = shapes.tuned_shape(shape[0], short, long, fits_jv)
+    if team == shapes.JV and fits_jv:
+        return jv.prepare(shape, dtype, device, scaling, threads)
+    if team == shapes.PATHS and paths.fits(short, long, dtype, gpu.limits(device)):
         return paths.prepare(shape, dtype, device, scaling, threads)
-    return lists.prepare(
-        shape, dtype, device, scaling, team or 1, threads if team else 256, may_copy=may_copy
-    )
+    team, threads = (team, threads) if team > 0 else (1, 256)
+    return lists.prepare(shape, dtype, device, scaling, team, threads, may_copy=may_copy)
 
 
 def prepare_waiting(shape: Shape, dtype: torch.dtype, device: torch.device, scaling: Scaling) -> Solver:

@@ -4,20 +4,10 @@
 // Only matched columns have a price, so a search follows just those, each in a "seat" that a lane
 // holds in registers, and each row's cheapest vacant column. A step costs the same at any width.
 // Invariant: cost + price - level >= 0 everywhere, and 0 on matched pairs.
-#include "assignment/_cuda/problem.cuh"
+#include "assignment/_cuda/resident.cuh"
 
 constexpr int MAX_SEATS = 4;        // per lane
 constexpr int NOBODY = 0x7fffffff;  // larger than any row, so that atomicMin can claim a column
-
-// The narrowest type that orders the stored costs exactly.
-using Comparable = decltype(widened(Element()));
-
-DEVICE double warp_least(double x) { return Warp().least(x); }
-
-DEVICE float warp_least(float x) {
-  const auto reorder = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
-  return __int_as_float(reorder(__reduce_min_sync(ALL_LANES, reorder(__float_as_int(x)))));
-}
 
 struct Row {
   double level;        // its dual
@@ -34,50 +24,10 @@ struct Seat {
   int via;     // the row from which the last search reached it
 };
 
-struct PathSolver {
-  const Problem& problem;
-  const int n, m;
-  const int pitch;  // odd, which keeps writes down a column in different banks
+struct PathSolver : ResidentCosts {
   Row* rows;
   Seat* seats;
   int* taker;  // per column: the first row that took it, or NOBODY
-  Comparable* costs;  // times the sign of task.factor
-
-  DEVICE double scaled(double cost) const { return lesser(problem.args.limit, cost * fabs(problem.args.factor)); }
-
-  // Reads along whichever side is contiguous. FLAT is for a matrix with no gaps and no masks.
-  template <bool FLAT>
-  DEVICE void copy(Block& block, const Side fast, const Side slow, int fast_pitch, int slow_pitch) {
-    constexpr int IN_FLIGHT = FLAT ? 10 : 4;
-    const Comparable sign = problem.args.factor < 0 ? -1 : 1;
-    const u32 length = fast.count, size = n * m, threads = block.size();
-    const u32 reciprocal = ~0u / length;  // exact below, since size * length stays under 2^32
-    const auto line_of = [&](u32 flat) { return __umulhi(flat + 1, reciprocal); };
-#pragma unroll 1
-    for (u32 first = block.rank(); first < size; first += IN_FLIGHT * threads) {
-      Element loaded[IN_FLIGHT];
-#pragma unroll
-      for (int k = 0; k < IN_FLIGHT; ++k) {
-        const u32 flat = min(first + k * threads, size - 1), line = line_of(flat);
-        const i64 strided = FLAT ? flat : slow.id(line) * slow.stride + fast.id(flat - line * length) * fast.stride;
-        loaded[k] = problem.matrix()[strided];
-      }
-#pragma unroll
-      for (int k = 0; k < IN_FLIGHT; ++k) {
-        const u32 flat = first + k * threads, line = line_of(flat);
-        if (flat < size) costs[line * slow_pitch + (flat - line * length) * fast_pitch] = sign * widened(loaded[k]);
-      }
-    }
-  }
-
-  DEVICE void load(Block& block) {
-    const bool down = problem.rows.stride < problem.cols.stride;
-    const Side fast = down ? problem.rows : problem.cols, slow = down ? problem.cols : problem.rows;
-    if (!fast.ids && !slow.ids && fast.stride == 1 && slow.stride == fast.count)
-      copy<true>(block, fast, slow, down ? pitch : 1, down ? 1 : pitch);
-    else
-      copy<false>(block, fast, slow, down ? pitch : 1, down ? 1 : pitch);
-  }
 
   struct Vacancy {
     double cost;  // -inf if the row has an invalid entry
@@ -94,7 +44,7 @@ struct PathSolver {
 #pragma unroll 5
     for (int j = lane(); j < m; j += 32) {
       const Comparable x = costs[i * pitch + j];
-      if (ALL) valid &= IS_INTEGER ? fabs(double(x)) <= problem.args.magnitude : x == x;
+      if (ALL) valid &= is_valid(x);
       if (ALL ? x < least : (x <= least) & (taker[j] == NOBODY)) least = x, choice = j;
     }
     if (ALL && costs[i * pitch + i] == least) choice = i;
@@ -130,12 +80,8 @@ struct PathSolver {
 
   // Dijkstra's search from an unmatched row to the nearest vacant column, then the dual update and
   // the swap along the path. Returns false if there is no such column.
-  //
-  // A step is one chain of dependent instructions, so distances are compared as integers, which
-  // order as non-negative doubles do and take fewer cycles.
   template <int SEATS>
   DEVICE bool augment(int start) {
-    const i64 UNREACHED = __double_as_longlong(INF);
     i64 distance[SEATS], scanned_at[SEATS];
     double open_price[SEATS];  // +inf once scanned
     int column[SEATS], row[SEATS], via[SEATS] = {};
@@ -150,27 +96,23 @@ struct PathSolver {
     }
     i64 reached = 0, exit = UNREACHED;
     int exit_row = start;
-    const double scale = fabs(problem.args.factor);
     for (int i = start;;) {
       const Row here = rows[i];
       const bool stale = taker[here.vacant] != NOBODY;
       const double offset = __longlong_as_double(reached) - here.level;
       const auto no_nearer = [&](double x) { return max(reached, __double_as_longlong(x)); };
-      i64 leaving = no_nearer(here.vacant_cost + offset), nearest = UNREACHED;
-      int nearest_row = NOBODY;
+      i64 leaving = no_nearer(here.vacant_cost + offset);
+      Nearest nearest = {};
 #pragma unroll
       for (int k = 0; k < SEATS; ++k) {
-        const double base = open_price[k] + offset;
-        const i64 at_limit = min(distance[k], __double_as_longlong(problem.args.limit + base));
-        const i64 through = min(at_limit, __double_as_longlong(costs[i * pitch + column[k]] * scale + base));
+        const i64 through = relaxed(distance[k], costs[i * pitch + column[k]], open_price[k] + offset);
         via[k] = through != distance[k] ? i : via[k];
         distance[k] = through;
-        if (k == 0 || through < nearest) nearest = through, nearest_row = row[k];
+        if (k == 0 || through < nearest.distance) nearest = {through, u32(row[k])};
       }
-      const int high = __reduce_min_sync(ALL_LANES, int(nearest >> 32));
-      const u32 low = Warp().least_word(int(nearest >> 32) == high ? u32(nearest) : ~0u);
-      const int next = Warp().least_word(int(nearest >> 32) == high && u32(nearest) == low ? nearest_row : NOBODY);
-      const i64 least = max(reached, i64(u64(high) << 32 | low));  // Rounding can leave it just below.
+      nearest = nearest_of_warp(nearest);
+      const int next = nearest.label;
+      const i64 least = max(reached, nearest.distance);  // Rounding can leave it just below.
 
       // A stale vacancy is still a lower bound, so it is looked at again only if it could matter.
       if (stale & (leaving < exit)) {
@@ -253,8 +195,8 @@ extern "C" __global__ void __launch_bounds__(640, 1) solve_by_paths(const __grid
 
   Block block;
   const Problem problem(block, args, blockIdx.x, ids);
-  const int n = problem.rows.count, m = problem.cols.count;
-  PathSolver solver{problem, n, m, m | 1, rows, seats, taker, costs};
+  PathSolver solver{{problem, costs}, rows, seats, taker};
+  const int n = solver.n, m = solver.m;
   if (n > 0) solver.load(block);
 #pragma unroll 1
   for (int j : block.share(m)) taker[j] = NOBODY;
