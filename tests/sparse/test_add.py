@@ -196,12 +196,13 @@ def test_float_sums_agree_with_coalesce(place):
     torch.testing.assert_close(acc.to_coo().values().cpu().double(), expected.values(), rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("dense_shape", [(), (3,)], ids=["numbers", "rows"])
+@pytest.mark.parametrize("dense_shape", [(), (3,), (35,)], ids=["numbers", "rows", "wide rows"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_deterministic_sums_have_the_bits_of_adding_one_by_one(place, dtype, dense_shape):
     both = Both((400,), place, dense_shape, dtype, capacity=16, deterministic=True)
     runs = torch.arange(8).repeat_interleave(torch.tensor([31, 32, 33, 1, 256, 289, 600, 2]))
-    for indices in (runs[torch.randperm(len(runs))], torch.randint(400, (901,)), torch.full((64,), 9)):
+    one_key = [torch.full((length,), 9) for length in (64, 96, 97)]
+    for indices in (runs[torch.randperm(len(runs))], torch.randint(400, (901,)), *one_key):
         size = len(indices), *dense_shape
         both.add(indices, torch.randn(size, dtype=dtype) * 10 ** (6 * torch.rand(size, dtype=dtype)))
     special = torch.tensor([-0.0, math.nan], dtype=dtype).view(2, *[1] * len(dense_shape))

@@ -42,7 +42,7 @@ def add(
     # Only a sum of floats depends on the order.
     in_order = in_order or torch.are_deterministic_algorithms_enabled()
     if in_order and reduce == SUM and dtype.is_floating_point:
-        add_in_order.kernel(values.dtype, has_rows).load(device)
+        add_in_order.kernel(values.dtype, fields["width"]).load(device)
         notes, places = header.new_empty(_SORT_WORDS * length), header.new_empty(length, dtype=torch.int32)
     elif has_rows or length > launch.shape[0] * launch.shape[1]:
         notes = header.new_empty(length)

@@ -7,25 +7,25 @@ from ..._runtime import FLOAT_TYPES, Fields, Kernel, kernel_variants
 from .._values import HELD_AS
 from . import table
 
-_LOOK_AHEAD = 8  # values of a thread; twice as many in rows
+_LOOK_AHEAD = 8  # values of a thread; twice as many in wide entries
+MAX_NARROW_WIDTH = 6  # With more columns, a lane for each is quicker than a lane for each update.
 
 
-@kernel_variants([(dtype, has_rows) for dtype in FLOAT_TYPES for has_rows in (False, True)])
-def kernel(dtype: torch.dtype, has_rows: bool) -> Kernel:
-    return Kernel(
-        __file__,
-        "add_in_order",
-        VALUE=HELD_AS[dtype],
-        INPUT=dtype,
-        ROWS=has_rows,
-        LOOK_AHEAD=_LOOK_AHEAD << has_rows,
-    )
+@kernel_variants([(dtype, is_wide) for dtype in FLOAT_TYPES for is_wide in (False, True)])
+def _variant(dtype: torch.dtype, is_wide: bool) -> Kernel:
+    shape = dict(WIDE=is_wide, LOOK_AHEAD=_LOOK_AHEAD << is_wide)
+    return Kernel(__file__, "add_in_order", VALUE=HELD_AS[dtype], INPUT=dtype, **shape)
+
+
+def kernel(dtype: torch.dtype, width: int) -> Kernel:
+    """Return the one for entries of so many numbers."""
+    return _variant(dtype, width > MAX_NARROW_WIDTH)
 
 
 def add(dtype: torch.dtype, places: Tensor, fields: Fields) -> None:
     """``fields`` are those of the table, the values and the floor."""
     (places, order), width = places.sort(stable=True), fields["width"]
-    blocks = table.blocks_for(len(places) * max(width, 1), places.device)
-    shared_bytes = 0 if width != 1 else table.THREADS * _LOOK_AHEAD * HELD_AS[dtype].itemsize
-    launch = kernel(dtype, width != 1).bind(places.device, blocks, table.THREADS, shared_bytes, **fields)
+    blocks = table.blocks_for(table.patch_threads(len(places), width), places.device)
+    shared_bytes = table.THREADS * _LOOK_AHEAD * HELD_AS[dtype].itemsize
+    launch = kernel(dtype, width).bind(places.device, blocks, table.THREADS, shared_bytes, **fields)
     launch(length=len(places), blocks=blocks, places=places.data_ptr(), order=order.data_ptr())
