@@ -26,6 +26,7 @@ MODES = {
     "": {},
     ", 4 bits": {"kv_bits": 4},
     ", offloaded": {"offload": True},
+    ", offloaded, shared heads": {"offload": True, "share_heads": True},
     ", 4 bits, offloaded": {"kv_bits": 4, "offload": True},
 }
 

@@ -41,7 +41,8 @@ sparse() {
 attention() {
     sanitize 'not reference and (survey and every_codec or equal_keys or padding or misaligned or head_size and 80 or past_the or survey and extend_the)' \
         tests/attention/test_select.py tests/attention/test_attend.py tests/attention/test_hub.py
-    sanitize 'not reference and (near_elsewhere or over_the_decoded)' tests/attention/test_coded_tokens.py
+    sanitize 'not reference and (near_elsewhere or over_the_decoded or listed_tokens or one_copy or offloaded_codes)' \
+        tests/attention/test_coded_tokens.py tests/attention/test_offloaded_tokens.py
 }
 
 sketch() {

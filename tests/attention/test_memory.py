@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from unmat._kv import _host_memory
+from unmat.attention import PQIndex
 from unmat.integrations import _chunks, _prompt_attention
 from unmat.integrations.transformers import sparse_cache
 
@@ -104,6 +105,19 @@ def test_a_long_prompt_goes_in_chunks(device, monkeypatch, options, implementati
     cache = sparse_cache(model, **FULL, offload=True, max_cache_len=length)
     assert_same(generate(model, inputs, cache, 3, **options), expected)
     assert sizes[:6] == [50, 50, 50, 50, 1, 1]
+
+
+@STATIC
+@EACH
+def test_a_prompt_in_chunks_retrains_only_at_its_end(device, monkeypatch, mode, length):
+    monkeypatch.setattr(_chunks, "CHUNK_TOKENS", 1)
+    model, inputs, lengths, retrain = build(device), prompts(device, (250, 90)), [], PQIndex.retrain
+    monkeypatch.setattr(
+        PQIndex, "retrain", lambda index, keys: (lengths.append(index.length), retrain(index, keys))
+    )
+    cache = sparse_cache(model, **FULL | {"top_k": 8}, **mode, max_cache_len=length)
+    generate(model, inputs, cache, 2)
+    assert lengths == [250] * len(cache.layers)
 
 
 def test_embeddings_go_in_chunks_and_a_call_that_wants_every_state_does_not(monkeypatch):

@@ -28,7 +28,7 @@ class CodedBackend(Protocol):
 
     def attend(
         self, state: Coded, counters: Tensor, query: Tensor, selection: Selection, window: int,
-        logits: Logits, backend: str | None, /,
+        logits: Logits, offloaded: bool, backend: str | None, /,
     ) -> Tensor:  # fmt: skip
         """Return softmax attention over the listed tokens, of which the sink comes first."""
 

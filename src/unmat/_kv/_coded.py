@@ -120,7 +120,8 @@ class CodedTokens(Tokens):
         _ops.append(*self.arrays, counters, key, value, real, self.window, self.backend)
 
     def attend(self, query: Tensor, selection: Selection, logits: Logits, counters: Tensor) -> Tensor:
-        return _ops.attend(query, *self.arrays, counters, *selection, self.window, *logits, self.backend)
+        options = self.window, *logits, self.offload, self.backend
+        return _ops.attend(query, *self.arrays, counters, *selection, *options)
 
     def crop(self, length: int, kept: int) -> None:
         """Tokens that are recent again, but are no longer exact, come back from their codes."""

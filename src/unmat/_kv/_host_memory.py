@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,24 +34,34 @@ def _refusal(size: int, reason: str) -> MemoryError:
     )
 
 
-def _release(address: int, device: torch.device) -> None:
+def _release(pages: Tensor, device: torch.device) -> None:
     driver = cuda_binding("driver")
     with gpu.in_context(device):
         driver.cuCtxSynchronize()  # Queued kernels may still use it.
-        driver.cuMemFreeHost(address)
+        driver.cuMemHostUnregister(pages.data_ptr())
+
+
+def _fresh_pages(size: int) -> Tensor:
+    """Have all threads fault them in. The driver would use one, and take six times as long."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):  # A fork would copy pinned pages at once.
+        with contextlib.suppress(AttributeError, OSError):
+            pages.madvise(getattr(mmap, advice))
+    return torch.frombuffer(pages, dtype=torch.uint8).zero_()
 
 
 class _Pinned:
     """PyTorch's own allocator would round the size up to a power of two, and never give it back."""
 
     def __init__(self, size: int, device: torch.device) -> None:
-        driver = cuda_binding("driver")
+        driver, pages = cuda_binding("driver"), _fresh_pages(size)
         with gpu.in_context(device):
-            outcome = driver.cuMemHostAlloc(size, driver.CU_MEMHOSTALLOC_DEVICEMAP)
+            outcome = driver.cuMemHostRegister(pages.data_ptr(), size, driver.CU_MEMHOSTREGISTER_DEVICEMAP)
             if outcome[0] == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 raise _refusal(size, "the driver could not pin it")
-            weakref.finalize(self, _release, address := checked(outcome), device).atexit = False
-            mapped = int(checked(driver.cuMemHostGetDevicePointer(address, 0)))
+            checked(outcome)
+            weakref.finalize(self, _release, pages, device).atexit = False
+            mapped = int(checked(driver.cuMemHostGetDevicePointer(pages.data_ptr(), 0)))
         self.__cuda_array_interface__: dict[str, Any] = {
             "shape": (size,), "typestr": "|u1", "data": (mapped, False), "version": 2,
         }  # fmt: skip

@@ -1,12 +1,13 @@
-"""A decoding step's two calls, as registered operators. They make no sync."""
+"""A decoding step's calls, as registered operators. They make no sync."""
 
 from typing import Any
 
 from torch import Tensor
 
-from .._runtime import define_op
-from ..attention import Selection
+from .._runtime import choose_implementation, define_op
+from ..attention import Selection, sparse_attention
 from ..attention._internal import Logits
+from . import _cuda
 from ._backend import backend_for
 from ._format import Coded
 
@@ -25,15 +26,28 @@ def append(*arguments: Any) -> None:
 @define_op(
     "_kv_attend(Tensor query, Tensor codes, Tensor scales, Tensor means, Tensor exact, "
     "Tensor sink_positions, Tensor counters, Tensor indices, Tensor lengths, SymInt window, float scale, "
-    "float? softcap, Tensor? sinks, str? backend) -> Tensor",
+    "float? softcap, Tensor? sinks, bool offloaded, str? backend) -> Tensor",
     lambda query, *_: query.new_empty(query.shape),
 )
 def attend(query: Tensor, *arguments: Any) -> Tensor:
-    counters, indices, lengths, window, scale, softcap, sinks, backend = arguments[5:]
+    counters, indices, lengths, window, scale, softcap, sinks, *placement = arguments[5:]
     state, selection, logits = (
         Coded._make(arguments[:5]),
         Selection(indices, lengths),
         Logits(scale, softcap, sinks),
     )
-    implementation = backend_for(backend, query.device)
-    return implementation.attend(state, counters, query, selection, window, logits, backend).contiguous()
+    implementation = backend_for(placement[-1], query.device)
+    return implementation.attend(state, counters, query, selection, window, logits, *placement).contiguous()
+
+
+@define_op(
+    "_kv_attend_offloaded(Tensor query, Tensor keys, Tensor values, Tensor indices, Tensor lengths, "
+    "float scale, float? softcap, Tensor? sinks, str? backend) -> Tensor",
+    lambda query, *_: query.new_empty(query.shape),
+)
+def attend_offloaded(query: Tensor, *arguments: Any) -> Tensor:
+    keys, values, indices, lengths, scale, softcap, sinks, backend = arguments
+    listed = keys, values, Selection(indices, lengths)
+    if choose_implementation(backend, query.device) == "cuda":
+        listed = _cuda.stage(listed[:2], listed[2])
+    return sparse_attention(query, *listed, scale=scale, softcap=softcap, sinks=sinks, backend=backend)

@@ -8,6 +8,8 @@ from torch import Tensor
 from .._runtime import Backend
 from ..attention import Selection, sparse_attention
 from ..attention._internal import LENGTH, Logits
+from . import _ops
+from ._prefetch import Prefetch
 from ._tokens import Tokens
 
 
@@ -31,9 +33,17 @@ class PlainTokens(Tokens):
         for array, new in zip(self.arrays, (keys, values), strict=True):
             array[:, :, start : start + new.shape[2]] = new
 
+    def prefetch(self, length: int, room: int) -> None:
+        if self.offload:
+            self._prefetched = Prefetch(self.arrays, length, room)
+
     def read(self, length: int, room: int = 0) -> Sequence[Tensor]:
-        held = [array[:, :, : length + room] for array in self.arrays]
-        return [part.clone() for part in held] if self.offload else held
+        if not self.offload:
+            return [array[:, :, : length + room] for array in self.arrays]
+        ready, self._prefetched = self._prefetched, None
+        if ready is None or ready.extent != (length, room):
+            ready = Prefetch(self.arrays, length, room)
+        return ready.take()
 
     def append(self, key: Tensor, value: Tensor, real: Tensor | None, counters: Tensor) -> None:
         position = counters[LENGTH : LENGTH + 1]
@@ -41,10 +51,12 @@ class PlainTokens(Tokens):
         self.arrays[1].index_copy_(2, position, value)
 
     def attend(self, query: Tensor, selection: Selection, logits: Logits, counters: Tensor) -> Tensor:
+        if self.offload:
+            return _ops.attend_offloaded(query, *self.arrays, *selection, *logits, self.backend)
         (keys, values), (scale, softcap, sinks) = self.arrays, logits
         return sparse_attention(
             query, keys, values, selection, scale=scale, softcap=softcap, sinks=sinks, backend=self.backend
         )
 
     def crop(self, length: int, kept: int) -> None:
-        pass
+        self._prefetched = None

@@ -11,6 +11,7 @@ from .._runtime import Backend
 from ..attention import Selection
 from ..attention._internal import Logits
 from ._host_memory import empty_on_host
+from ._prefetch import Prefetch
 
 
 class Tokens(abc.ABC):
@@ -22,6 +23,7 @@ class Tokens(abc.ABC):
     is_exact: ClassVar[bool]
     spare_share: ClassVar[float]  # of its length, by which it grows at least
     arrays: list[Tensor]
+    _prefetched: Prefetch | None = None  # Whatever changes the tokens that it holds drops this.
 
     def __init__(self, like: Tensor, offload: bool, backend: Backend | None) -> None:
         with torch.inference_mode(False):
@@ -31,7 +33,7 @@ class Tokens(abc.ABC):
     def __getstate__(self) -> dict[str, Any]:
         """A plain copy of an offloaded array would be in the GPU's memory."""
         arrays = [array.cpu() if self.offload and at < 2 else array for at, array in enumerate(self.arrays)]
-        return vars(self) | {"arrays": arrays}
+        return vars(self) | {"arrays": arrays, "_prefetched": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -71,6 +73,7 @@ class Tokens(abc.ABC):
 
     def take_rows(self, rows: Tensor, length: int) -> None:
         """Make row i what row ``rows[i]`` was; in place if their number stays."""
+        self._prefetched = None
         if len(rows) == len(self.like):
             for number, array in enumerate(self.arrays):
                 (held := self._held(number, array, length)).copy_(held[rows])
@@ -78,6 +81,9 @@ class Tokens(abc.ABC):
         self._replace(self._layout(len(rows), self.capacity), length, rows)
         with torch.inference_mode(False):
             self.like = self.like.new_empty(len(rows), *self.like.shape[1:])
+
+    def prefetch(self, length: int, room: int) -> None:  # noqa: B027
+        """Begin that ``read``, if it can go on beside the device's other work."""
 
     @abc.abstractmethod
     def _layout(self, batch: int, capacity: int) -> list[tuple[Sequence[int], torch.dtype]]:

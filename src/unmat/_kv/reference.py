@@ -83,7 +83,7 @@ def append(
 
 def attend(
     state: Coded, counters: Tensor, query: Tensor, selection: Selection, window: int, logits: Logits,
-    backend: str | None,
+    offloaded: bool, backend: str | None,
 ) -> Tensor:  # fmt: skip
     length, (_, heads, size), output = int(counters[LENGTH]), selection.indices.shape, torch.empty_like(query)
     kv_heads = torch.arange(heads, device=query.device)[:, None] // (heads // state.codes.shape[1])

@@ -15,6 +15,7 @@ from .._runtime.torch_compat import assert_async
 from ..attention._internal import Logits
 from . import _masks, _prompt_attention
 from ._cache import IMPLEMENTATIONS, SparseCache, Step, refusal
+from ._cache_layer import SparseLayer
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -51,6 +52,27 @@ def _logits(stock: Attention, query: Tensor, options: Any) -> Logits:
     return Logits(scale, options.get("softcap"), None if sinks is None else sinks.detach())
 
 
+def _dense(
+    stock: Attention,
+    module: nn.Module,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    options: Any,
+    layer: SparseLayer,
+    verdict: _masks.Verdict,
+) -> tuple[Tensor, Tensor | None]:
+    mask = None if mask is None else mask[..., : keys.shape[2]]
+    if mask is None or not layer.options.saves_memory:
+        return stock(module, query, keys, values, mask, **options)
+    if verdict.paddings and stock is sdpa_attention_forward and _prompt_attention.suits_flash(query, keys):
+        return _prompt_attention.by_flash(query, keys, values, verdict.paddings, options.get("scaling")), None
+    return _prompt_attention.in_tiles(
+        lambda some, own: stock(module, some, keys, values, own, **options), query, mask
+    )
+
+
 @uncompiled
 def _longer_step(
     stock: Attention,
@@ -73,14 +95,11 @@ def _longer_step(
     if verdict.is_listable and layer.is_sparse_for(tokens):
         return layer.decode_each(query, keys, values, real, _logits(stock, query, options)), None
     keys, values = layer.extend(keys, values, real)
-    mask = None if mask is None else mask[..., : keys.shape[2]]
-    if mask is None or not layer.options.saves_memory:
-        return stock(module, query, keys, values, mask, **options)
-    if verdict.paddings and stock is sdpa_attention_forward and _prompt_attention.suits_flash(query, keys):
-        return _prompt_attention.by_flash(query, keys, values, verdict.paddings, options.get("scaling")), None
-    return _prompt_attention.in_tiles(
-        lambda some, own: stock(module, some, keys, values, own, **options), query, mask
-    )
+    output = _dense(stock, module, query, keys, values, mask, options, layer, verdict)
+    del keys, values  # The next layer's take their place, and cross the bus during the MLP between the two.
+    if later := [number for number in cache.sparse_numbers if number > layer_idx]:
+        cache.layers[later[0]].prefetch(tokens)
+    return output
 
 
 def _attend(

@@ -142,8 +142,11 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
                 f"max_cache_len is {self.options.capacity}, but the context has reached {length} tokens."
             )
 
-    def store(self, keys: Tensor, values: Tensor, real: Tensor | None) -> int:
-        """Add tokens, of which ``real`` [B, n] are no padding, and return the length."""
+    def store(self, keys: Tensor, values: Tensor, real: Tensor | None, all_keys: Tensor | None = None) -> int:
+        """Add tokens, of which ``real`` [B, n] are no padding, and return the length.
+
+        ``all_keys``, these included, spare a retraining from reading them again.
+        """
         start = int(self.length)
         end = start + keys.shape[2]
         self.check_room(end)
@@ -164,19 +167,24 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         else:
             self.index.append(keys, mask=real)
         self._set_length(end)
-        self.retrain_if_due(end)
+        self.retrain_if_due(end, all_keys)
         return end
 
     def extend(self, keys: Tensor, values: Tensor, real: Tensor | None) -> Sequence[Tensor]:
         """``store`` them, and return all keys and values, with these as they are."""
         start = int(self.length)
-        if not start or self.tokens.is_exact:
+        if not start or not self.options.saves_memory:
             end = self.store(keys, values, real)
             return self.tokens.read(end) if start else (keys, values)
         both = self.tokens.read(start, keys.shape[2])
         both[0][:, :, start:], both[1][:, :, start:] = keys.detach(), values.detach()
-        self.store(keys, values, real)
+        self.store(keys, values, real, both[0])
         return both
+
+    def prefetch(self, tokens: int) -> None:
+        """Begin the reading that an ``extend`` by so many tokens will do."""
+        if self.options.offload and (start := int(self.length)):
+            self.tokens.prefetch(start, tokens)
 
     def _suits(self, keys: Tensor) -> bool:
         return (len(keys), keys.dtype, keys.device) == (self.batch_size, self.tokens.like.dtype, self.device)
@@ -268,13 +276,16 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
         return tokens.attend(query, selection, logits, counters)[:, None]
 
     def retraining_length(self) -> int:
-        """Return when the centroids are next due. They do not matter while the budget covers the context."""
-        grown = int(_RETRAINING_GROWTH * self.trained_length)
-        return max(grown, self.trained_length + 1, self.options.budget + 1)
+        """Return when the centroids are next due.
 
-    def retrain_if_due(self, length: int) -> None:
+        They do not matter while the budget covers the context, nor before a prompt's last chunk.
+        """
+        grown = int(_RETRAINING_GROWTH * self.trained_length)
+        return max(grown, self.trained_length + 1, self.options.budget + 1, self.expected_length)
+
+    def retrain_if_due(self, length: int, keys: Tensor | None = None) -> None:
         if self.index is not None and length >= self.retraining_length():
-            self.index.retrain(self.tokens.read(length)[0])
+            self.index.retrain(self.tokens.read(length)[0] if keys is None else keys)
             self.trained_length = length
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -289,7 +300,7 @@ class SparseLayer(CacheLayerMixin):  # type: ignore[misc]
             self.index.crop(length)
             self.tokens.crop(int(self.length), length)
             self._set_length(length)
-            self.trained_length = min(self.trained_length, length)
+            self.trained_length, self.expected_length = min(self.trained_length, length), 0
 
     def reset(self) -> None:
         """Forget every token. A static layer keeps its memory, and so its compiled graphs."""

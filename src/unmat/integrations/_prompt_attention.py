@@ -29,7 +29,7 @@ def suits_flash(query: Tensor, keys: Tensor) -> bool:
 def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
     """The public function lines its causal mask up with the first key, and FlashAttention's with the last.
 
-    cuDNN is twice as quick on Hopper, so it takes the keys that need no mask.
+    cuDNN is twice as quick on Hopper, but has the public mask, so it takes past and new keys apart.
     """
     tokens, cuda = query.shape[2], torch.backends.cuda
     past = keys[:, :, :-tokens], values[:, :, :-tokens]
@@ -39,10 +39,13 @@ def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) ->
         or not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, *past, None, 0.0, False, True))
     ):
         return flash_attention(query, keys, values, 0.0, True, scale=scale)[0]
-    new = keys[:, :, -tokens:], values[:, :, -tokens:]
-    of_new, log_new = flash_attention(query, *new, 0.0, True, scale=scale)[:2]
+    new = (
+        keys[:, :, -tokens:].contiguous(),
+        values[:, :, -tokens:].contiguous(),
+    )  # One plan serves all chunks.
+    of_new, log_new = cudnn_attention(query, *new, None, True, 0.0, True, scale=scale)[:2]
     of_past, log_past = cudnn_attention(query, *past, None, True, scale=scale)[:2]
-    share = (log_past.view_as(log_new) - log_new).sigmoid()[..., None]
+    share = (log_past - log_new).sigmoid().view(*query.shape[:3], 1)
     return (of_new * (1 - share)).addcmul_(of_past, share)
 
 

@@ -7,6 +7,8 @@ struct AttendArgs {
   CodedArgs coded;
   const i64* length;
   i64 window;
+  const i64* places;  // If STAGED, this and the next are as in stage_tokens.cu, whose copies are the codes and scales.
+  i64 room;
   ListArgs list;
 };
 
@@ -23,7 +25,7 @@ struct CodedSource {
 
   const CodedArgs& args;
   const Head head;
-  const i64* sink_positions;
+  const i64 *sink_positions, *places;
   const u32 coded;
   const Probe probe;
   const Rotator rotator;
@@ -31,9 +33,10 @@ struct CodedSource {
   float of_excess = 0;
 
   DEVICE CodedSource(const AttendArgs& all, u32 batch, u32 kv_head, const Probe& probe)
-      : args(all.coded), head(args, batch * args.kv_heads + kv_head),
-        sink_positions(args.sink_positions + batch * args.sink), coded(coded_tokens(*all.length, all.window)),
-        probe(probe), rotated(probe) {
+      : args(all.coded), head(args, batch * args.kv_heads + kv_head, STAGED ? all.room : args.capacity),
+        sink_positions(args.sink_positions + batch * args.sink),
+        places(all.places + blockIdx.x / u32(all.list.splits) * all.list.list_size),
+        coded(coded_tokens(*all.length, all.window)), probe(probe), rotated(probe) {
     rotator.forward(rotated.at);
 #pragma unroll
     for (int k = 0; k < OWN_SIZE; ++k) of_excess = fmaf(rotated.at[k], excess(k), of_excess);
@@ -48,8 +51,9 @@ struct CodedSource {
     }
     const bool is_coded = exists && token.slot < 0;
     const Elements* base = is_coded ? head.means : head.exact;
-    if (is_coded) token.scales = head.scales[position];
-    if (is_coded && has_piece()) token.codes = head.codes[u64(position) * ALL_PIECES];
+    const u32 stored_at = STAGED && is_coded ? places[place] : position;
+    if (is_coded) token.scales = head.scales[stored_at];
+    if (is_coded && has_piece()) token.codes = head.codes[u64(stored_at) * ALL_PIECES];
     if (exists && has_piece()) token.base = base[(is_coded ? position / SEGMENT : 2 * token.slot) * ALL_PIECES];
     return token;
   }

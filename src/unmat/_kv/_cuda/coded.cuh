@@ -54,8 +54,9 @@ struct Head {
   Scales* scales;
   Elements *means, *exact;
 
-  DEVICE Head(const CodedArgs& args, i64 row)
-      : codes(own(args.codes, row * args.capacity)), scales(args.scales + row * args.capacity),
+  DEVICE Head(const CodedArgs& args, i64 row) : Head(args, row, args.capacity) {}
+  DEVICE Head(const CodedArgs& args, i64 row, i64 room_for_codes)
+      : codes(own(args.codes, row * room_for_codes)), scales(args.scales + row * room_for_codes),
         means(own(args.means, row * ((args.capacity - 1) / SEGMENT + 1))),
         exact(own(args.exact, row * (args.sink + args.ring) * 2)) {}
 
