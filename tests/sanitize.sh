@@ -34,7 +34,7 @@ transport() {
 }
 
 sparse() {
-    sanitize 'not reference and (any_width or hot_keys or one_by_one or misaligned or test_room or scaling or whole_batch)' \
+    sanitize 'not reference and (any_width or wide_rows or hot_keys or one_by_one or misaligned or test_room or scaling or whole_batch)' \
         tests/sparse/test_add.py tests/sparse/test_growth.py tests/sparse/test_methods.py
 }
 

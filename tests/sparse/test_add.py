@@ -238,6 +238,15 @@ def test_strided_expanded_and_misaligned_inputs_are_read_and_left_alone(place, d
     assert torch.equal(values, before[1])
 
 
+def test_wide_rows_are_summed_in_order_from_any_view(place):
+    both = Both((9,), place, (40,), deterministic=True)
+    indices, values = (torch.rand(300) ** 3 * 9).long(), small_integers(300, (80,)).to(place)
+    for view in (values[:, 1::2], values.T.contiguous().T[:, :40], values.half()[:, 3:43]):
+        both.add(indices, view)
+    both.add(indices, values[0, 0].expand(300, 40), clamp_min=-2)
+    both.assert_match()
+
+
 def test_a_lazily_negated_view_keeps_its_sign(place):
     acc = SparseAccumulator((2,), device=place)
     negated = torch.tensor([1j, 2j], device=place).conj().imag

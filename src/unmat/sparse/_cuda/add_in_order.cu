@@ -79,7 +79,7 @@ DEVICE Value summed_by_warp(const OrderedArgs& args, i64 first, int column, Valu
   return total;
 }
 
-// A lane for each update, and the columns in turn.
+// A lane for each update, and the columns in turn. Without ROWS, the registers of that loop go to fetching ahead.
 DEVICE void sum_narrow_entries(const OrderedArgs& args, const Table& table) {
   for (i64 at : grid_stride(args.blocks, args.length)) {
     const u32 place = place_at(args, at), beyond = place_at(args, at - lane() + 32);
@@ -89,9 +89,9 @@ DEVICE void sum_narrow_entries(const OrderedArgs& args, const Table& table) {
     const i64 update = args.order[min(at, args.length - 1)];
     const u32 later_bounds = __ballot_sync(ALL_LANES, owns || at >= args.length) & ~1u << lane();
     const int end = !owns ? 0 : later_bounds ? __ffs(later_bounds) - 1 : 32, last = 31 - __clz(owners);
-    Value* const entry = table.width == 1 ? table.value(place) : table.row(place);
+    Value* const entry = ROWS ? table.row(place) : table.value(place);
 #pragma unroll 1
-    for (int column = 0; column < table.width; ++column) {
+    for (int column = 0; column < (ROWS ? table.width : 1); ++column) {
       const Value x = value_at(args.values, update, column);
       Value total = owns ? entry[column] + x : 0;
       for (int from = lane() + 1; __ballot_sync(ALL_LANES, from < end); ++from) {

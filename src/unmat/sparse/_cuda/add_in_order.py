@@ -8,18 +8,19 @@ from .._values import HELD_AS
 from . import table
 
 _LOOK_AHEAD = 8  # values of a thread; twice as many in wide entries
-MAX_NARROW_WIDTH = 6  # With more columns, a lane for each is quicker than a lane for each update.
+_MAX_NARROW_WIDTH = 8  # With more columns, a lane for each is quicker than a lane for each update.
+_LAYOUTS = (False, False), (True, False), (True, True)  # numbers, narrow rows and wide ones
 
 
-@kernel_variants([(dtype, is_wide) for dtype in FLOAT_TYPES for is_wide in (False, True)])
-def _variant(dtype: torch.dtype, is_wide: bool) -> Kernel:
-    shape = dict(WIDE=is_wide, LOOK_AHEAD=_LOOK_AHEAD << is_wide)
+@kernel_variants([(dtype, *one) for dtype in FLOAT_TYPES for one in _LAYOUTS])
+def _variant(dtype: torch.dtype, has_rows: bool, is_wide: bool) -> Kernel:
+    shape = dict(ROWS=has_rows, WIDE=is_wide, LOOK_AHEAD=_LOOK_AHEAD << is_wide)
     return Kernel(__file__, "add_in_order", VALUE=HELD_AS[dtype], INPUT=dtype, **shape)
 
 
 def kernel(dtype: torch.dtype, width: int) -> Kernel:
     """Return the one for entries of so many numbers."""
-    return _variant(dtype, width > MAX_NARROW_WIDTH)
+    return _variant(dtype, width != 1, width > _MAX_NARROW_WIDTH)
 
 
 def add(dtype: torch.dtype, places: Tensor, fields: Fields) -> None:
