@@ -1,8 +1,8 @@
 // Copies the listed tokens from the host to the GPU. No cache keeps what crosses the bus, so a token is copied only
-// for the first query head that lists it, and the others of its KV head are given that copy. A warp takes an entry.
+// for the first query head that lists it, and the others of its KV head are given that copy. A lane takes an entry.
 #include "_core/_cuda/groups.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 128;
 
 struct ArrayArgs {
   const char* source;
@@ -32,32 +32,27 @@ DEVICE i64 find(const StageArgs& args, i64 list, i64 token) {
   return length > 0 && tokens[first] == token ? first : -1;
 }
 
+// The warp copies its lanes' tokens, but for those `from` -1. Small ones that lie close then share a read of the bus.
 template <int BYTES>
 DEVICE void copy(const ArrayArgs& args, i64 from, i64 to) {
   struct alignas(BYTES) Piece { u8 bytes[BYTES]; };
-  const Piece* source = reinterpret_cast<const Piece*>(args.source + from * args.token_bytes);
-  Piece* target = reinterpret_cast<Piece*>(args.target + to * args.token_bytes);
-  for (int k : Warp().share(args.token_bytes / BYTES)) target[k] = source[k];
+  const u32 pieces = args.token_bytes / BYTES;
+  for (u32 item = lane(); item < 32 * pieces; item += 32) {
+    const i64 source = __shfl_sync(ALL_LANES, from, item / pieces), target = __shfl_sync(ALL_LANES, to, item / pieces);
+    if (source < 0) continue;
+    const Piece piece = reinterpret_cast<const Piece*>(args.source)[source * pieces + item % pieces];
+    reinterpret_cast<Piece*>(args.target)[target * pieces + item % pieces] = piece;
+  }
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void stage_tokens(const __grid_constant__ StageArgs args) {
-  const i64 entry = (i64(blockIdx.x) * THREADS + threadIdx.x) / 32;
-  const i64 list = entry / args.list_size, at = entry % args.list_size, kv_head = list / args.group;
-  if (list >= args.lists) return;
-  const i64 token = args.indices[entry];
-  if (at >= args.lengths[list] || token < 0 || token >= args.capacity) {
-    if (lane() == 0) args.places[entry] = token < 0 ? -1 : args.room;
-    return;
-  }
-  const i64 rank = list % args.group, own = rank * args.list_size + at;
-  u64 earliest = own;
-  for (i64 earlier : Warp().share(rank))
-    if (const i64 found = find(args, kv_head * args.group + earlier, token); found >= 0)
-      earliest = min(earliest, u64(earlier * args.list_size + found));
-  earliest = Least::warp(earliest);
-  const i64 place = args.room == args.capacity ? token : earliest;
-  if (lane() == 0) args.places[entry] = place;
-  if (earliest != own) return;
-  const i64 from = kv_head * args.capacity + token, to = kv_head * args.room + place;
+  const i64 entry = i64(blockIdx.x) * THREADS + threadIdx.x, list = entry / args.list_size, at = entry % args.list_size;
+  const i64 kv_head = list / args.group, rank = list % args.group, token = list < args.lists ? args.indices[entry] : -1;
+  const bool exists = token >= 0 && token < args.capacity && at < args.lengths[list];
+  i64 earliest = 0, found = -1;
+  while (exists && earliest < rank && (found = find(args, list - rank + earliest, token)) < 0) ++earliest;
+  const i64 place = args.room == args.capacity ? token : earliest * args.list_size + (found < 0 ? at : found);
+  if (list < args.lists) args.places[entry] = exists ? place : token < 0 ? -1 : args.room;
+  const i64 from = exists && found < 0 ? kv_head * args.capacity + token : -1, to = kv_head * args.room + place;
   copy<FIRST_BYTES>(args.first, from, to), copy<SECOND_BYTES>(args.second, from, to);
 }

@@ -23,7 +23,7 @@ def stage(arrays: Sequence[Tensor], selection: Selection) -> tuple[Tensor, Tenso
     room, token_bytes = min(group * size, capacity), [array.stride(2) * array.itemsize for array in arrays]
     first, second = (array.new_empty(batch, kv_heads, room, *array.shape[3:]) for array in arrays)
     built = kernel(*(math.gcd(count, 16) for count in token_bytes))
-    built.bind(indices.device, cdiv(32 * indices.numel(), threads := built.constants.THREADS), threads, 0)(
+    built.bind(indices.device, cdiv(indices.numel(), threads := built.constants.THREADS), threads, 0)(
         first_source=arrays[0].data_ptr(), first_target=first.data_ptr(), first_token_bytes=token_bytes[0],
         second_source=arrays[1].data_ptr(), second_target=second.data_ptr(),
         second_token_bytes=token_bytes[1], indices=indices.data_ptr(), lengths=lengths.data_ptr(),
