@@ -39,10 +39,7 @@ def _causal(query: Tensor, keys: Tensor, values: Tensor, scale: float | None) ->
         or not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, *past, None, 0.0, False, True))
     ):
         return flash_attention(query, keys, values, 0.0, True, scale=scale)[0]
-    new = (
-        keys[:, :, -tokens:].contiguous(),
-        values[:, :, -tokens:].contiguous(),
-    )  # One plan serves all chunks.
+    new = [part[:, :, -tokens:].contiguous() for part in (keys, values)]  # so that one plan serves all chunks
     of_new, log_new = cudnn_attention(query, *new, None, True, 0.0, True, scale=scale)[:2]
     of_past, log_past = cudnn_attention(query, *past, None, True, scale=scale)[:2]
     share = (log_past - log_new).sigmoid().view(*query.shape[:3], 1)

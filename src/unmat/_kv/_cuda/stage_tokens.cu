@@ -32,7 +32,7 @@ DEVICE i64 find(const StageArgs& args, i64 list, i64 token) {
   return length > 0 && tokens[first] == token ? first : -1;
 }
 
-// The warp copies its lanes' tokens, but for those `from` -1. Small ones that lie close then share a read of the bus.
+// The whole warp copies each lane's token, unless its `from` is -1.
 template <int BYTES>
 DEVICE void copy(const ArrayArgs& args, i64 from, i64 to) {
   struct alignas(BYTES) Piece { u8 bytes[BYTES]; };
