@@ -42,7 +42,7 @@ def _release(pages: Tensor, device: torch.device) -> None:
 
 
 def _fresh_pages(size: int) -> Tensor:
-    """Have all threads fault them in. The driver would use one, and take six times as long."""
+    """Return host memory that all threads have faulted in. The driver's own takes six times as long."""
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):  # A fork would copy pinned pages at once.
         with contextlib.suppress(AttributeError, OSError):

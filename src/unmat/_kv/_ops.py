@@ -30,14 +30,15 @@ def append(*arguments: Any) -> None:
     lambda query, *_: query.new_empty(query.shape),
 )
 def attend(query: Tensor, *arguments: Any) -> Tensor:
-    counters, indices, lengths, window, scale, softcap, sinks, *placement = arguments[5:]
+    counters, indices, lengths, window, scale, softcap, sinks, offloaded, backend = arguments[5:]
     state, selection, logits = (
         Coded._make(arguments[:5]),
         Selection(indices, lengths),
         Logits(scale, softcap, sinks),
     )
-    implementation = backend_for(placement[-1], query.device)
-    return implementation.attend(state, counters, query, selection, window, logits, *placement).contiguous()
+    implementation = backend_for(backend, query.device)
+    output = implementation.attend(state, counters, query, selection, window, logits, offloaded, backend)
+    return output.contiguous()
 
 
 @define_op(
@@ -47,7 +48,9 @@ def attend(query: Tensor, *arguments: Any) -> Tensor:
 )
 def attend_offloaded(query: Tensor, *arguments: Any) -> Tensor:
     keys, values, indices, lengths, scale, softcap, sinks, backend = arguments
-    listed = keys, values, Selection(indices, lengths)
+    selection = Selection(indices, lengths)
     if choose_implementation(backend, query.device) == "cuda":
-        listed = _cuda.stage(listed[:2], listed[2])
-    return sparse_attention(query, *listed, scale=scale, softcap=softcap, sinks=sinks, backend=backend)
+        keys, values, selection = _cuda.stage((keys, values), selection)
+    return sparse_attention(
+        query, keys, values, selection, scale=scale, softcap=softcap, sinks=sinks, backend=backend
+    )

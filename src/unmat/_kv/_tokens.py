@@ -23,7 +23,7 @@ class Tokens(abc.ABC):
     is_exact: ClassVar[bool]
     spare_share: ClassVar[float]  # of its length, by which it grows at least
     arrays: list[Tensor]
-    _prefetched: Prefetch | None = None  # Whatever changes the tokens that it holds drops this.
+    _prefetched: Prefetch | None = None  # Cropping or moving rows drops it, as it would be stale.
 
     def __init__(self, like: Tensor, offload: bool, backend: Backend | None) -> None:
         with torch.inference_mode(False):
